@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.22)
+project(mach VERSION 0.1.0 LANGUAGES C)
+
+option(MACH_ENGINE_ONLY "Build only the engine, its benchmark and its tests, which need just json-c" OFF)
+option(MACH_TESTS "Build the tests" ON)
+option(MACH_WERROR "Treat warnings as errors" OFF)
+set(MACH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# -ffp-contract=off: the source alone decides which multiply-adds are fused, so that the same request
+# gives the same bits however a loop is peeled or inlined.
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wvla;-Wstrict-prototypes;-ffp-contract=off>")
+if(MACH_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Werror>")
+endif()
+if(MACH_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=${MACH_SANITIZE};-fno-sanitize-recover=all;-g>")
+  add_link_options(-fsanitize=${MACH_SANITIZE})
+endif()
+add_compile_definitions(_GNU_SOURCE MACH_VERSION="${PROJECT_VERSION}")
+include_directories(include src)
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+
+# A folder depends only on those before it.
+set(folders base checkpoint backend model engine)
+if(NOT MACH_ENGINE_ONLY)
+  list(APPEND folders text chat hub convert server)
+endif()
+list(APPEND folders cli)
+
+foreach(folder IN LISTS folders)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
+    add_subdirectory(src/${folder})
+  endif()
+endforeach()
+
+if(MACH_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,108 @@
+/* The interface between the decoder and a device.
+ *
+ * A step is one forward pass over rows from any mix of sequences. Its operations act on a residual stream
+ * that the back end holds. They may be deferred, recorded or fused, so only `finish` reports results and
+ * failures.
+ *
+ * The promise: a row's logits depend on the tokens before it and on nothing else. Not on the other rows of
+ * the step, on how its sequence was cut into steps, on page ids, on what free memory holds, or on threads.
+ *
+ * One thread at a time may use a back end. The weights must outlive it. */
+#pragma once
+
+#include "backend/sampling.h"
+#include "base/error.h"
+#include "checkpoint/weights.h"
+
+enum { PAGE_TOKENS = 64 };
+
+/* A sequence is made of blocks: pages of every attention layer's keys and values, and one state with every
+ * DeltaNet layer's matrices and convolution history. The caller hands out their ids. */
+typedef enum { BLOCK_PAGE, BLOCK_STATE, BLOCK_KINDS } block_kind;
+
+/* Consecutive tokens of one sequence. Spans follow each other in the step's rows, and share no state. */
+typedef struct step_span {
+    int rows;
+    int position;         /* of the first row. At 0 the state starts afresh, whatever it held */
+    int32_t state;        /* ignored in a model without DeltaNet */
+    const int32_t *pages; /* enough for position + rows tokens */
+} step_span;
+
+/* A token to draw from one row's logits. Several outputs may name one row. */
+typedef struct step_output {
+    int row;
+    sampling_params sampling;
+    uint64_t draw;                       /* a function of the seed, the choice and the position */
+    const token_adjustment *adjustments; /* no token twice, and each below `vocab` */
+    int adjustment_count;
+    int32_t forced; /* the token to score instead of drawing one, or -1 */
+    int logprobs; /* -1 for none; else how many of the likeliest tokens to report besides the result's own */
+} step_output;
+
+typedef struct step {
+    const int32_t *tokens; /* [rows] */
+    const step_span *spans;
+    const step_output *outputs;
+    int rows, span_count, output_count; /* the last may be 0 */
+} step;
+
+typedef struct backend backend;
+
+typedef struct backend_ops {
+    void (*close)(backend *b);
+
+    /* Makes ids below `count` usable, keeping what blocks hold. After a failure the earlier ids still are. */
+    mach_status (*reserve)(backend *b, block_kind kind, int count, mach_error *err);
+    mach_status (*copy)(backend *b, block_kind kind, int32_t to, int32_t from, mach_error *err);
+    /* Overwrites a block with block_bytes[kind] bytes in the back end's own layout. */
+    mach_status (*write)(backend *b, block_kind kind, int32_t id, const void *bytes, mach_error *err);
+
+    /* `s` stays valid until `finish`. Every step is the same operations in the same order. */
+    void (*begin)(backend *b, const step *s);
+    void (*embed)(backend *b);
+    /* Each of these four normalises the stream, applies one sublayer, and adds the result to the stream. */
+    void (*deltanet)(backend *b, int layer);
+    void (*attention)(backend *b, int layer);
+    void (*mlp)(backend *b, int layer);
+    void (*experts)(backend *b, int layer);
+    void (*logits)(backend *b); /* the final norm and the head, for the outputs' rows */
+    void (*sample)(backend *b);
+    mach_status (*finish)(backend *b, sample_result *results /* [output_count] */, mach_error *err);
+
+    /* The unadjusted logits [config.vocab] of one output of the last step. */
+    mach_status (*read_logits)(backend *b, int output, float *logits, mach_error *err);
+
+    /* The most memory that the device has held for this process. */
+    size_t (*peak_memory)(backend *b);
+} backend_ops;
+
+/* The head of each back end's own struct. Constant once open. */
+struct backend {
+    const backend_ops *ops;
+    const weights *weights;
+    const char *device;              /* "reference", "cpu" or "cuda" */
+    char description[96];            /* for people: "AVX2, 8 threads" */
+    int max_rows, max_outputs;       /* in one step; there may be as many spans as outputs */
+    size_t block_bytes[BLOCK_KINDS]; /* 0 for a kind that the model does not have */
+    size_t memory_for_blocks;        /* what the device has left after weights and scratch */
+};
+
+typedef struct backend_options {
+    const char *device; /* "auto" (or NULL), "cuda", "cpu" or "reference" */
+    const char *isa;    /* cpu: "avx512", "avx2" or "portable"; NULL for the best */
+    int threads;        /* 0 for the cores */
+    int context;        /* no sequence gets longer */
+    int max_outputs;    /* at least this many outputs, and spans, in a step */
+    int vocab;          /* ids from here up are padding, and never sampled; 0 if there is none */
+} backend_options;
+
+/* Fails with MACH_ERR_NOT_FOUND if this build or machine lacks the device or instruction set, and with
+ * MACH_ERR_MEMORY, before loading anything, if the weights do not fit. */
+mach_status backend_open(const weights *w, const backend_options *options, backend **out, mach_error *err);
+
+/* The device that `device` stands for, and its free memory, without loading a model. */
+typedef struct device_info {
+    const char *device;
+    size_t memory_free;
+} device_info;
+mach_status backend_probe(const char *device, device_info *out, mach_error *err);

@@ -1,0 +1,82 @@
+/* What it means to sample a token. Every back end follows this rule, with the helpers below.
+ *
+ *  1. Only ids below the back end's `vocab` take part. Log-probabilities are taken here, before any change.
+ *  2. The logits that `adjustments` names are changed by sampling_adjust.
+ *  3. Tokens are ranked by sampling_rank. At temperature 0 the first wins.
+ *  4. top_k keeps the first k. Of those, top_p keeps the shortest prefix whose sampling_mass reaches
+ *     sampling_share of their total. min_p then drops those under that share of the first one's mass.
+ *  5. The kept token with the highest sampling_rank(sampling_score) wins: the Gumbel-max draw.
+ *
+ * Masses are integers and the draw is a maximum, so no step depends on the order of a sum. */
+#pragma once
+
+#include <math.h>
+
+#include "base/number.h"
+
+enum { MAX_TOP_LOGPROBS = 20 };
+
+typedef struct sampling_params {
+    float temperature; /* 0 is greedy */
+    int top_k;         /* 0 keeps all */
+    float top_p, min_p;
+    float repetition_penalty, presence_penalty, frequency_penalty;
+} sampling_params;
+
+typedef struct token_adjustment {
+    int32_t token;
+    int32_t generated; /* times that it occurs in the reply so far */
+    int32_t seen;      /* nonzero if it occurs in the prompt or the reply */
+    float bias;
+} token_adjustment;
+
+typedef struct token_logprob {
+    int32_t token;
+    float logprob;
+} token_logprob;
+
+typedef struct sample_result {
+    int32_t token; /* -1 if the logits were not finite */
+    float logprob; /* of `token`, if log-probabilities were asked for */
+    token_logprob top[MAX_TOP_LOGPROBS];
+} sample_result;
+
+SHARED_INLINE float sampling_adjust(float logit, const token_adjustment *a, const sampling_params *p) {
+    if (a->seen) logit = logit > 0 ? logit / p->repetition_penalty : logit * p->repetition_penalty;
+    if (a->generated) logit -= p->presence_penalty + p->frequency_penalty * (float)a->generated;
+    return logit + a->bias;
+}
+
+/* A key that is greater for a greater value, and among equals for the lower id. */
+SHARED_INLINE uint64_t sampling_rank(float value, int32_t token) {
+    uint32_t bits = float_to_bits(value + 0.0F); /* -0 ranks with +0 */
+    return (uint64_t)(bits >> 31 ? ~bits : bits | 0x80000000U) << 32 | ~(uint32_t)token;
+}
+
+SHARED_INLINE int32_t sampling_rank_token(uint64_t rank) {
+    return (int32_t)(~(uint32_t)rank);
+}
+
+SHARED_INLINE float sampling_rank_value(uint64_t rank) {
+    uint32_t bits = (uint32_t)(rank >> 32);
+    return float_from_bits(bits >> 31 ? bits & 0x7FFFFFFFU : ~bits);
+}
+
+#define SAMPLING_FULL_MASS ((uint64_t)1 << 40) /* that of the best token */
+
+SHARED_INLINE uint64_t sampling_mass(float logit, float best, float temperature) {
+    return (uint64_t)(expf((logit - best) / temperature) * (float)SAMPLING_FULL_MASS);
+}
+
+SHARED_INLINE uint64_t sampling_share(uint64_t mass, float share) {
+    return (uint64_t)((double)mass * (double)share);
+}
+
+/* `total` is the sum of every token's mass at temperature 1. */
+SHARED_INLINE float sampling_logprob(float logit, float best, uint64_t total) {
+    return logit - best - (float)log((double)total / (double)SAMPLING_FULL_MASS);
+}
+
+SHARED_INLINE float sampling_score(float logit, float best, float temperature, uint64_t draw, int32_t token) {
+    return (logit - best) / temperature - logf(-logf(random_unit(random_word(draw, (uint64_t)token))));
+}

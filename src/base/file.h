@@ -1,0 +1,38 @@
+/* Paths, and reading, mapping and writing whole files. Errors name the path. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/buffer.h"
+
+typedef struct path {
+    char text[4096];
+} path;
+
+mach_status path_format(path *out, mach_error *err, const char *format, ...) PRINTF_LIKE(3);
+bool path_is_file(const char *name);
+bool path_is_directory(const char *name);
+
+/* Creates the directory and its missing parents. */
+mach_status directory_make(const char *name, mach_error *err);
+
+/* Removes a directory with all that it holds. Links are not followed. */
+mach_status directory_remove(const char *name, mach_error *err);
+
+/* Turns `errno` after a failed `action` ("write", "open") into a status and a message with its remedy. */
+mach_status file_error(const char *action, const char *name, mach_error *err);
+
+/* Reads a text file of at most `limit` bytes into `out`, without its byte-order mark. */
+mach_status file_read_text(const char *name, size_t limit, buffer *out, mach_error *err);
+
+/* Writes under a temporary name, then renames. */
+mach_status file_write(const char *name, const void *bytes, size_t size, mach_error *err);
+
+typedef struct mapping {
+    const unsigned char *data;
+    size_t size;
+} mapping;
+
+mach_status file_map(const char *name, mapping *out, mach_error *err); /* read-only */
+void file_unmap(mapping *m);

@@ -1,0 +1,22 @@
+/* Strict parsing and typed look-ups on top of json-c. */
+#pragma once
+
+#include <json.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+enum { JSON_MAX_DEPTH = 128 };
+
+/* One value in valid UTF-8, with nothing after it; else MACH_ERR_FORMAT with the byte offset. The caller
+ * releases `*out` with json_object_put. */
+mach_status json_parse(const char *text, size_t size, json_object **out, mach_error *err);
+
+/* A file that must hold an object. */
+mach_status json_load(const char *name, json_object **out, mach_error *err);
+
+/* The member, borrowed; NULL if it is absent or null, or if `object` is NULL or no object. */
+json_object *json_member(json_object *object, const char *key);
+
+/* The member if it is a string, borrowed; else NULL. */
+const char *json_string(json_object *object, const char *key);

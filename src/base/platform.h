@@ -1,0 +1,16 @@
+/* What Mach asks of the operating system beyond POSIX. */
+#pragma once
+
+#include <stddef.h>
+
+double platform_seconds(void);          /* monotonic */
+int platform_cores(void);               /* physical cores that this process may use, within its CPU quota */
+size_t platform_memory_available(void); /* for this process, within its container's limit */
+size_t platform_memory_peak(void);      /* most bytes that were ever resident */
+
+/* Zeroed, page-aligned memory that costs nothing until it is touched, on huge pages where possible. */
+void *platform_reserve(size_t size);
+void platform_release(void *memory, size_t size);
+
+/* Drops the whole pages inside a range of a mapped file from the resident set. They stay readable. */
+void platform_evict(const void *mapped, size_t size);

@@ -1,0 +1,34 @@
+/* A model folder, opened: a Mach-1 pack or a plain checkpoint. Read-only once open, so any thread may use it.
+ */
+#pragma once
+
+#include "base/error.h"
+#include "checkpoint/weights.h"
+
+typedef struct checkpoint checkpoint;
+
+enum { MAX_END_TOKENS = 16 };
+
+/* What generation_config.json advises; neutral where it is silent. */
+typedef struct generation_defaults {
+    float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    int top_k;
+    int end_count;
+    int32_t end_tokens[MAX_END_TOKENS]; /* from that file and config.json */
+} generation_defaults;
+
+/* Maps and validates the files. It reads no large tensor, so it is quick. */
+mach_status checkpoint_open(const char *directory, checkpoint **out, mach_error *err);
+
+/* The published 35B geometry with seeded random weights, made in memory. Zero keeps a published size. */
+typedef struct synthetic_options {
+    int layers, experts, vocab;
+} synthetic_options;
+mach_status checkpoint_synthesize(const synthetic_options *options, checkpoint **out, mach_error *err);
+
+void checkpoint_close(checkpoint *c);
+
+/* All borrowed until the checkpoint closes. */
+const weights *checkpoint_weights(const checkpoint *c);
+const generation_defaults *checkpoint_defaults(const checkpoint *c);
+const char *checkpoint_packing(const checkpoint *c); /* for people: "Mach-1 pack", "BF16" */

@@ -1,0 +1,149 @@
+/* A decoder's weights as validated, read-only views, whichever files they came from. Every pointer belongs to
+ * the checkpoint, and is aligned only to its element's size. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "checkpoint/trellis.h"
+
+typedef enum {
+    MATRIX_ABSENT,
+    MATRIX_PLAIN,
+    MATRIX_TRELLIS,
+    MATRIX_INT5,
+    MATRIX_INT4,
+    MATRIX_LUT4
+} matrix_format;
+typedef enum { FLOAT_F32, FLOAT_F16, FLOAT_BF16 } float_type;
+
+enum { QUANT_GROUP = 64 }; /* columns under one scale in MATRIX_INT5 and MATRIX_INT4 */
+
+typedef struct plain_matrix {
+    const void *data; /* [rows][cols] */
+    float_type type;
+} plain_matrix;
+
+/* W x = sv * H(scale * (gamma * Z) H(su * x)), with x padded to n by zeros and the result cropped to `rows`.
+ * H is the orthonormal Walsh-Hadamard transform of each run of hadamard_block(m or n) values. */
+typedef struct trellis_matrix {
+    const codebook *book;
+    int m, n;              /* of Z: multiples of TILE, and at least rows and cols */
+    const uint16_t *tiles; /* [m / TILE][n / TILE][book->words] */
+    const f16 *su, *sv;    /* [n], [m] */
+    const f16 *gamma;      /* [(m + n) / TILE], see trellis_wave; only with the experts' code */
+    float scale;
+} trellis_matrix;
+
+/* Consecutive rows of a matrix that is stored in several pieces. */
+typedef struct row_run {
+    int first, rows;
+    const uint8_t *codes;   /* INT5: [rows][5 * cols / 8]. LUT4: [rows][cols / 2], low nibble first */
+    const uint16_t *scales; /* INT5: f16 [rows][cols / QUANT_GROUP]. LUT4: bf16 [rows * cols / group][16] */
+    int group;              /* LUT4: weights that share one table */
+} row_run;
+
+/* MATRIX_INT5 (the head, and the embedding when tied to it) and MATRIX_LUT4 (an embedding). */
+typedef struct run_matrix {
+    const row_run *runs; /* in order, covering every row */
+    int run_count;
+    int exact_count;           /* INT5: "protected" rows, which replace the coded ones */
+    const int32_t *exact_rows; /* [exact_count], ascending */
+    const float *exact_values; /* [exact_count][cols] */
+} run_matrix;
+
+/* An embedding: low + code * (max(high - low, 1e-8) / 15), but for the exceptions. */
+typedef struct int4_matrix {
+    const uint8_t *codes;  /* [rows][cols / 2], high nibble first */
+    const f16 *low, *high; /* [rows][cols / QUANT_GROUP] */
+    int exception_count;
+    const int32_t *exception_index; /* ascending, row * cols + column */
+    const bf16 *exception_value;
+} int4_matrix;
+
+typedef struct matrix {
+    matrix_format format;
+    int rows, cols; /* outputs, inputs */
+    union {
+        plain_matrix plain;
+        trellis_matrix trellis;
+        run_matrix coded;
+        int4_matrix int4;
+    };
+} matrix;
+
+/* Below, norm weights are ready to multiply by: where a model stores w - 1, the 1 has been added. A matrix
+ * is plain or trellis-coded unless its comment says otherwise. */
+
+typedef struct deltanet_weights {
+    matrix qkv, z, out;
+    matrix a, b;          /* plain: [value_heads][hidden] */
+    const float *conv;    /* [qkv.rows][CONV_TAPS]; the last tap meets the current token */
+    const float *decay;   /* [value_heads]: -exp(A_log) */
+    const float *dt_bias; /* [value_heads] */
+    const float *norm;    /* [value_dim] */
+} deltanet_weights;
+
+typedef struct attention_weights {
+    matrix q, k, v, out;          /* with attention_gate, each head of q is its query and then its gate */
+    const float *q_norm, *k_norm; /* [head_dim], or both NULL */
+} attention_weights;
+
+typedef struct mlp_weights {
+    matrix gate, up, down;
+} mlp_weights;
+
+typedef struct moe_weights {
+    matrix router;              /* plain: [experts][hidden] */
+    const mlp_weights *experts; /* [experts], alike in format, codebook and shape */
+    mlp_weights shared;
+    matrix shared_gate; /* plain: [1][hidden] */
+} moe_weights;
+
+typedef enum { MIXER_ATTENTION, MIXER_DELTANET } mixer_kind;
+
+typedef struct layer_weights {
+    mixer_kind mixer;
+    int mixer_index;                    /* how many earlier layers have this kind of mixer */
+    const float *mixer_norm, *mlp_norm; /* [hidden] */
+    attention_weights attention;
+    deltanet_weights deltanet;
+    mlp_weights mlp; /* where the model has no experts */
+    moe_weights moe; /* where it has */
+} layer_weights;
+
+enum { CONV_TAPS = 4, MAX_HEAD_DIM = 256, MAX_EXPERTS = 512, MAX_ACTIVE_EXPERTS = 16 };
+
+typedef struct model_config {
+    const char *architecture; /* qwen3_5_moe, qwen3_5, qwen3 or llama */
+    int hidden, vocab, max_positions;
+    int layers, attention_layers, deltanet_layers;
+    float norm_eps;
+
+    int heads, kv_heads, head_dim;
+    bool attention_gate;
+    int rotary_dim; /* dimension i < rotary_dim / 2 turns with i + rotary_dim / 2 ... */
+    float rope_frequency[MAX_HEAD_DIM / 2]; /* ... by the FP32 product position * rope_frequency[i] */
+
+    int key_heads, value_heads, key_dim, value_dim; /* DeltaNet */
+    int experts, active_experts;                    /* 0 in a dense model */
+} model_config;
+
+typedef struct weights {
+    model_config config;
+    matrix embedding;            /* plain, INT4, LUT4, or the same as the head */
+    const layer_weights *layers; /* [config.layers] */
+    const float *final_norm;     /* [hidden] */
+    matrix head;                 /* plain or INT5 */
+    size_t bytes;                /* of all that the views show, counted once */
+    bool mapped; /* the large arrays are mapped files, so platform_evict may be used on them */
+} weights;
+
+/* One row of a matrix in any format but MATRIX_TRELLIS, as out[cols]. */
+void matrix_row(const matrix *w, int row, float *out);
+
+/* One tile's codebook values, as out[TILE][TILE], before gamma and scale. */
+void trellis_tile(const codebook *book, const uint16_t *tile, float *out);
+
+/* The orthonormal Walsh-Hadamard transform of each run of hadamard_block(n) values, in place. */
+void hadamard(float *x, int n);
