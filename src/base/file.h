@@ -23,8 +23,12 @@ mach_status directory_remove(const char *name, mach_error *err);
 /* Turns `errno` after a failed `action` ("write", "open") into a status and a message with its remedy. */
 mach_status file_error(const char *action, const char *name, mach_error *err);
 
-/* Reads a text file of at most `limit` bytes into `out`, without its byte-order mark. */
+/* Replaces what `out` holds with a text file of at most `limit` bytes, without its byte-order mark. A failure
+ * leaves nothing new to free. */
 mach_status file_read_text(const char *name, size_t limit, buffer *out, mach_error *err);
+
+/* Writes all the bytes to an open file. `name` is for the message. */
+mach_status file_append(int file, const char *name, const void *bytes, size_t size, mach_error *err);
 
 /* Writes under a temporary name, then renames. */
 mach_status file_write(const char *name, const void *bytes, size_t size, mach_error *err);
@@ -34,5 +38,6 @@ typedef struct mapping {
     size_t size;
 } mapping;
 
-mach_status file_map(const char *name, mapping *out, mach_error *err); /* read-only */
+mach_status file_map(const char *name, mapping *out,
+                     mach_error *err); /* read-only; an empty file gives {0} */
 void file_unmap(mapping *m);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 double platform_seconds(void);          /* monotonic */
 int platform_cores(void);               /* physical cores that this process may use, within its CPU quota */
@@ -14,3 +15,13 @@ void platform_release(void *memory, size_t size);
 
 /* Drops the whole pages inside a range of a mapped file from the resident set. They stay readable. */
 void platform_evict(const void *mapped, size_t size);
+
+#ifndef __APPLE__
+/* What control groups leave to this process; INT64_MAX where they set no limit. `root` is the folder that
+ * holds proc/ and sys/, and is "" outside tests. */
+typedef struct platform_limits {
+    int64_t cores, memory;
+} platform_limits;
+
+platform_limits platform_container_limits(const char *root);
+#endif

@@ -1,0 +1,136 @@
+/* Strict parsing and typed look-ups on top of json-c. */
+#include "base/json.h"
+
+#include <limits.h>
+#include <string.h>
+
+#include "base/file.h"
+
+enum { MAX_FILE_SIZE = 256 << 20 };
+
+/* Even in its strict mode json-c lets through NaN, single quotes, "1.", raw control characters and overlong
+ * UTF-8. The functions below check the spelling of each token, and leave the grammar to json-c. Each moves
+ * `at` past a token, or to the fault and then describes it. */
+typedef struct scanner {
+    const unsigned char *at, *end;
+} scanner;
+
+static bool skip_one_of(scanner *s, const char *set) {
+    if (s->at == s->end || *s->at == '\0' || !strchr(set, *s->at)) return false;
+    s->at++;
+    return true;
+}
+
+static bool skip_digits(scanner *s) {
+    const unsigned char *start = s->at;
+    while (s->at < s->end && *s->at >= '0' && *s->at <= '9') s->at++;
+    return s->at > start;
+}
+
+static bool skip_word(scanner *s, const char *word) {
+    size_t size = strlen(word);
+    if ((size_t)(s->end - s->at) < size || memcmp(s->at, word, size) != 0) return false;
+    s->at += size;
+    return true;
+}
+
+static const char *scan_number(scanner *s) {
+    skip_one_of(s, "-");
+    if (skip_one_of(s, "0") ? skip_digits(s) : !skip_digits(s)) return "malformed number";
+    if (skip_one_of(s, ".") && !skip_digits(s)) return "malformed number";
+    if (skip_one_of(s, "eE")) {
+        skip_one_of(s, "+-");
+        if (!skip_digits(s)) return "malformed number";
+    }
+    return s->at < s->end && *s->at == '-' ? "malformed number" : NULL;
+}
+
+static bool skip_multibyte(scanner *s) {
+    static const unsigned least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    int size = *s->at >= 0xF0 ? 4 : *s->at >= 0xE0 ? 3 : 2;
+    if (*s->at < 0xC0 || *s->at >= 0xF8 || s->end - s->at < size) return false;
+    unsigned code = *s->at & (0x7FU >> size);
+    for (int i = 1; i < size; i++) {
+        if ((s->at[i] & 0xC0) != 0x80) return false;
+        code = code << 6 | (s->at[i] & 0x3F);
+    }
+    if (code < least[size] || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF)) return false;
+    s->at += size;
+    return true;
+}
+
+static const char *scan_string(scanner *s) {
+    for (s->at++; s->at < s->end;) {
+        if (*s->at < ' ') return "unescaped control character in a string";
+        if (*s->at >= 0x80) {
+            if (!skip_multibyte(s)) return "invalid UTF-8";
+            continue;
+        }
+        unsigned char c = *s->at++;
+        if (c == '"') return NULL;
+        if (c == '\\' && !skip_one_of(s, "\"\\/bfnrtu")) return "invalid escape";
+    }
+    return "unexpected end of data";
+}
+
+static const char *scan_token(scanner *s) {
+    if (*s->at == '"') return scan_string(s);
+    if (*s->at == '-' || (*s->at >= '0' && *s->at <= '9')) return scan_number(s);
+    bool known = skip_one_of(s, " \n,:[]{}\t\r") || skip_word(s, "true") || skip_word(s, "false") ||
+                 skip_word(s, "null");
+    return known ? NULL : "unexpected character";
+}
+
+static mach_status syntax_error(const char *fault, size_t offset, mach_error *err) {
+    return FAIL(err, MACH_ERR_FORMAT, "invalid JSON at byte %zu: %s", offset, fault);
+}
+
+mach_status json_parse(const char *text, size_t size, json_object **out, mach_error *err) {
+    *out = NULL;
+    if (size == 0) return syntax_error("unexpected end of data", 0, err);
+    if (size > INT_MAX) return syntax_error("too long", INT_MAX, err);
+    const unsigned char *start = (const unsigned char *)text;
+    for (scanner s = {start, start + size}; s.at < s.end;) {
+        const char *fault = scan_token(&s);
+        if (fault) return syntax_error(fault, (size_t)(s.at - start), err);
+    }
+
+    json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
+    if (!parser) return FAIL_MEMORY(err);
+    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
+    *out = json_tokener_parse_ex(parser, text, (int)size);
+    size_t offset = json_tokener_get_parse_end(parser);
+    if (json_tokener_get_error(parser) == json_tokener_continue) /* a bare number ends only at a NUL */
+        *out = json_tokener_parse_ex(parser, "", 1);
+    enum json_tokener_error fault = json_tokener_get_error(parser);
+    json_tokener_free(parser);
+    return fault == json_tokener_success ? MACH_OK
+                                         : syntax_error(json_tokener_error_desc(fault), offset, err);
+}
+
+mach_status json_load(const char *name, json_object **out, mach_error *err) {
+    *out = NULL;
+    buffer text = {0};
+    TRY(file_read_text(name, MAX_FILE_SIZE, &text, err));
+    mach_error cause;
+    mach_status status = json_parse(text.data, text.size, out, &cause);
+    buffer_free(&text);
+    if (status == MACH_OK && !json_object_is_type(*out, json_type_object)) {
+        json_object_put(*out);
+        *out = NULL;
+        status = FAIL(&cause, MACH_ERR_FORMAT, "it holds no JSON object");
+    }
+    if (status == MACH_OK) return MACH_OK;
+    return FAIL(err, status, "%s: %s; mend the file or download it again", name, cause.message);
+}
+
+json_object *json_member(json_object *object, const char *key) {
+    json_object *member = NULL;
+    json_object_object_get_ex(object, key, &member);
+    return member;
+}
+
+const char *json_string(json_object *object, const char *key) {
+    json_object *member = json_member(object, key);
+    return json_object_is_type(member, json_type_string) ? json_object_get_string(member) : NULL;
+}

@@ -1,0 +1,162 @@
+/* What Mach asks of the operating system beyond POSIX, for Linux and macOS. */
+#include "base/platform.h"
+
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/number.h"
+
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+
+static size_t system_number(const char *name) {
+    uint64_t value = 0; /* little-endian, so a 32-bit answer fits too */
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, NULL, 0) == 0 ? value : 0;
+}
+
+int platform_cores(void) {
+    size_t cores = system_number("hw.perflevel0.physicalcpu"); /* the performance cores */
+    if (cores == 0) cores = system_number("hw.physicalcpu");
+    return (int)MAX(cores, 1);
+}
+
+size_t platform_memory_available(void) {
+    size_t total = system_number("hw.memsize"), free_percent = system_number("kern.memorystatus_level");
+    return free_percent > 0 ? total / 100 * free_percent : total;
+}
+
+size_t platform_memory_peak(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_SELF, &usage) == 0 ? (size_t)usage.ru_maxrss : 0;
+}
+
+#else
+#include <sched.h>
+
+/* The number after the first `key` in a file of the kernel's; `fallback` if there is none, as for "max". */
+static int64_t read_number(const char *directory, const char *file, const char *key, int64_t fallback) {
+    path name;
+    buffer text = {0};
+    if (path_format(&name, NULL, "%s/%s", directory, file) != MACH_OK ||
+        file_read_text(name.text, 1 << 20, &text, NULL) != MACH_OK)
+        return fallback;
+    char *start = strstr(text.data, key), *end = NULL;
+    int64_t value = start ? strtoll(start + strlen(key), &end, 10) : 0;
+    if (!start || end == start + strlen(key)) value = fallback;
+    buffer_free(&text);
+    return value;
+}
+
+static int64_t group_cores(const char *group) {
+    int64_t quota = read_number(group, "cpu.max", "", read_number(group, "cpu.cfs_quota_us", "", -1));
+    int64_t period = read_number(group, "cpu.max", " ", read_number(group, "cpu.cfs_period_us", "", -1));
+    return quota > 0 && period > 0 ? CEIL_DIV(quota, period) : INT64_MAX;
+}
+
+/* Cached file pages count as available, since the kernel drops them on demand. */
+static int64_t group_memory(const char *group) {
+    int64_t limit = read_number(group, "memory.max", "", read_number(group, "memory.limit_in_bytes", "", -1));
+    if (limit < 0) return INT64_MAX;
+    int64_t used =
+        read_number(group, "memory.current", "", read_number(group, "memory.usage_in_bytes", "", 0));
+    int64_t cached = read_number(group, "memory.stat", "\nactive_file ", 0) +
+                     read_number(group, "memory.stat", "\ninactive_file ", 0);
+    return MAX(limit - MAX(used - cached, 0), 0);
+}
+
+/* The least that `allowance` gives for any control group of this process, or any group above one. A line of
+ * the list is "0::/path" in version 2 and "4:cpu,cpuacct:/path" in version 1. */
+static int64_t tightest_group(const char *root, int64_t (*allowance)(const char *group)) {
+    int64_t least = INT64_MAX;
+    path group;
+    buffer list = {0};
+    if (path_format(&group, NULL, "%s/proc/self/cgroup", root) != MACH_OK ||
+        file_read_text(group.text, 1 << 20, &list, NULL) != MACH_OK)
+        return least;
+    for (char *rest = list.data, *line; (line = strsep(&rest, "\n"));) {
+        strsep(&line, ":");
+        const char *controllers = strsep(&line, ":");
+        if (!line || path_format(&group, NULL, "%s/sys/fs/cgroup/%s%s", root, controllers, line) != MACH_OK)
+            continue;
+        char *below_mount = group.text + strlen(group.text) - strlen(line);
+        for (char *cut = strchr(below_mount, '\0'); cut; cut = strrchr(below_mount, '/')) {
+            *cut = '\0';
+            int64_t allowed = allowance(group.text);
+            least = MIN(least, allowed);
+        }
+    }
+    buffer_free(&list);
+    return least;
+}
+
+platform_limits platform_container_limits(const char *root) {
+    return (platform_limits){tightest_group(root, group_cores), tightest_group(root, group_memory)};
+}
+
+/* Hardware threads of one core share the first entry of their lists of siblings. */
+static int physical_cores(void) {
+    cpu_set_t allowed, cores;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return (int)sysconf(_SC_NPROCESSORS_ONLN);
+    CPU_ZERO(&cores);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed)) continue;
+        char topology[64];
+        snprintf(topology, sizeof topology, "/sys/devices/system/cpu/cpu%d/topology", cpu);
+        int64_t first = read_number(topology, "thread_siblings_list", "", cpu);
+        CPU_SET((size_t)first, &cores);
+    }
+    return CPU_COUNT(&cores);
+}
+
+int platform_cores(void) {
+    int64_t cores = physical_cores(), quota = platform_container_limits("").cores;
+    return (int)MAX(MIN(cores, quota), 1);
+}
+
+size_t platform_memory_available(void) {
+    int64_t total = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    int64_t host = read_number("/proc", "meminfo", "MemAvailable:", total / 1024) * 1024;
+    int64_t container = platform_container_limits("").memory;
+    return (size_t)MIN(host, container);
+}
+
+/* getrusage comes second because its figure includes the program that ran before exec. */
+size_t platform_memory_peak(void) {
+    struct rusage usage = {0};
+    getrusage(RUSAGE_SELF, &usage);
+    return (size_t)read_number("/proc/self", "status", "VmHWM:", usage.ru_maxrss) * 1024;
+}
+#endif
+
+double platform_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void *platform_reserve(size_t size) {
+    void *memory =
+        mmap(NULL, MAX(size, 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+void platform_release(void *memory, size_t size) {
+    if (memory) munmap(memory, MAX(size, 1));
+}
+
+void platform_evict(const void *mapped, size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = -(uintptr_t)mapped & (page - 1);
+    if (size >= skip + page) madvise((char *)mapped + skip, (size - skip) / page * page, MADV_DONTNEED);
+}
