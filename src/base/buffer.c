@@ -13,11 +13,11 @@ bool array_reserve(void *items, size_t *capacity, size_t count, size_t item_size
     if (count <= *capacity) return true;
     if (count > PTRDIFF_MAX / 16 / item_size) return false;
     size_t grown = MAX(MAX(count, *capacity * 2), 8);
-    void *memory;
-    memcpy((void *)&memory, items, sizeof memory);
-    memory = realloc(memory, grown * item_size);
+    void *old;
+    memcpy(&old, items, sizeof old);
+    void *memory = realloc(old, grown * item_size);
     if (!memory) return false;
-    memcpy(items, (void *)&memory, sizeof memory);
+    memcpy(items, &memory, sizeof memory);
     *capacity = grown;
     return true;
 }
@@ -25,8 +25,8 @@ bool array_reserve(void *items, size_t *capacity, size_t count, size_t item_size
 /* Makes room for `more` bytes and the NUL after them. */
 static bool buffer_grow(buffer *b, size_t more) {
     if (!b->failed)
-        b->failed = more >= SIZE_MAX - b->size ||
-                    !array_reserve((void *)&b->data, &b->capacity, b->size + more + 1, 1);
+        b->failed =
+            more >= SIZE_MAX - b->size || !array_reserve(&b->data, &b->capacity, b->size + more + 1, 1);
     return !b->failed;
 }
 
