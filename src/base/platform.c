@@ -9,6 +9,9 @@
 #include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "base/file.h"
 #include "base/number.h"
@@ -159,4 +162,10 @@ void platform_release(void *memory, size_t size) {
 void platform_evict(const void *mapped, size_t size) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = -(uintptr_t)mapped & (page - 1);
     if (size >= skip + page) madvise((char *)mapped + skip, (size - skip) / page * page, MADV_DONTNEED);
+}
+
+void platform_trim(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }

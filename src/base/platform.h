@@ -16,6 +16,9 @@ void platform_release(void *memory, size_t size);
 /* Drops the whole pages inside a range of a mapped file from the resident set. They stay readable. */
 void platform_evict(const void *mapped, size_t size);
 
+/* Hands freed heap memory back to the system, where the C library would keep it. */
+void platform_trim(void);
+
 #ifndef __APPLE__
 /* What control groups leave to this process; INT64_MAX where they set no limit. `root` is the folder that
  * holds proc/ and sys/, and is "" outside tests. */
