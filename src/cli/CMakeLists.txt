@@ -1,0 +1,29 @@
+add_library(mach_cli STATIC options.c parse.c)
+target_link_libraries(mach_cli PUBLIC mach_base)
+
+# The commands are compiled once, for both programs.
+add_library(mach_commands OBJECT help.c)
+target_link_libraries(mach_commands PUBLIC mach_cli)
+
+function(mach_program name)
+  add_executable(${name} main.c)
+  target_link_libraries(${name} PRIVATE mach_commands)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  install(TARGETS ${name})
+endfunction()
+
+# mach_command(SOURCE LIBRARIES...)
+function(mach_command source)
+  target_sources(mach_commands PRIVATE ${source})
+  target_link_libraries(mach_commands PUBLIC ${ARGN})
+endfunction()
+
+mach_program(mach)
+if(MACH_ENGINE_ONLY)
+  target_compile_definitions(mach PRIVATE MACH_ENGINE_ONLY)
+  return()
+endif()
+mach_program(mach-serve)
+target_compile_definitions(mach-serve PRIVATE MACH_SERVE_ONLY)
+
+# One line a command, such as mach_command(pull.c mach_hub).

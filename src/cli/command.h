@@ -1,0 +1,31 @@
+/* The commands, one file each. To add one, give it a bit in options.h and a row in main.c.
+ *
+ * A command prints its results on standard output and its progress on standard error. It returns its failure
+ * instead of printing it: main prints the message, and exits with 2 for MACH_ERR_ARGUMENT, 130 for
+ * MACH_ERR_CANCELLED and 1 for the rest. */
+#pragma once
+
+#include "cli/options.h"
+
+#define DEFAULT_MODEL "SyzygyResearch/Mach-1-Additive-35B"
+
+typedef mach_status command_function(const cli_options *options, mach_error *err);
+
+command_function command_serve, command_run, command_pull, command_list, command_remove, command_check,
+    command_convert, command_bench;
+
+typedef enum {
+    MODEL_NONE,
+    MODEL_REQUIRED,
+    MODEL_DEFAULTED, /* DEFAULT_MODEL if none is named */
+    MODEL_OPTIONAL,  /* NULL if none is named */
+} model_operand;
+
+typedef struct command {
+    const char *name;
+    unsigned bit;
+    model_operand model;
+    const char *operands; /* for the usage line */
+    const char *summary;
+    command_function *run;
+} command;

@@ -1,0 +1,101 @@
+/* The table of commands, and the entry point of `mach`. Built with MACH_SERVE_ONLY, it is `mach-serve`. */
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/number.h"
+#include "cli/help.h"
+#include "cli/parse.h"
+
+#pragma weak command_serve
+#pragma weak command_run
+#pragma weak command_pull
+#pragma weak command_list
+#pragma weak command_remove
+#pragma weak command_check
+#pragma weak command_convert
+#pragma weak command_bench
+
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
+
+static const command commands[] = {
+#ifndef MACH_ENGINE_ONLY
+    {"serve", COMMAND_SERVE, MODEL_DEFAULTED, "[MODEL]", "Serve a model over HTTP, with OpenAI's API",
+     command_serve},
+    {"run", COMMAND_RUN, MODEL_DEFAULTED, "[MODEL]", "Answer one prompt, or chat in the terminal",
+     command_run},
+    {"pull", COMMAND_PULL, MODEL_REQUIRED, "MODEL", "Download a model", command_pull},
+    {"list", COMMAND_LIST, MODEL_NONE, "", "List the downloaded models", command_list},
+    {"remove", COMMAND_REMOVE, MODEL_REQUIRED, "MODEL", "Delete a downloaded model", command_remove},
+    {"check", COMMAND_CHECK, MODEL_REQUIRED, "MODEL", "Say whether a model is supported and fits",
+     command_check},
+    {"convert", COMMAND_CONVERT, MODEL_REQUIRED, "MODEL --out DIR", "Pack a plain checkpoint",
+     command_convert},
+#endif
+    {"bench", COMMAND_BENCH, MODEL_OPTIONAL, "MODEL|--synthetic", "Time prefill and decoding", command_bench},
+};
+
+static bool is_help(const char *word) {
+    return !strcmp(word, "help") || !strcmp(word, "--help") || !strcmp(word, "-h");
+}
+
+static mach_status print_version(void) {
+    puts("mach " MACH_VERSION);
+    return MACH_OK;
+}
+
+static mach_status command_find(const char *name, const command **out, mach_error *err) {
+    suggestion s = {.typed = name};
+    for (const command *c = commands; c < commands + COUNT_OF(commands); c++) {
+        *out = c;
+        if (strcmp(c->name, name) == 0) return MACH_OK;
+        suggestion_offer(&s, c->name);
+    }
+    if (*name == '-')
+        return FAIL(err, MACH_ERR_ARGUMENT, "name a command before its flags; see 'mach --help'");
+    if (s.best)
+        return FAIL(err, MACH_ERR_ARGUMENT, "there is no command '%s'; did you mean '%s'?", name, s.best);
+    return FAIL(err, MACH_ERR_ARGUMENT, "there is no command '%s'; see 'mach --help'", name);
+}
+
+static mach_status command_start(const char *name, char *const *arguments, mach_error *err) {
+    const command *c;
+    TRY(command_find(name, &c, err));
+    if (options_mention(c, arguments, "--version")) return print_version();
+    if (options_mention(c, arguments, "--help") || options_mention(c, arguments, "-h")) {
+        help_print_command(c);
+        return MACH_OK;
+    }
+    cli_options options;
+    mach_status status = options_parse(c, arguments, &options, err);
+    if (status == MACH_OK)
+        status = c->run ? c->run(&options, err) : FAIL(err, MACH_ERR_UNSUPPORTED, "not built");
+    options_free(&options);
+    return status;
+}
+
+static mach_status dispatch(char *const *arguments, mach_error *err) {
+#ifdef MACH_SERVE_ONLY
+    return command_start("serve", arguments, err);
+#endif
+    const char *first = *arguments ? *arguments++ : "help";
+    if (strcmp(first, "--version") == 0) return print_version();
+    if (!is_help(first)) return command_start(first, arguments, err);
+    if (*arguments && !is_help(*arguments)) return command_start(*arguments, (char *[]){"--help", NULL}, err);
+    help_print_overview(commands, COUNT_OF(commands));
+    return MACH_OK;
+}
+
+int main(int argc, char **argv) {
+    mach_error err = {0};
+    log_set_level(LOG_INFO);
+    mach_status status = dispatch(argv + (argc > 0), &err);
+    if ((fflush(stdout) != 0 || ferror(stdout)) && status == MACH_OK)
+        status = FAIL(&err, MACH_ERR_IO, "cannot write to standard output: %s", strerror(errno));
+    if (status == MACH_OK) return 0;
+    log_error("%s", err.message);
+    return status == MACH_ERR_ARGUMENT    ? EXIT_USAGE
+           : status == MACH_ERR_CANCELLED ? EXIT_INTERRUPTED
+                                          : EXIT_FAILED;
+}

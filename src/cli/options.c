@@ -1,0 +1,98 @@
+/* The table of flags. */
+#include "cli/options.h"
+
+#include <ctype.h>
+#include <limits.h>
+#include <stdio.h>
+
+#include "base/number.h"
+
+#define FIELD(name) offsetof(cli_options, name)
+
+enum {
+    ENGINE_COMMANDS = COMMAND_SERVE | COMMAND_RUN | COMMAND_BENCH,
+    MOST_TOKENS = 1 << 24,
+    MOST_STREAMS = 256,
+    MOST_THREADS = 1024,
+};
+
+const option option_table[] = {
+    {"host", "ADDRESS", OPTION_TEXT, COMMAND_SERVE, FIELD(host), .help = "The address to listen on",
+     .initial = "127.0.0.1"},
+    {"port", "N", OPTION_INTEGER, COMMAND_SERVE, FIELD(port),
+     .help = "The port to listen on; 0 picks a free one", .initial = "8080", .max = 65535},
+    {"api-key", "KEY", OPTION_TEXT, COMMAND_SERVE, FIELD(api_key), .help = "The key that clients must send",
+     .fallback = "any key or none passes"},
+    {"allow-origin", "ORIGIN,...", OPTION_TEXTS, COMMAND_SERVE, FIELD(allow_origins),
+     .help = "Web origins whose pages may call the server", .fallback = "no foreign origin"},
+    {"allow-host", "NAME,...", OPTION_TEXTS, COMMAND_SERVE, FIELD(allow_hosts),
+     .help = "Further names by which clients may reach the server"},
+    {"served-model-name", "NAME", OPTION_TEXT, COMMAND_SERVE, FIELD(served_model_name),
+     .help = "The model id that replies carry", .fallback = "from MODEL"},
+
+    {"prompt", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(prompt), .help = "Answer this and exit",
+     .fallback = "chat in the terminal"},
+    {"system", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(system), .help = "The system prompt"},
+    {"max-tokens", "N", OPTION_INTEGER, COMMAND_RUN, FIELD(max_tokens),
+     .help = "The longest reply, in tokens", .fallback = "what the context leaves", .min = 1,
+     .max = MOST_TOKENS},
+
+    {"out", "DIR", OPTION_TEXT, COMMAND_CONVERT, FIELD(out),
+     .help = "The folder to write the pack to; required"},
+
+    {"synthetic", NULL, OPTION_ON, COMMAND_BENCH, FIELD(synthetic),
+     .help = "In place of MODEL, the 35B geometry with random weights made in memory"},
+    {"prompt", "N,...", OPTION_INTEGERS, COMMAND_BENCH, FIELD(prompt_lengths),
+     .help = "Prompt tokens for each stream", .initial = "512", .min = 1, .max = MOST_TOKENS},
+    {"generate", "N", OPTION_INTEGER, COMMAND_BENCH, FIELD(generate),
+     .help = "Tokens that each stream decodes; 0 times only the prefill", .initial = "128",
+     .max = MOST_TOKENS},
+    {"streams", "N,...", OPTION_INTEGERS, COMMAND_BENCH, FIELD(streams), .help = "Requests that run together",
+     .initial = "1", .min = 1, .max = MOST_STREAMS},
+    {"depth", "N,...", OPTION_INTEGERS, COMMAND_BENCH, FIELD(depths),
+     .help = "Untimed tokens of context before each prompt", .initial = "0", .max = MOST_TOKENS},
+    {"json", NULL, OPTION_ON, COMMAND_BENCH, FIELD(json), .help = "Print one JSON object for each result"},
+
+    {"temperature", "X", OPTION_REAL, COMMAND_RUN | COMMAND_BENCH, FIELD(temperature),
+     .help = "The sampling temperature; 0 is greedy", .fallback = "the model's", .max = 2},
+    {"top-k", "N", OPTION_INTEGER, COMMAND_RUN, FIELD(top_k),
+     .help = "Sample among the N likeliest tokens; 0 keeps all", .fallback = "the model's", .max = INT_MAX},
+    {"top-p", "X", OPTION_REAL, COMMAND_RUN, FIELD(top_p),
+     .help = "Sample among the likeliest tokens that hold this share of the probability",
+     .fallback = "the model's", .max = 1},
+    {"seed", "N", OPTION_INTEGER, COMMAND_RUN, FIELD(seed), .help = "The same seed gives the same reply",
+     .fallback = "random", .max = INT_MAX},
+
+    {"device", "auto|cpu|cuda|reference", OPTION_CHOICE, ENGINE_COMMANDS | COMMAND_CHECK, FIELD(device),
+     .help = "Where the model runs; auto takes the fastest", .initial = "auto"},
+    {"threads", "N", OPTION_INTEGER, ENGINE_COMMANDS | COMMAND_CONVERT, FIELD(threads), .help = "CPU threads",
+     .fallback = "one for each core", .min = 1, .max = MOST_THREADS},
+    {"context", "N", OPTION_INTEGER, ENGINE_COMMANDS | COMMAND_CHECK, FIELD(context),
+     .help = "The most tokens in a prompt and its reply together", .fallback = "the most that fits", .min = 2,
+     .max = MOST_TOKENS},
+    {"max-streams", "N", OPTION_INTEGER, ENGINE_COMMANDS, FIELD(max_streams),
+     .help = "Replies that are generated together; more wait their turn", .fallback = "32", .min = 1,
+     .max = MOST_STREAMS},
+    {"continuous-batching", NULL, OPTION_ON, ENGINE_COMMANDS, FIELD(continuous_batching),
+     .help = "Let requests share steps, which changes no output", .initial = "on"},
+    {"no-continuous-batching", NULL, OPTION_OFF, ENGINE_COMMANDS, FIELD(continuous_batching),
+     .help = "Generate one reply at a time, whatever --max-streams says"},
+    {"no-prefix-cache", NULL, OPTION_ON, ENGINE_COMMANDS, FIELD(no_prefix_cache),
+     .help = "Compute every prompt from its start, as this version always does"},
+    {"target-only", NULL, OPTION_ON, ENGINE_COMMANDS, FIELD(target_only),
+     .help = "Decode without a draft model, as this version always does"},
+};
+
+const size_t option_count = COUNT_OF(option_table);
+
+variable_name option_variable(const option *o) {
+    variable_name name = {""};
+    if (!(o->commands & COMMAND_SERVE)) return name;
+    snprintf(name.text, sizeof name.text, "MACH_%s", o->name);
+    for (char *c = name.text; *c; c++) *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
+    return name;
+}
+
+const char *option_default(const option *o) {
+    return o->initial ? o->initial : o->fallback;
+}

@@ -1,0 +1,99 @@
+/* Every flag of every command, in one table that yields the parser, the help and the environment variables.
+ * To add a flag, give it a field here, a row in options.c and a row in docs/configuration.md. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/buffer.h"
+
+/* One bit a command. */
+enum {
+    COMMAND_SERVE = 1 << 0,
+    COMMAND_RUN = 1 << 1,
+    COMMAND_PULL = 1 << 2,
+    COMMAND_LIST = 1 << 3,
+    COMMAND_REMOVE = 1 << 4,
+    COMMAND_CHECK = 1 << 5,
+    COMMAND_CONVERT = 1 << 6,
+    COMMAND_BENCH = 1 << 7,
+};
+
+enum { MAX_LIST_ITEMS = 64 };
+
+typedef struct text_list {
+    int count;
+    const char *items[MAX_LIST_ITEMS];
+} text_list;
+
+typedef struct integer_list {
+    int count;
+    int items[MAX_LIST_ITEMS];
+} integer_list;
+
+/* What a command line said, checked for type and range. A text that was not given is NULL. Texts belong to
+ * argv, to the environment or to `storage`. */
+typedef struct cli_options {
+    const char *model; /* the MODEL operand, or the default for a command that has one */
+
+    /* Engine. The numbers are 0 when the choice is left to it. */
+    const char *device;
+    int threads, context;
+    int max_streams; /* 1 if batching is off */
+    bool continuous_batching, no_prefix_cache, target_only;
+
+    /* serve */
+    const char *host, *api_key, *served_model_name;
+    int port;
+    text_list allow_origins, allow_hosts;
+
+    /* run. The numbers are negative when not given. */
+    const char *prompt, *system;
+    float temperature, top_p; /* the first is for bench too */
+    int top_k, seed, max_tokens;
+
+    /* convert */
+    const char *out;
+
+    /* bench */
+    integer_list prompt_lengths, streams, depths;
+    int generate;
+    bool synthetic, json;
+
+    arena storage;
+} cli_options;
+
+typedef enum {
+    OPTION_ON,       /* bool; takes no value */
+    OPTION_OFF,      /* the same, and clears it */
+    OPTION_TEXT,     /* const char *, not empty */
+    OPTION_CHOICE,   /* const char *, one of the words in `value` */
+    OPTION_INTEGER,  /* int */
+    OPTION_REAL,     /* float */
+    OPTION_TEXTS,    /* text_list: separated by commas, or by repeating the flag */
+    OPTION_INTEGERS, /* integer_list, likewise */
+} option_kind;
+
+typedef struct option {
+    const char *name;  /* without its dashes */
+    const char *value; /* what the help calls its value; NULL for a switch */
+    option_kind kind;
+    unsigned commands; /* that take it */
+    size_t field;      /* its offset in cli_options */
+    const char *help;
+    const char *initial;  /* the default, parsed like any value ... */
+    const char *fallback; /* ... or else words for what happens without one; NULL for both says nothing */
+    double min, max;      /* of a number */
+} option;
+
+extern const option option_table[];
+extern const size_t option_count;
+
+/* The flags of `serve` are also environment variables, for every command that takes them. */
+typedef struct variable_name {
+    char text[64]; /* empty if there is none */
+} variable_name;
+variable_name option_variable(const option *o);
+
+/* The default as the help shows it, or NULL. */
+const char *option_default(const option *o);

@@ -1,0 +1,237 @@
+/* The parser of flags and of their environment variables. */
+#include "cli/parse.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/number.h"
+
+enum { LONGEST_WORD = 48 };
+
+/* Counts insertions, deletions, changes and swaps of neighbours, in words of at most LONGEST_WORD bytes. */
+static size_t edit_distance(const char *a, size_t m, const char *b, size_t n) {
+    size_t d[LONGEST_WORD + 1][LONGEST_WORD + 1];
+    for (size_t i = 0; i <= m; i++) d[i][0] = i;
+    for (size_t j = 0; j <= n; j++) d[0][j] = j;
+    for (size_t i = 1; i <= m; i++) {
+        for (size_t j = 1; j <= n; j++) {
+            size_t change = d[i - 1][j - 1] + (tolower((unsigned char)a[i - 1]) != b[j - 1]);
+            d[i][j] = MIN(change, MIN(d[i - 1][j], d[i][j - 1]) + 1);
+            bool swapped = i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1];
+            if (swapped) d[i][j] = MIN(d[i][j], d[i - 2][j - 2] + 1);
+        }
+    }
+    return d[m][n];
+}
+
+void suggestion_offer(suggestion *s, const char *candidate) {
+    size_t m = strlen(s->typed), n = strlen(candidate);
+    if (m > LONGEST_WORD || n > LONGEST_WORD) return;
+    size_t distance = edit_distance(s->typed, m, candidate, n);
+    bool close =
+        distance <= (m + 1) / 3 || (m >= 3 && (strstr(candidate, s->typed) || strstr(s->typed, candidate)));
+    if (!close || (s->best && s->distance <= distance)) return;
+    s->best = candidate;
+    s->distance = distance;
+}
+
+/* Below, `source` is how the user named the option: "--port" or "MACH_PORT". */
+
+static mach_status parse_switch(const char *source, const char *text, bool *out, mach_error *err) {
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcasecmp(text, words[i]) != 0) continue;
+        *out = i % 2;
+        return MACH_OK;
+    }
+    return FAIL(err, MACH_ERR_ARGUMENT, "%s must be 1 or 0, not '%s'", source, text);
+}
+
+static mach_status parse_integer(const option *o, const char *source, const char *text, int *out,
+                                 mach_error *err) {
+    char *end;
+    double value = (double)strtoll(text, &end, 10);
+    if (end == text || *end || value < o->min || value > o->max)
+        return FAIL(err, MACH_ERR_ARGUMENT, "%s must be a whole number from %.0f to %.0f, not '%s'", source,
+                    o->min, o->max, text);
+    *out = (int)value;
+    return MACH_OK;
+}
+
+static mach_status parse_real(const option *o, const char *source, const char *text, float *out,
+                              mach_error *err) {
+    char *end;
+    double value = strtod(text, &end);
+    if (end == text || *end || !(value >= o->min && value <= o->max))
+        return FAIL(err, MACH_ERR_ARGUMENT, "%s must be a number from %g to %g, not '%s'", source, o->min,
+                    o->max, text);
+    *out = (float)value;
+    return MACH_OK;
+}
+
+static mach_status check_choice(const option *o, const char *source, const char *text, mach_error *err) {
+    for (const char *word = o->value; *word;) {
+        size_t size = strcspn(word, "|");
+        if (size == strlen(text) && memcmp(word, text, size) == 0) return MACH_OK;
+        word += size + (word[size] == '|');
+    }
+    return FAIL(err, MACH_ERR_ARGUMENT, "%s must be one of %s, not '%s'", source, o->value, text);
+}
+
+static mach_status append_item(const option *o, const char *source, const char *item, void *list,
+                               mach_error *err) {
+    text_list *texts = list;
+    integer_list *integers = list;
+    if ((o->kind == OPTION_TEXTS ? texts->count : integers->count) == MAX_LIST_ITEMS)
+        return FAIL(err, MACH_ERR_ARGUMENT, "%s takes at most %d values", source, MAX_LIST_ITEMS);
+    if (o->kind == OPTION_INTEGERS)
+        return parse_integer(o, source, item, &integers->items[integers->count++], err);
+    texts->items[texts->count++] = item;
+    return MACH_OK;
+}
+
+static mach_status append_items(const option *o, const char *source, const char *text, void *list,
+                                arena *storage, mach_error *err) {
+    size_t size = strlen(text) + 1;
+    char *copy = arena_alloc(storage, size, 1), *rest;
+    if (!copy) return FAIL_MEMORY(err);
+    char *item = strtok_r(memcpy(copy, text, size), ", ", &rest);
+    if (!item) return FAIL(err, MACH_ERR_ARGUMENT, "%s needs a value: %s", source, o->value);
+    for (; item; item = strtok_r(NULL, ", ", &rest)) TRY(append_item(o, source, item, list, err));
+    return MACH_OK;
+}
+
+static void *option_field(const option *o, cli_options *out) {
+    return (char *)out + o->field;
+}
+
+static mach_status option_store(const option *o, const char *source, const char *text, cli_options *out,
+                                mach_error *err) {
+    void *field = option_field(o, out);
+    if (!*text) return FAIL(err, MACH_ERR_ARGUMENT, "%s was given an empty value", source);
+    switch (o->kind) {
+    case OPTION_ON:
+    case OPTION_OFF:
+        TRY(parse_switch(source, text, field, err));
+        if (o->kind == OPTION_OFF) *(bool *)field = !*(bool *)field;
+        return MACH_OK;
+    case OPTION_INTEGER: return parse_integer(o, source, text, field, err);
+    case OPTION_REAL: return parse_real(o, source, text, field, err);
+    case OPTION_TEXTS:
+    case OPTION_INTEGERS: return append_items(o, source, text, field, &out->storage, err);
+    case OPTION_CHOICE: TRY(check_choice(o, source, text, err)); break;
+    case OPTION_TEXT: break;
+    }
+    *(const char **)field = text;
+    return MACH_OK;
+}
+
+/* The row that `argument` names, as in "--port" or "--port=80", for any of `commands`. */
+static const option *option_find(unsigned commands, const char *argument) {
+    if (strncmp(argument, "--", 2) != 0) return NULL;
+    size_t size = strcspn(argument + 2, "=");
+    for (const option *o = option_table; o < option_table + option_count; o++)
+        if (o->commands & commands && strlen(o->name) == size && !memcmp(o->name, argument + 2, size))
+            return o;
+    return NULL;
+}
+
+/* The message leaves out any value, which may be a key. */
+static mach_status unknown_flag(const command *c, const char *argument, mach_error *err) {
+    char flag[2 * LONGEST_WORD];
+    snprintf(flag, sizeof flag, "%.*s", (int)strcspn(argument, "="), argument);
+    suggestion s = {.typed = flag + strspn(flag, "-")};
+    suggestion_offer(&s, "help");
+    for (const option *o = option_table; o < option_table + option_count; o++)
+        if (o->commands & c->bit) suggestion_offer(&s, o->name);
+    if (strcmp(s.typed, "model") == 0 && c->model != MODEL_NONE)
+        return FAIL(err, MACH_ERR_ARGUMENT, "the model takes no flag: mach %s %s", c->name, c->operands);
+    if (s.best && !option_find(~0U, argument))
+        return FAIL(err, MACH_ERR_ARGUMENT, "'mach %s' has no flag %s; did you mean --%s?", c->name, flag,
+                    s.best);
+    return FAIL(err, MACH_ERR_ARGUMENT, "'mach %s' has no flag %s; see 'mach %s --help'", c->name, flag,
+                c->name);
+}
+
+/* A flag in a value's place means that the value was forgotten, or was an unset shell variable. */
+static bool takes_next(const command *c, const option *o, char *const *argument) {
+    return o->value && !strchr(argument[0], '=') && argument[1] && !option_find(c->bit, argument[1]);
+}
+
+static mach_status parse_operand(const command *c, const char *text, cli_options *out, mach_error *err) {
+    if (c->model == MODEL_NONE || out->model)
+        return FAIL(err, MACH_ERR_ARGUMENT, "unexpected '%s'; usage: mach %s %s", text, c->name, c->operands);
+    if (!*text) return FAIL(err, MACH_ERR_ARGUMENT, "MODEL is empty; name a repository id or a folder");
+    out->model = text;
+    return MACH_OK;
+}
+
+/* Marks the first byte of each field that it sets in `given`. */
+static mach_status parse_arguments(const command *c, char *const *argument, cli_options *out, bool *given,
+                                   mach_error *err) {
+    for (bool flags = true; *argument; argument++) {
+        if (!flags || **argument != '-') {
+            TRY(parse_operand(c, *argument, out, err));
+            continue;
+        }
+        if (strcmp(*argument, "--") == 0) {
+            flags = false;
+            continue;
+        }
+        const option *o = option_find(c->bit, *argument);
+        if (!o) return unknown_flag(c, *argument, err);
+        char flag[LONGEST_WORD];
+        snprintf(flag, sizeof flag, "--%s", o->name);
+        const char *equals = strchr(*argument, '='), *value = equals ? equals + 1 : "1";
+        if (takes_next(c, o, argument))
+            value = *++argument;
+        else if (o->value && !equals)
+            return FAIL(err, MACH_ERR_ARGUMENT, "%s needs a value: %s %s", flag, flag, o->value);
+        TRY(option_store(o, flag, value, out, err));
+        given[o->field] = true;
+    }
+    return MACH_OK;
+}
+
+/* An empty variable counts as unset. */
+static mach_status parse_environment(const command *c, cli_options *out, bool *given, mach_error *err) {
+    for (const option *o = option_table; o < option_table + option_count; o++) {
+        variable_name name = option_variable(o);
+        const char *value = *name.text ? getenv(name.text) : NULL;
+        if (!(o->commands & c->bit) || given[o->field] || !value || !*value) continue;
+        TRY(option_store(o, name.text, value, out, err));
+        given[o->field] = true;
+    }
+    return MACH_OK;
+}
+
+mach_status options_parse(const command *c, char *const *arguments, cli_options *out, mach_error *err) {
+    *out = (cli_options){.temperature = -1, .top_p = -1, .top_k = -1, .seed = -1, .max_tokens = -1};
+    bool given[sizeof *out] = {false};
+    TRY(parse_arguments(c, arguments, out, given, err));
+    TRY(parse_environment(c, out, given, err));
+    for (const option *o = option_table; o < option_table + option_count; o++)
+        if (o->initial && !given[o->field]) TRY(option_store(o, o->name, o->initial, out, err));
+
+    if (!out->continuous_batching) out->max_streams = 1;
+    if (!out->model && c->model == MODEL_DEFAULTED) out->model = DEFAULT_MODEL;
+    if (!out->model && c->model == MODEL_REQUIRED)
+        return FAIL(err, MACH_ERR_ARGUMENT, "name a model: mach %s %s", c->name, c->operands);
+    return MACH_OK;
+}
+
+void options_free(cli_options *options) {
+    arena_free(&options->storage);
+}
+
+bool options_mention(const command *c, char *const *arguments, const char *flag) {
+    for (char *const *argument = arguments; *argument && strcmp(*argument, "--") != 0; argument++) {
+        if (strcmp(*argument, flag) == 0) return true;
+        const option *o = option_find(c->bit, *argument);
+        if (o && o->kind == OPTION_TEXT && takes_next(c, o, argument)) argument++;
+    }
+    return false;
+}

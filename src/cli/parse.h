@@ -1,0 +1,20 @@
+/* Reading a command line by the table of flags. */
+#pragma once
+
+#include "cli/command.h"
+
+/* `arguments` follow the name of the command, and end with NULL. A flag outranks its environment variable.
+ * Release `out` with options_free, even after a failure. */
+mach_status options_parse(const command *c, char *const *arguments, cli_options *out, mach_error *err);
+void options_free(cli_options *options);
+
+/* Whether `arguments` hold this flag, other than as another's value. */
+bool options_mention(const command *c, char *const *arguments, const char *flag);
+
+/* Finds what a mistyped word was meant to be. Set `typed`, offer each candidate, then read `best`. */
+typedef struct suggestion {
+    const char *typed;
+    const char *best; /* NULL if none is close */
+    size_t distance;
+} suggestion;
+void suggestion_offer(suggestion *s, const char *candidate);
