@@ -113,6 +113,23 @@ typedef struct layer_weights {
 } layer_weights;
 
 enum { CONV_TAPS = 4, MAX_HEAD_DIM = 256, MAX_EXPERTS = 512, MAX_ACTIVE_EXPERTS = 16 };
+enum { MAX_LAYERS = 512, MAX_HEADS = 256, MAX_WIDTH = 1 << 16, MAX_VOCAB = 1 << 21, MAX_POSITIONS = 1 << 24 };
+
+/* What a kernel may trust:
+ *  - Every size of a part that the model has is at least 1 and within the limits above. MAX_HEAD_DIM holds
+ * for key_dim and value_dim too, and MAX_WIDTH for rows, cols, m and n, but for the vocabulary's rows. A
+ * product of two dimensions needs a size_t.
+ *  - kv_heads divides heads, and key_heads divides value_heads. rotary_dim is even and at most head_dim.
+ *    active_experts is at most experts.
+ *  - Every matrix has the shape that the config implies, so layers are alike in shape. They may differ in
+ * format.
+ *  - cols is a multiple of QUANT_GROUP in MATRIX_INT5 and MATRIX_INT4, and even in MATRIX_LUT4. A LUT4 group
+ *    counts weights from the start of its run, and may span rows. No other size need be a multiple of
+ * anything.
+ *  - Protected rows and exceptions are in range and strictly ascending.
+ *  - Every `float` array and scale is finite. Plain matrices and 16-bit arrays are not read, so may hold
+ * anything.
+ */
 
 typedef struct model_config {
     const char *architecture; /* qwen3_5_moe, qwen3_5, qwen3 or llama */
@@ -136,11 +153,22 @@ typedef struct weights {
     const float *final_norm;     /* [hidden] */
     matrix head;                 /* plain or INT5 */
     size_t bytes;                /* of all that the views show, counted once */
-    bool mapped; /* the large arrays are mapped files, so platform_evict may be used on them */
+    /* The large arrays are mapped files, so platform_evict may be used on them: plain data, tiles, codes,
+     * scales, low and high, and the su, sv and gamma of the experts' code. Never on any other array. */
+    bool mapped;
 } weights;
+
+bool weights_tied(const weights *w); /* the embedding is the head */
 
 /* One row of a matrix in any format but MATRIX_TRELLIS, as out[cols]. */
 void matrix_row(const matrix *w, int row, float *out);
+
+/* A whole matrix in any format, as out[rows][cols]: for checks and tests, not for inference. False if there
+ * is no memory for scratch. */
+bool matrix_expand(const matrix *w, float *out);
+
+/* The size of the arrays that a matrix shows, without its codebook. */
+size_t matrix_bytes(const matrix *w);
 
 /* One tile's codebook values, as out[TILE][TILE], before gamma and scale. */
 void trellis_tile(const codebook *book, const uint16_t *tile, float *out);

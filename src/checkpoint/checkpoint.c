@@ -1,0 +1,97 @@
+/* Opens a checkpoint, and owns all that its views point to. */
+#include "checkpoint/checkpoint.h"
+
+#include <stdlib.h>
+
+#include "checkpoint/stored.h"
+#include "checkpoint/synthetic.h"
+
+struct checkpoint {
+    weights weights;
+    generation_defaults defaults;
+    const char *packing;
+    arena memory;
+    folder files;         /* of a stored model */
+    random_array *arrays; /* of a synthetic one */
+    mach_error fault;
+};
+
+static void check_directory(folder *f) {
+    if (path_is_file(f->directory)) {
+        const char *ending = strrchr(f->directory, '.');
+        if (ending && strcmp(ending, ".gguf") == 0)
+            FAULT(f->fault, MACH_ERR_UNSUPPORTED, "%s is a GGUF file" USE_SAFETENSORS, f->directory);
+        FAULT(f->fault, MACH_ERR_ARGUMENT,
+              "%s is a file; name the folder that holds config.json and the weights", f->directory);
+    }
+    if (!path_is_directory(f->directory))
+        FAULT(f->fault, MACH_ERR_NOT_FOUND, "there is no folder %s; check the path", f->directory);
+    stored_refuse_others(f);
+    if (!folder_has(f, "config.json"))
+        FAULT(f->fault, MACH_ERR_NOT_FOUND,
+              "%s/config.json is missing; name the folder that holds it, or download the model again",
+              f->directory);
+}
+
+static void read_settings(folder *f, model_plan *plan, generation_defaults *defaults) {
+    path config_name = {""}, generation_name = {""};
+    settings_file config = {config_name.text, folder_load_json(f, "config.json", &config_name)};
+    settings_file generation = {generation_name.text, NULL};
+    config_read(&config, plan, f->fault);
+    if (folder_has(f, "generation_config.json"))
+        generation.root = folder_load_json(f, "generation_config.json", &generation_name);
+    config_read_defaults(&config, &generation, plan->config.vocab, defaults, f->fault);
+    json_object_put(generation.root);
+    json_object_put(config.root);
+}
+
+/* Hands over the checkpoint, or its fault. */
+static mach_status conclude(checkpoint *c, checkpoint **out, mach_error *err) {
+    mach_status status = c->fault.status;
+    if (status == MACH_OK) {
+        *out = c;
+        return MACH_OK;
+    }
+    if (err) *err = c->fault;
+    checkpoint_close(c);
+    return status;
+}
+
+mach_status checkpoint_open(const char *directory, checkpoint **out, mach_error *err) {
+    checkpoint *c = calloc(1, sizeof *c);
+    if (!c) return FAIL_MEMORY(err);
+    c->files = (folder){.directory = directory, .memory = &c->memory, .fault = &c->fault};
+    model_plan plan = {0};
+    check_directory(&c->files);
+    read_settings(&c->files, &plan, &c->defaults);
+    if (!failed(&c->fault)) c->packing = stored_read(&c->files, &plan, &c->weights);
+    return conclude(c, out, err);
+}
+
+mach_status checkpoint_synthesize(const synthetic_options *options, checkpoint **out, mach_error *err) {
+    checkpoint *c = calloc(1, sizeof *c);
+    if (!c) return FAIL_MEMORY(err);
+    c->packing = "Mach-1 pack, random weights";
+    synthetic_make(options, &c->memory, &c->arrays, &c->weights, &c->defaults, &c->fault);
+    return conclude(c, out, err);
+}
+
+void checkpoint_close(checkpoint *c) {
+    if (!c) return;
+    synthetic_release(c->arrays);
+    folder_close(&c->files);
+    arena_free(&c->memory);
+    free(c);
+}
+
+const weights *checkpoint_weights(const checkpoint *c) {
+    return &c->weights;
+}
+
+const generation_defaults *checkpoint_defaults(const checkpoint *c) {
+    return &c->defaults;
+}
+
+const char *checkpoint_packing(const checkpoint *c) {
+    return c->packing;
+}

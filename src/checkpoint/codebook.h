@@ -1,0 +1,15 @@
+/* Makes a codebook from a table of values, and finds the integer lattice in it. */
+#pragma once
+
+#include "checkpoint/fault.h"
+#include "checkpoint/trellis.h"
+
+typedef struct trellis_code {
+    int words, stride, width, entries, reach;
+} trellis_code;
+
+extern const trellis_code spine_code, expert_code;
+
+/* Takes `values` [entries][width], which must lie within FP16's range, and rounds them to it in place. The
+ * result lives in `memory`. Faults follow fault.h. */
+const codebook *codebook_make(const trellis_code *code, float *values, arena *memory, mach_error *fault);

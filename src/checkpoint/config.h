@@ -1,0 +1,26 @@
+/* config.json and generation_config.json, read as transformers reads them. */
+#pragma once
+
+#include "base/json.h"
+#include "checkpoint/checkpoint.h"
+
+/* The network's shape: what back ends see of it, and what they learn from the matrices instead. */
+typedef struct model_plan {
+    model_config config;
+    mixer_kind mixers[MAX_LAYERS];
+    int mlp_width;     /* of the dense MLP, or of the shared expert */
+    int expert_width;  /* of a routed expert */
+    bool tied;         /* the embedding is the head */
+    bool head_norms;   /* queries and keys are normalised */
+    bool centred_norm; /* norms store w - 1 */
+} model_plan;
+
+typedef struct settings_file {
+    const char *name;  /* for messages */
+    json_object *root; /* NULL if there is no such file */
+} settings_file;
+
+/* See fault.h for `fault`. The results borrow nothing from the files. */
+void config_read(const settings_file *config, model_plan *out, mach_error *fault);
+void config_read_defaults(const settings_file *config, const settings_file *generation, int vocab,
+                          generation_defaults *out, mach_error *fault);

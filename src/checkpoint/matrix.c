@@ -1,0 +1,184 @@
+/* Each matrix format decoded in plain FP32: what every fast kernel must agree with. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "checkpoint/weights.h"
+
+static size_t float_size(float_type type) {
+    return type == FLOAT_F32 ? sizeof(float) : sizeof(uint16_t);
+}
+
+static void plain_row(const plain_matrix *w, size_t start, int cols, float *out) {
+    if (w->type == FLOAT_F32) {
+        memcpy(out, (const float *)w->data + start, (size_t)cols * sizeof *out);
+        return;
+    }
+    const uint16_t *halves = (const uint16_t *)w->data + start;
+    if (w->type == FLOAT_F16)
+        for (int j = 0; j < cols; j++) out[j] = f16_to_float(halves[j]);
+    else
+        for (int j = 0; j < cols; j++) out[j] = bf16_to_float(halves[j]);
+}
+
+/* Where `value` is, or would be, in an ascending array. */
+static int lower_bound(const int32_t *array, int count, int64_t value) {
+    int low = 0, high = count;
+    while (low < high) {
+        int middle = low + (high - low) / 2;
+        if (array[middle] < value)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static const row_run *run_of(const run_matrix *w, int row) {
+    const row_run *run = w->runs;
+    while (row >= run->first + run->rows) run++;
+    return run;
+}
+
+static void int5_row(const run_matrix *w, int row, size_t cols, float *out) {
+    int exact = lower_bound(w->exact_rows, w->exact_count, row);
+    if (exact < w->exact_count && w->exact_rows[exact] == row) {
+        memcpy(out, w->exact_values + (size_t)exact * cols, cols * sizeof *out);
+        return;
+    }
+    const row_run *run = run_of(w, row);
+    size_t start = (size_t)(row - run->first) * cols;
+    for (size_t j = 0; j < cols; j += 8) {
+        uint64_t bits = 0; /* eight weights fill five bytes */
+        memcpy(&bits, run->codes + (start + j) / 8 * 5, 5);
+        float scale = f16_to_float(run->scales[(start + j) / QUANT_GROUP]);
+        for (size_t k = 0; k < 8; k++) out[j + k] = (float)((int)(bits >> 5 * k & 31) - 16) * scale;
+    }
+}
+
+static void lut4_row(const run_matrix *w, int row, size_t cols, float *out) {
+    const row_run *run = run_of(w, row);
+    size_t start = (size_t)(row - run->first) * cols;
+    for (size_t j = 0; j < cols; j++) {
+        size_t at = start + j;
+        size_t code = run->codes[at / 2] >> (at % 2 ? 4 : 0) & 15;
+        out[j] = bf16_to_float(run->scales[at / (size_t)run->group * 16 + code]);
+    }
+}
+
+static void int4_row(const int4_matrix *w, int64_t start, int cols, float *out) {
+    for (int j = 0; j < cols; j += QUANT_GROUP) {
+        int64_t group = (start + j) / QUANT_GROUP;
+        const uint8_t *codes = w->codes + (start + j) / 2;
+        float low = f16_to_float(w->low[group]);
+        float step = fmaxf(f16_to_float(w->high[group]) - low, 1e-8F) / 15;
+        for (int k = 0; k < QUANT_GROUP; k++)
+            out[j + k] = low + (float)(codes[k / 2] >> (k % 2 ? 0 : 4) & 15) * step;
+    }
+    for (int i = lower_bound(w->exception_index, w->exception_count, start);
+         i < w->exception_count && w->exception_index[i] < start + cols; i++)
+        out[w->exception_index[i] - start] = bf16_to_float(w->exception_value[i]);
+}
+
+void matrix_row(const matrix *w, int row, float *out) {
+    switch (w->format) {
+    case MATRIX_PLAIN: plain_row(&w->plain, (size_t)row * (size_t)w->cols, w->cols, out); break;
+    case MATRIX_INT5: int5_row(&w->coded, row, (size_t)w->cols, out); break;
+    case MATRIX_LUT4: lut4_row(&w->coded, row, (size_t)w->cols, out); break;
+    case MATRIX_INT4: int4_row(&w->int4, (int64_t)row * w->cols, w->cols, out); break;
+    case MATRIX_TRELLIS:
+    case MATRIX_ABSENT: break;
+    }
+}
+
+void trellis_tile(const codebook *book, const uint16_t *tile, float *out) {
+    for (int step = 0; step < TILE_WEIGHTS / book->width; step++, out += book->width) {
+        uint32_t hash = trellis_hash(trellis_state(tile, book->words, step * book->stride));
+        const float *entry = book->values + (size_t)trellis_entry(hash, book->entries) * (size_t)book->width;
+        for (int k = 0; k < book->width; k++) out[k] = entry[k];
+        if (hash >> 15) out[0] = -out[0];
+    }
+}
+
+void hadamard(float *x, int n) {
+    int block = hadamard_block(n);
+    for (int half = 1; half < block; half *= 2)
+        for (int start = 0; start < n; start += 2 * half)
+            for (int i = start; i < start + half; i++) {
+                float a = x[i], b = x[i + half];
+                x[i] = a + b;
+                x[i + half] = a - b;
+            }
+    float scale = 1 / sqrtf((float)block);
+    for (int i = 0; i < n; i++) x[i] *= scale;
+}
+
+/* scale * gamma * Z, as z[m][n]. */
+static void trellis_grid(const trellis_matrix *w, float *z) {
+    int down = w->m / TILE, across = w->n / TILE;
+    const uint16_t *tile = w->tiles;
+    for (int a = 0; a < down; a++)
+        for (int b = 0; b < across; b++, tile += w->book->words) {
+            float values[TILE_WEIGHTS] = {0};
+            trellis_tile(w->book, tile, values);
+            float scale =
+                w->scale * (w->gamma ? f16_to_float(w->gamma[trellis_wave(a, b, down, across)]) : 1);
+            for (int i = 0; i < TILE_WEIGHTS; i++)
+                z[(size_t)(a * TILE + i / TILE) * (size_t)w->n + (size_t)(b * TILE + i % TILE)] =
+                    values[i] * scale;
+        }
+}
+
+static bool trellis_expand(const trellis_matrix *w, size_t rows, size_t cols, float *out) {
+    size_t m = (size_t)w->m, n = (size_t)w->n;
+    float *z = calloc(m * n + m, sizeof *z);
+    if (!z) return false;
+    float *column = z + m * n;
+    trellis_grid(w, z);
+    for (size_t i = 0; i < m; i++) hadamard(z + i * n, w->n);
+    for (size_t j = 0; j < cols; j++) {
+        for (size_t i = 0; i < m; i++) column[i] = z[i * n + j] * f16_to_float(w->su[j]);
+        hadamard(column, w->m);
+        for (size_t i = 0; i < rows; i++) out[i * cols + j] = column[i] * f16_to_float(w->sv[i]);
+    }
+    free(z);
+    return true;
+}
+
+bool matrix_expand(const matrix *w, float *out) {
+    if (w->format == MATRIX_TRELLIS)
+        return trellis_expand(&w->trellis, (size_t)w->rows, (size_t)w->cols, out);
+    for (int row = 0; row < w->rows; row++) matrix_row(w, row, out + (size_t)row * (size_t)w->cols);
+    return true;
+}
+
+static size_t trellis_bytes(const trellis_matrix *w) {
+    size_t m = (size_t)w->m, n = (size_t)w->n;
+    size_t words = m * n / TILE_WEIGHTS * (size_t)w->book->words;
+    return (words + m + n + (w->gamma ? (m + n) / TILE : 0)) * sizeof(uint16_t);
+}
+
+static size_t lut4_bytes(const run_matrix *w, size_t cols) {
+    size_t bytes = 0;
+    for (const row_run *run = w->runs; run < w->runs + w->run_count; run++) {
+        size_t count = (size_t)run->rows * cols;
+        bytes += count / 2 + count / (size_t)run->group * 16 * sizeof(bf16);
+    }
+    return bytes;
+}
+
+size_t matrix_bytes(const matrix *w) {
+    size_t cols = (size_t)w->cols, count = (size_t)w->rows * cols;
+    switch (w->format) {
+    case MATRIX_PLAIN: return count * float_size(w->plain.type);
+    case MATRIX_TRELLIS: return trellis_bytes(&w->trellis);
+    case MATRIX_LUT4: return lut4_bytes(&w->coded, cols);
+    case MATRIX_INT5:
+        return count / 8 * 5 + count / QUANT_GROUP * sizeof(f16) +
+               (size_t)w->coded.exact_count * (sizeof(int32_t) + cols * sizeof(float));
+    case MATRIX_INT4:
+        return count / 2 + count / QUANT_GROUP * 2 * sizeof(f16) +
+               (size_t)w->int4.exception_count * (sizeof(int32_t) + sizeof(bf16));
+    case MATRIX_ABSENT: break;
+    }
+    return 0;
+}

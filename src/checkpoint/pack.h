@@ -1,0 +1,25 @@
+/* The coded parts of a Mach-1 pack. See docs/pack-format.md. Faults follow fault.h. */
+#pragma once
+
+#include "checkpoint/folder.h"
+
+/* Starts with `files` set. Each codebook is read when the first matrix needs it. */
+typedef struct pack {
+    folder *files;
+    const codebook *spine_book, *expert_book;
+} pack;
+
+bool pack_detect(const folder *f);
+
+/* Refuses other formats, and opens the files whose tensors go by Hugging Face names. */
+void pack_open(pack *p, int layers);
+
+/* MATRIX_ABSENT if no spine file has a matrix of this full name. */
+matrix pack_spine(pack *p, const char *name, int rows, int cols);
+
+/* A layer's routed experts from packed/experts, as out[config->experts]. */
+void pack_experts(pack *p, const model_config *config, int layer, int width, mlp_weights *out);
+
+matrix pack_head(folder *f, int rows, int cols);
+matrix pack_embedding(folder *f, int rows, int cols);
+bool pack_has_embedding(const folder *f);

@@ -1,0 +1,241 @@
+/* Reads a pack's head and embedding, the two matrices that have a row for each token. */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "checkpoint/pack.h"
+
+#define INT4_FILE "packed/ne/embed_int4.safetensors"
+#define LUT4_FILE "packed/ne/embed_packed.safetensors"
+
+/* A run of rows as the files show it: a tensor of codes called "<anything>:R0:R1<suffix>". */
+typedef struct piece {
+    const safetensors *file;
+    const char *stem; /* the name without the suffix */
+    int first, rows;
+} piece;
+
+typedef struct piece_list {
+    piece *items;
+    size_t count, capacity;
+} piece_list;
+
+/* The number that stands between a colon and `*end`, which moves to that colon; -1 if there is none. */
+static int number_before(const char *text, const char **end) {
+    const char *start = *end;
+    while (start > text && start[-1] >= '0' && start[-1] <= '9') start--;
+    if (start == text || start[-1] != ':' || start == *end || *end - start > 9) return -1;
+    *end = start - 1;
+    return (int)strtol(start, NULL, 10);
+}
+
+static void collect_pieces(folder *f, const safetensors *file, const char *suffix, piece_list *list) {
+    for (size_t i = 0; file && i < file->count; i++) {
+        const char *name = file->tensors[i].name;
+        size_t length = strlen(name);
+        if (length < strlen(suffix) || strcmp(name + length - strlen(suffix), suffix) != 0) continue;
+        length -= strlen(suffix);
+        const char *cursor = name + length;
+        int end = number_before(name, &cursor), first = number_before(name, &cursor);
+        if (first < 0 || end <= first) continue;
+
+        char *stem = allocate(f->memory, length + 1, 1, f->fault);
+        if (!stem) return;
+        if (!array_reserve((void *)&list->items, &list->capacity, list->count + 1, sizeof(piece))) {
+            (void)FAIL_MEMORY(f->fault);
+            return;
+        }
+        list->items[list->count++] = (piece){file, memcpy(stem, name, length), first, end - first};
+    }
+}
+
+static int compare_pieces(const void *a, const void *b) {
+    return ((const piece *)a)->first - ((const piece *)b)->first;
+}
+
+/* Sorts the pieces, which must hold each of `rows` rows once, and allocates a run for each. */
+static row_run *order_pieces(folder *f, piece_list *list, const char *where, int rows) {
+    if (list->count > 0) qsort(list->items, list->count, sizeof(piece), compare_pieces);
+    size_t joined = 0;
+    int covered = 0;
+    while (joined < list->count && list->items[joined].first == covered)
+        covered += list->items[joined++].rows;
+    if (joined < list->count)
+        FAULT(f->fault, MACH_ERR_FORMAT,
+              "%s/%s: after %d rows comes the run that starts at row %d" REPLACE_IT, f->directory, where,
+              covered, list->items[joined].first);
+    if (covered != rows)
+        FAULT(f->fault, MACH_ERR_FORMAT, "%s/%s holds %d rows where config.json implies %d" REPLACE_IT,
+              f->directory, where, covered, rows);
+    return allocate(f->memory, list->count, sizeof(row_run), f->fault);
+}
+
+static void check_columns(folder *f, const char *where, int cols, int multiple) {
+    if (cols % multiple != 0)
+        FAULT(f->fault, MACH_ERR_FORMAT,
+              "%s/%s cannot hold hidden_size %d, which is no multiple of %d" REPLACE_IT, f->directory, where,
+              cols, multiple);
+}
+
+typedef struct exact_row {
+    int32_t row;
+    const float *values;
+} exact_row;
+
+static int compare_exact_rows(const void *a, const void *b) {
+    return ((const exact_row *)a)->row - ((const exact_row *)b)->row;
+}
+
+/* A piece's protected rows, ascending, as out[list->count]. */
+static void read_exact_rows(folder *f, const piece *p, const tensor *list, int cols, exact_row *out) {
+    int64_t count = (int64_t)list->count;
+    const int32_t *rows = folder_copy(f, list, VIEW_I32, SHAPE(count));
+    const float *values =
+        folder_copy(f, folder_need(f, p->file, p->stem, "|prot_dense"), VIEW_F32, SHAPE(count, cols));
+    if (!rows || !values) return;
+    for (int64_t i = 0; i < count; i++) {
+        if (rows[i] < 0 || rows[i] >= p->rows) {
+            folder_reject(f, list, "a row outside its run");
+            return;
+        }
+        out[i] = (exact_row){p->first + rows[i], values + i * cols};
+    }
+    qsort(out, list->count, sizeof *out, compare_exact_rows);
+    for (int64_t i = 1; i < count; i++)
+        if (out[i].row == out[i - 1].row) folder_reject(f, list, "the same row twice");
+}
+
+/* NULL where the piece protects no row. */
+static const tensor *find_exact_rows(folder *f, const piece *p) {
+    const tensor *values = folder_find(f, p->file, p->stem, "|prot_dense");
+    const tensor *list = values ? folder_need(f, p->file, p->stem, "|prot_rows")
+                                : folder_find(f, p->file, p->stem, "|prot_rows");
+    if (list && list->count > (size_t)p->rows) folder_reject(f, list, "more rows than its run");
+    return list && list->count > 0 && !failed(f->fault) ? list : NULL;
+}
+
+static void gather_exact_rows(folder *f, const piece_list *pieces, int cols, run_matrix *w) {
+    size_t count = 0, width = (size_t)cols;
+    for (size_t i = 0; i < pieces->count; i++) {
+        const tensor *list = find_exact_rows(f, &pieces->items[i]);
+        if (list) count += list->count;
+    }
+    if (count == 0) return;
+
+    arena scratch = {0};
+    folder staging = *f;
+    staging.memory = &scratch;
+    exact_row *found = allocate(&scratch, count, sizeof *found, f->fault);
+    for (size_t i = 0, done = 0; found && i < pieces->count; i++) {
+        const tensor *list = find_exact_rows(f, &pieces->items[i]);
+        if (!list) continue;
+        read_exact_rows(&staging, &pieces->items[i], list, cols, found + done);
+        done += list->count;
+    }
+    int32_t *rows = allocate(f->memory, count, sizeof *rows, f->fault);
+    float *values = allocate(f->memory, count * width, sizeof *values, f->fault);
+    for (size_t i = 0; found && rows && values && i < count; i++) {
+        rows[i] = found[i].row;
+        memcpy(values + i * width, found[i].values, width * sizeof *values);
+    }
+    arena_free(&scratch);
+    w->exact_count = (int)count;
+    w->exact_rows = rows;
+    w->exact_values = values;
+}
+
+/* Any head file's name tells how many there are. With none, the published count names the missing one. */
+static int count_head_files(const folder *f) {
+    path name;
+    if (!folder_match(f, "packed/head", "head_c[0-9]*of[1-9]*.safetensors", &name)) return 8;
+    long count = strtol(strstr(name.text, "of") + 2, NULL, 10);
+    return (int)MIN(count, MAX_VOCAB);
+}
+
+matrix pack_head(folder *f, int rows, int cols) {
+    check_columns(f, "packed/head", cols, QUANT_GROUP);
+    piece_list pieces = {0};
+    for (int i = 0, files = count_head_files(f); i < files && !failed(f->fault); i++) {
+        char name[64];
+        snprintf(name, sizeof name, "packed/head/head_c%dof%d.safetensors", i, files);
+        collect_pieces(f, folder_open(f, name), "|qp", &pieces);
+    }
+    row_run *runs = order_pieces(f, &pieces, "packed/head", rows);
+    for (size_t i = 0; runs && i < pieces.count; i++) {
+        const piece *p = &pieces.items[i];
+        const tensor *codes = folder_need(f, p->file, p->stem, "|qp");
+        const tensor *scales = folder_need(f, p->file, p->stem, "|gscale");
+        runs[i] = (row_run){.first = p->first, .rows = p->rows};
+        runs[i].codes = folder_view(f, codes, VIEW_BYTES, SHAPE(p->rows, cols / 8 * 5));
+        runs[i].scales = folder_view(f, scales, VIEW_F16, SHAPE(p->rows, cols / QUANT_GROUP));
+    }
+    matrix w = {MATRIX_INT5, rows, cols, .coded = {.runs = runs, .run_count = (int)pieces.count}};
+    gather_exact_rows(f, &pieces, cols, &w.coded);
+    free(pieces.items);
+    return w;
+}
+
+static void read_exceptions(folder *f, const safetensors *file, int64_t cells, int4_matrix *w) {
+    if (!folder_find(f, file, "exc_idx", "") && !folder_find(f, file, "exc_bits", "")) return;
+    const tensor *list = folder_need(f, file, "exc_idx", "");
+    if (!list) return;
+    if (list->count > INT_MAX) {
+        folder_reject(f, list, "too many entries");
+        return;
+    }
+    int count = (int)list->count;
+    const int32_t *index = folder_copy(f, list, VIEW_I32, SHAPE(count));
+    for (int i = 0; index && i < count; i++) {
+        if (index[i] < 0 || index[i] >= cells) folder_reject(f, list, "an index outside the embedding");
+        if (i > 0 && index[i] <= index[i - 1]) folder_reject(f, list, "indices that do not ascend");
+    }
+    w->exception_count = count;
+    w->exception_index = index;
+    w->exception_value = folder_copy(f, folder_need(f, file, "exc_bits", ""), VIEW_WORDS, SHAPE(count));
+}
+
+static matrix read_int4(folder *f, int rows, int cols) {
+    const safetensors *file = folder_open(f, INT4_FILE);
+    check_columns(f, INT4_FILE, cols, QUANT_GROUP);
+    int4_matrix w = {0};
+    w.codes = folder_view(f, folder_need(f, file, "q_packed", ""), VIEW_BYTES, SHAPE(rows, cols / 2));
+    w.low = folder_view(f, folder_need(f, file, "mn", ""), VIEW_F16, SHAPE(rows, cols / QUANT_GROUP));
+    w.high = folder_view(f, folder_need(f, file, "mx", ""), VIEW_F16, SHAPE(rows, cols / QUANT_GROUP));
+    read_exceptions(f, file, (int64_t)rows * cols, &w);
+    return (matrix){MATRIX_INT4, rows, cols, .int4 = w};
+}
+
+static row_run read_lut4_run(folder *f, const piece *p, int cols) {
+    row_run run = {.first = p->first, .rows = p->rows};
+    run.codes =
+        folder_view(f, folder_need(f, p->file, p->stem, ".codes"), VIEW_BYTES, SHAPE(p->rows, cols / 2));
+    const tensor *lut = folder_need(f, p->file, p->stem, ".lut");
+    if (!lut) return run;
+    int64_t cells = (int64_t)p->rows * cols, tables = (int64_t)(lut->count / 16);
+    if (tables == 0 || cells % tables != 0 || cells / tables > INT_MAX) {
+        folder_reject(f, lut, "a number of tables that does not divide its run");
+        return run;
+    }
+    run.group = (int)(cells / tables);
+    run.scales = folder_view(f, lut, VIEW_BF16, SHAPE(tables, 16));
+    return run;
+}
+
+static matrix read_lut4(folder *f, int rows, int cols) {
+    check_columns(f, LUT4_FILE, cols, 2);
+    piece_list pieces = {0};
+    collect_pieces(f, folder_open(f, LUT4_FILE), ".codes", &pieces);
+    row_run *runs = order_pieces(f, &pieces, LUT4_FILE, rows);
+    for (size_t i = 0; runs && i < pieces.count; i++) runs[i] = read_lut4_run(f, &pieces.items[i], cols);
+    free(pieces.items);
+    return (matrix){MATRIX_LUT4, rows, cols, .coded = {.runs = runs, .run_count = (int)pieces.count}};
+}
+
+bool pack_has_embedding(const folder *f) {
+    return folder_has(f, INT4_FILE) || folder_has(f, LUT4_FILE);
+}
+
+matrix pack_embedding(folder *f, int rows, int cols) {
+    bool second = !folder_has(f, INT4_FILE) && folder_has(f, LUT4_FILE);
+    return second ? read_lut4(f, rows, cols) : read_int4(f, rows, cols);
+}

@@ -1,0 +1,205 @@
+/* Reads safetensors files: 8 bytes that give the length of a JSON header, the header, then the data. */
+#include "checkpoint/safetensors.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "base/number.h"
+#include "checkpoint/fault.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used as they are stored");
+
+enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 /* the format's own limit */ };
+
+static const struct {
+    const char *name;
+    size_t size;
+} types[] = {
+    [TENSOR_OTHER] = {"", 0},  [TENSOR_F64] = {"F64", 8},   [TENSOR_F32] = {"F32", 4},
+    [TENSOR_F16] = {"F16", 2}, [TENSOR_BF16] = {"BF16", 2}, [TENSOR_I64] = {"I64", 8},
+    [TENSOR_I32] = {"I32", 4}, [TENSOR_U32] = {"U32", 4},   [TENSOR_I16] = {"I16", 2},
+    [TENSOR_U16] = {"U16", 2}, [TENSOR_I8] = {"I8", 1},     [TENSOR_U8] = {"U8", 1},
+};
+
+size_t tensor_type_size(tensor_type type) {
+    return types[type].size;
+}
+
+bool tensor_is_float(const tensor *t) {
+    return t->type == TENSOR_F64 || t->type == TENSOR_F32 || t->type == TENSOR_F16 || t->type == TENSOR_BF16;
+}
+
+double tensor_value(const tensor *t, size_t index) {
+    union {
+        double f64;
+        float f32;
+        int64_t i64;
+        int32_t i32;
+        uint32_t u32;
+        int16_t i16;
+        uint16_t u16;
+        int8_t i8;
+        uint8_t u8;
+    } x = {0};
+    size_t size = types[t->type].size;
+    memcpy(&x, (const char *)t->data + index * size, size);
+    switch (t->type) {
+    case TENSOR_F64: return x.f64;
+    case TENSOR_F32: return x.f32;
+    case TENSOR_F16: return f16_to_float(x.u16);
+    case TENSOR_BF16: return bf16_to_float(x.u16);
+    case TENSOR_I64: return (double)x.i64;
+    case TENSOR_I32: return x.i32;
+    case TENSOR_U32: return x.u32;
+    case TENSOR_I16: return x.i16;
+    case TENSOR_U16: return x.u16;
+    case TENSOR_I8: return x.i8;
+    case TENSOR_U8: return x.u8;
+    case TENSOR_OTHER: break;
+    }
+    return NAN;
+}
+
+static const char *keep_string(safetensors *file, const char *text) {
+    size_t size = strlen(text) + 1;
+    char *copy = arena_alloc(&file->memory, size, 1);
+    return copy ? memcpy(copy, text, size) : NULL;
+}
+
+/* The length of an array of at most `limit` whole numbers, none negative; -1 for anything else. */
+static int read_sizes(json_object *array, int limit, int64_t *out) {
+    if (!json_object_is_type(array, json_type_array)) return -1;
+    size_t count = json_object_array_length(array);
+    if (count > (size_t)limit) return -1;
+    for (size_t i = 0; i < count; i++) {
+        json_object *item = json_object_array_get_idx(array, i);
+        out[i] = json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : -1;
+        if (out[i] < 0) return -1;
+    }
+    return (int)count;
+}
+
+/* Sets t->count, and tells whether that many elements make t->bytes. */
+static bool count_elements(tensor *t) {
+    t->count = 1;
+    for (int i = 0; i < t->rank; i++)
+        if (__builtin_mul_overflow(t->count, t->shape[i], &t->count)) return false;
+    size_t size = types[t->type].size;
+    return size == 0 || (t->bytes % size == 0 && t->bytes / size == t->count);
+}
+
+/* The data starts at byte `start` of the file. */
+static mach_status read_entry(safetensors *file, size_t start, const char *name, json_object *entry,
+                              tensor *t, mach_error *err) {
+    const char *type = json_string(entry, "dtype");
+    int64_t range[2];
+    t->rank = read_sizes(json_member(entry, "shape"), TENSOR_MAX_RANK, t->shape);
+    if (!type || t->rank < 0 || read_sizes(json_member(entry, "data_offsets"), 2, range) != 2 ||
+        range[0] > range[1])
+        return FAIL(err, MACH_ERR_FORMAT,
+                    "%s: tensor %.120s lacks a valid dtype, shape or data_offsets" REPLACE_IT, file->path,
+                    name);
+    if ((uint64_t)range[1] > file->map.size - start)
+        return FAIL(err, MACH_ERR_FORMAT,
+                    "%s is cut off: it ends at byte %zu, before tensor %.120s does" REPLACE_IT, file->path,
+                    file->map.size, name);
+
+    t->file = file;
+    t->name = keep_string(file, name);
+    t->type_name = keep_string(file, type);
+    if (!t->name || !t->type_name) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (strcmp(type, types[i].name) == 0) t->type = (tensor_type)i;
+    t->data = file->map.data + start + range[0];
+    t->bytes = (size_t)(range[1] - range[0]);
+    if (!count_elements(t))
+        return FAIL(err, MACH_ERR_FORMAT,
+                    "%s: the shape of tensor %.120s does not match its %zu bytes" REPLACE_IT, file->path,
+                    name, t->bytes);
+    return MACH_OK;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
+}
+
+static mach_status read_entries(safetensors *file, size_t start, json_object *header, mach_error *err) {
+    tensor *tensors =
+        arena_alloc(&file->memory, (size_t)json_object_object_length(header) + 1, sizeof *tensors);
+    if (!tensors) return FAIL_MEMORY(err);
+    json_object_object_foreach(header, name, entry) {
+        if (strcmp(name, "__metadata__") == 0)
+            file->metadata = json_object_get(entry);
+        else
+            TRY(read_entry(file, start, name, entry, &tensors[file->count++], err));
+    }
+    qsort(tensors, file->count, sizeof *tensors, compare_names);
+    file->tensors = tensors;
+    return MACH_OK;
+}
+
+static bool starts_with(const mapping *map, const char *magic) {
+    return map->size >= strlen(magic) && memcmp(map->data, magic, strlen(magic)) == 0;
+}
+
+static mach_status read_header(safetensors *file, mach_error *err) {
+    const mapping *map = &file->map;
+    if (starts_with(map, "version https://git-lfs"))
+        return FAIL(err, MACH_ERR_FORMAT,
+                    "%s is a Git LFS pointer, not the weights; run `git lfs pull` there, or use `mach pull`",
+                    file->path);
+    if (starts_with(map, "GGUF"))
+        return FAIL(err, MACH_ERR_UNSUPPORTED, "%s is a GGUF file" USE_SAFETENSORS, file->path);
+    if (map->size <= LENGTH_BYTES)
+        return FAIL(err, MACH_ERR_FORMAT, "%s is cut off: it has only %zu bytes" REPLACE_IT, file->path,
+                    map->size);
+
+    uint64_t length;
+    memcpy(&length, map->data, LENGTH_BYTES);
+    if (length > MAX_HEADER_BYTES)
+        return FAIL(err, MACH_ERR_FORMAT, "%s is not a safetensors file" REPLACE_IT, file->path);
+    if (length > map->size - LENGTH_BYTES)
+        return FAIL(err, MACH_ERR_FORMAT, "%s is cut off: it ends at byte %zu, inside its header" REPLACE_IT,
+                    file->path, map->size);
+
+    json_object *header = NULL;
+    mach_status status = json_parse((const char *)map->data + LENGTH_BYTES, length, &header, err);
+    if (status == MACH_OK && json_object_is_type(header, json_type_object))
+        status = read_entries(file, LENGTH_BYTES + length, header, err);
+    else if (status != MACH_ERR_MEMORY)
+        status = FAIL(err, MACH_ERR_FORMAT, "%s is damaged: its header is not a JSON object" REPLACE_IT,
+                      file->path);
+    json_object_put(header);
+    return status;
+}
+
+mach_status safetensors_open(const char *name, safetensors **out, mach_error *err) {
+    safetensors *file = calloc(1, sizeof *file);
+    if (!file) return FAIL_MEMORY(err);
+    file->path = keep_string(file, name);
+    mach_status status = file->path ? file_map(name, &file->map, err) : FAIL_MEMORY(err);
+    if (status == MACH_OK) status = read_header(file, err);
+    if (status != MACH_OK) {
+        safetensors_close(file);
+        return status;
+    }
+    *out = file;
+    return MACH_OK;
+}
+
+void safetensors_close(safetensors *file) {
+    if (!file) return;
+    json_object_put(file->metadata);
+    file_unmap(&file->map);
+    arena_free(&file->memory);
+    free(file);
+}
+
+const tensor *safetensors_find(const safetensors *file, const char *name) {
+    return bsearch(&(tensor){.name = name}, file->tensors, file->count, sizeof(tensor), compare_names);
+}
+
+const char *safetensors_metadata(const safetensors *file, const char *key) {
+    return json_string(file->metadata, key);
+}

@@ -1,0 +1,11 @@
+/* The weights in a model's folder. Faults follow fault.h. */
+#pragma once
+
+#include "checkpoint/config.h"
+#include "checkpoint/folder.h"
+
+/* Names what a folder holds instead, if its weights are in a format that Mach does not read. */
+void stored_refuse_others(folder *f);
+
+/* The views last until the folder closes. Returns how the weights are stored, for people. */
+const char *stored_read(folder *f, const model_plan *plan, weights *out);
