@@ -1,0 +1,113 @@
+/* The attention sublayer. A page is [attention layer][key-value head], and kernels lay out each part. */
+#include <math.h>
+
+#include "backend/cpu/device.h"
+
+enum { QUERY, KEY, VALUE, ATTENTION_PROJECTIONS };
+
+typedef struct attention_pass {
+    cpu *c;
+    const layer_weights *layer;
+    float_rows projected[ATTENTION_PROJECTIONS];
+    int heads_per_job, jobs_per_kv_head;
+} attention_pass;
+
+static size_t part_bytes(const model_config *config, const kernels *k) {
+    return (size_t)2 * PAGE_TOKENS * ROUND_UP(config->head_dim, LANES) * k->cache_number_bytes;
+}
+
+size_t attention_page_bytes(const model_config *config, const kernels *k) {
+    return part_bytes(config, k) * config->attention_layers * config->kv_heads;
+}
+
+static size_t part_offset(const attention_pass *pass, int kv_head) {
+    const cpu *c = pass->c;
+    return part_bytes(c->config, c->kernels) * (pass->layer->mixer_index * c->config->kv_heads + kv_head);
+}
+
+/* A head's query, which its gate follows if it has one. */
+static float *projected_query(const attention_pass *pass, int row, int head) {
+    const model_config *config = pass->c->config;
+    return row_at(pass->projected[QUERY], row) + (size_t)head * config->head_dim * (1 + config->attention_gate);
+}
+
+/* Normalises a query or a key, and turns it by its row's position. */
+static void place_head(const cpu *c, float *x, const float *norm, int row) {
+    if (norm) rms_norm(c, x, x, norm, c->config->head_dim);
+    int pairs = c->config->rotary_dim / 2;
+    const float *cosine = row_at(c->turns, row), *sine = cosine + pairs;
+    for (int i = 0; i < pairs; i++) {
+        float a = x[i], b = x[pairs + i];
+        x[i] = a * cosine[i] - b * sine[i];
+        x[pairs + i] = b * cosine[i] + a * sine[i];
+    }
+}
+
+/* Puts a group's queries in `mixed`, and its keys and values in their pages. */
+static void place_task(void *context, int group, int thread) {
+    (void)thread;
+    const attention_pass *pass = context;
+    const cpu *c = pass->c;
+    const attention_weights *w = &pass->layer->attention;
+    const row_group *g = &c->groups[group];
+    int dim = c->config->head_dim;
+    float scale = 1 / sqrtf((float)dim);
+    for (int r = 0; r < g->rows; r++) {
+        int row = g->first + r, position = g->position + r;
+        for (int h = 0; h < c->config->heads; h++) {
+            float *query = projected_query(pass, row, h), *out = row_at(c->mixed, row) + (size_t)h * dim;
+            place_head(c, query, w->q_norm, row);
+            for (int i = 0; i < dim; i++) out[i] = query[i] * scale;
+        }
+        char *page = c->stores[BLOCK_PAGE].blocks[g->span->pages[position / PAGE_TOKENS]];
+        for (int h = 0; h < c->config->kv_heads; h++) {
+            float *key = row_at(pass->projected[KEY], row) + (size_t)h * dim;
+            const float *value = row_at(pass->projected[VALUE], row) + (size_t)h * dim;
+            place_head(c, key, w->k_norm, row);
+            c->kernels->cache(page + part_offset(pass, h), position % PAGE_TOKENS, key, value, dim);
+        }
+    }
+}
+
+static void attend_task(void *context, int task, int thread) {
+    const attention_pass *pass = context;
+    const cpu *c = pass->c;
+    const model_config *config = c->config;
+    int sharers = config->heads / config->kv_heads, dim = config->head_dim;
+    int part = task % pass->jobs_per_kv_head * pass->heads_per_job, unit = task / pass->jobs_per_kv_head;
+    int kv_head = unit / c->group_count, head = kv_head * sharers + part;
+    const row_group *g = &c->groups[c->group_count - 1 - unit % c->group_count]; /* the longest first */
+    attention_job job = {.queries = row_at(c->mixed, g->first) + (size_t)head * dim,
+                         .stride = c->mixed.stride,
+                         .rows = g->rows,
+                         .heads = MIN(pass->heads_per_job, sharers - part),
+                         .dim = dim,
+                         .position = g->position,
+                         .blocks = c->stores[BLOCK_PAGE].blocks,
+                         .pages = g->span->pages,
+                         .offset = part_offset(pass, kv_head),
+                         .scratch = cpu_scratch(c, thread)};
+    c->kernels->attend(&job);
+    if (!config->attention_gate) return;
+    for (int r = 0; r < job.rows; r++)
+        for (int h = 0; h < job.heads; h++)
+            c->kernels->gate(job.queries + r * job.stride + (size_t)h * dim,
+                             projected_query(pass, g->first + r, head + h) + dim, dim);
+}
+
+void cpu_attention(backend *b, int layer) {
+    cpu *c = cpu_of(b);
+    attention_pass pass = {.c = c, .layer = &b->weights->layers[layer]};
+    const attention_weights *w = &pass.layer->attention;
+    stream_normalize(c, pass.layer->mixer_norm);
+    stream_project(c, (const matrix *[]){&w->q, &w->k, &w->v}, ATTENTION_PROJECTIONS, pass.projected);
+    pool_run(c->pool, c->group_count, place_task, &pass);
+
+    /* Heads that share keys go together, unless that would leave threads idle. */
+    int sharers = c->config->heads / c->config->kv_heads, units = c->group_count * c->config->kv_heads;
+    int wanted_jobs = CEIL_DIV(pool_threads(c->pool), units);
+    pass.heads_per_job = MIN(CEIL_DIV(sharers, wanted_jobs), ATTENTION_HEADS);
+    pass.jobs_per_kv_head = CEIL_DIV(sharers, pass.heads_per_job);
+    pool_run(c->pool, units * pass.jobs_per_kv_head, attend_task, &pass);
+    stream_add_mixed(c, &w->out);
+}

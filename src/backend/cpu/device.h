@@ -1,0 +1,103 @@
+/* The state of a CPU back end, which its sublayers share. */
+#pragma once
+
+#include "backend/cpu/product.h"
+#include "base/buffer.h"
+
+/* A run of at most ROW_GROUP rows of one span: the unit of work on rows. */
+enum { ROW_GROUP = ATTENTION_ROWS };
+typedef struct row_group {
+    const step_span *span;
+    int first, rows, position;
+} row_group;
+
+/* One of a row's experts. */
+typedef struct route {
+    int expert;
+    float weight;
+    int slot; /* the row's place in `routed_rows` */
+} route;
+
+/* The blocks of one kind. */
+typedef struct block_store {
+    char **blocks; /* by id */
+    size_t count, capacity;
+    struct slab *slabs;
+} block_store;
+
+enum { MAX_PROJECTIONS = 4 }; /* matrices that read a sublayer's input */
+
+typedef struct cpu {
+    backend base;
+    const model_config *config;
+    const kernels *kernels;
+    pool *pool;
+    multiplier multiplier;
+    int vocab;
+    block_store stores[BLOCK_KINDS];
+
+    /* Everything below points into the workspace, and holds for one step. */
+    char *workspace;
+    size_t workspace_bytes;
+
+    const step *step;
+    int *span_first; /* [span_count]: each span's first row */
+    row_group *groups;
+    int group_count;
+
+    float_rows stream;                 /* [rows][hidden]: the residual stream */
+    float_rows normed;                 /* [rows][hidden]: a sublayer's input */
+    float *projected[MAX_PROJECTIONS]; /* each has room for any matrix's results */
+    float_rows mixed;                  /* what a mixer hands to its output matrix */
+    float_rows turns;                  /* [rows][rotary_dim]: RoPE's cosines, then its sines */
+
+    route *routes;     /* [rows][active_experts + 1] */
+    int *routed_rows;  /* the same number of rows, sorted by expert */
+    product *products; /* for a batch of experts */
+
+    int *output_rows;  /* the rows that outputs name, without repeats in a run ... */
+    int *output_index; /* ... and each output's place among them */
+    float_rows logits;
+    sample_result *results;
+} cpu;
+
+static inline cpu *cpu_of(backend *b) {
+    return (cpu *)b;
+}
+
+static inline void *cpu_scratch(const cpu *c, int thread) {
+    return c->multiplier.scratch + thread * c->multiplier.scratch_bytes;
+}
+
+/* stream.c */
+void cpu_begin(backend *b, const step *s);
+void cpu_embed(backend *b);
+void cpu_logits(backend *b);
+
+/* out = weight * x / sqrt(mean(x^2) + epsilon); `out` may be `x`. */
+void rms_norm(const cpu *c, float *out, const float *x, const float *weight, int n);
+
+/* Fills `normed` from the stream. */
+void stream_normalize(cpu *c, const float *weight);
+
+/* Multiplies `normed` by each matrix. The results lie in `projected`. */
+void stream_project(cpu *c, const matrix *const *matrices, int count, float_rows *results);
+
+/* Adds w times `mixed` to the stream. It overwrites projected[0]. */
+void stream_add_mixed(cpu *c, const matrix *w);
+
+/* attention.c */
+size_t attention_page_bytes(const model_config *config, const kernels *k);
+void cpu_attention(backend *b, int layer);
+
+/* deltanet.c */
+size_t deltanet_state_bytes(const model_config *config);
+void cpu_deltanet(backend *b, int layer);
+
+/* mlp.c */
+void cpu_mlp(backend *b, int layer);
+void cpu_experts(backend *b, int layer);
+
+/* sample.c */
+size_t sample_scratch_bytes(int vocab);
+void cpu_sample(backend *b);

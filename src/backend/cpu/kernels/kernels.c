@@ -1,0 +1,59 @@
+/* Choosing an instruction set, and the tables that all of them read. */
+#include "backend/cpu/kernels/kernels.h"
+
+#include <math.h>
+
+mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) {
+    (void)isa, (void)err;
+    *out = &reference_kernels;
+    return MACH_OK;
+}
+
+static void spine_tables_fill(lattice_tables *t, const int8_t *lattice) {
+    for (int entry = 0; entry < SPINE_ENTRIES; entry++, lattice += SPINE_WIDTH) {
+        int first = SPINE_REACH + lattice[0], second = SPINE_REACH + lattice[1];
+        t->spine_planes[0][entry] = (uint8_t)first;
+        t->spine_planes[1][entry] = (uint8_t)second;
+        t->spine_pairs[entry] = (uint16_t)(first | second << 8);
+        t->spine_pairs[SPINE_ENTRIES + entry] = (uint16_t)((2 * SPINE_REACH - first) | second << 8);
+    }
+}
+
+static void expert_table_fill(lattice_tables *t, const int8_t *lattice) {
+    for (size_t entry = 0; entry < EXPERT_ENTRIES; entry += 2) {
+        uint32_t nibbles = 0;
+        for (int i = 0; i < EXPERT_WIDTH; i++)
+            nibbles |= (uint32_t)(EXPERT_REACH + lattice[entry * EXPERT_WIDTH + i]) << (i % 4 * 8 + i / 4 * 4);
+        t->expert_nibbles[entry / 2] = nibbles;
+    }
+}
+
+void lattice_tables_add(lattice_tables *t, const codebook *book) {
+    if (!book->lattice) return;
+    if (book->width == SPINE_WIDTH && !t->spine) {
+        t->spine = book;
+        spine_tables_fill(t, book->lattice);
+    } else if (book->width == EXPERT_WIDTH && !t->expert) {
+        t->expert = book;
+        expert_table_fill(t, book->lattice);
+    }
+}
+
+/* The unit is a power of two and the largest wave has 15 bits, so a gamma within a factor of 16 of the largest
+ * is kept exactly. A block's sum is at most 64 * 7 * 127 * 32767, which is under 2^31. */
+float lattice_waves(const trellis_matrix *t, int16_t *waves) {
+    int down = t->m / TILE, across = t->n / TILE, exponent;
+    f16 largest = 0;
+    for (int i = 0; i < down + across; i++) largest = MAX(largest, t->gamma[i] & 0x7FFF);
+    if (!isfinite(f16_to_float(largest))) {
+        memset(waves, 0, (size_t)(down + across) * sizeof *waves);
+        return NAN;
+    }
+    frexpf(f16_to_float(largest), &exponent);
+    float per_unit = ldexpf(1, 15 - exponent);
+    for (int i = 0; i < down + across - 1; i++) {
+        float wave = f16_to_float(t->gamma[trellis_wave(i, 0, down, across)]) * per_unit;
+        waves[i] = (int16_t)(wave + copysignf(0.5F, wave));
+    }
+    return 1 / per_unit;
+}

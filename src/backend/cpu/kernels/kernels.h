@@ -1,0 +1,108 @@
+/* The arithmetic of the CPU back ends, as one table for each instruction set. See docs/cpu.md.
+ *
+ * A kernel runs on the calling thread and allocates nothing. What it computes for one row does not depend on
+ * the other rows of the call, and every table but the reference gives the same bits. */
+#pragma once
+
+#include "backend/backend.h"
+
+enum { LANES = 16 }; /* floats that the fast kernels take at once. A "padded" length is a multiple of it */
+
+/* BLOCK_COLUMNS rotated activations as 8-bit integers under one scale. Lattice weights are decoded unsigned,
+ * lifted by their code's REACH; the biases take that lift out of a sum again. */
+enum { BLOCK_TILES = 4, BLOCK_COLUMNS = BLOCK_TILES * TILE };
+typedef struct input_block {
+    int8_t x[BLOCK_COLUMNS];
+    int32_t tile_bias[BLOCK_TILES]; /* in the form that the instruction set adds */
+    int32_t bias;                   /* of all the tiles */
+    float scale;
+} input_block;
+
+/* A row for the head, as 16-bit integers under one scale. */
+typedef struct head_input {
+    float scale;
+    _Alignas(64) int16_t x[];
+} head_input;
+
+/* The two lattices in the forms that kernels look up. Each value is lifted by its code's REACH. */
+typedef struct lattice_tables {
+    _Alignas(64) uint8_t spine_planes[SPINE_WIDTH][SPINE_ENTRIES]; /* [component][entry] */
+    uint16_t spine_pairs[2 * SPINE_ENTRIES];                       /* by hash >> 6, with the sign applied */
+    uint32_t expert_nibbles[EXPERT_ENTRIES / 2]; /* by entry / 2; byte i holds components i (low) and i + 4 */
+    const codebook *spine, *expert;              /* that they stand for, or NULL */
+} lattice_tables;
+
+/* y[r][i] = (row first + i of w) . (row r of x), for i < count and r < rows. A trellis matrix stands for its Z
+ * here, and then `first` and `count` are multiples of TILE. */
+typedef struct slice {
+    const matrix *w;
+    int first, count, rows;
+    const char *x; /* padded floats, input_blocks or a head_input: whichever the kernel reads */
+    size_t x_bytes;
+    float *y;
+    size_t y_stride;
+    const lattice_tables *tables;
+    const int16_t *waves; /* the experts' code: tile (a, b) is multiplied by waves[a + b] */
+    void *scratch;        /* KERNEL_SCRATCH bytes, aligned to 64 */
+} slice;
+
+typedef void multiply_kernel(const slice *s);
+
+/* Causal attention of consecutive rows of one sequence, for query heads that share their keys and values. */
+enum { ATTENTION_ROWS = 8, ATTENTION_HEADS = 8 }; /* at most */
+typedef struct attention_job {
+    float *queries; /* [rows][heads][dim], already scaled; replaced by the results */
+    size_t stride;
+    int rows, heads, dim, position;
+    char *const *blocks;  /* by page id */
+    const int32_t *pages; /* the sequence's ids */
+    size_t offset;        /* of this layer's and head's part of a page */
+    void *scratch;        /* KERNEL_SCRATCH bytes, and no less than a float for each key */
+} attention_job;
+
+enum { KERNEL_SCRATCH = 256 << 10 };
+
+/* One value head of DeltaNet over consecutive rows of one sequence. */
+enum { DELTA_STRIP = 2 * LANES };
+typedef struct delta_job {
+    float *state; /* key_dim * ROUND_UP(value_dim, DELTA_STRIP) floats, in the kernel's own order */
+    int rows, key_dim, value_dim;
+    const float *q, *k, *v;
+    const float *keep, *beta; /* one of each a row: the share of the state that lasts, and the rate of writing */
+    float *out;
+    size_t qkv_stride, gate_stride, out_stride;
+} delta_job;
+
+typedef struct kernels {
+    const char *name; /* for people */
+
+    float (*dot)(const float *a, const float *b, int n);
+    void (*gate)(float *x, const float *g, int n); /* x *= sigmoid(g); they may be one array */
+    void (*weigh)(float *out, const float *x, const f16 *w, float scale, int n); /* out = x * w * scale */
+    void (*hadamard)(float *x, int n); /* n is padded */
+
+    /* Any of these but plain[FLOAT_F32] may be NULL. Such a matrix is decoded to floats, TILE rows at a time. */
+    multiply_kernel *plain[3];         /* by float_type; reads floats */
+    multiply_kernel *spine, *expert;   /* read what `quantize` writes */
+    multiply_kernel *head;             /* reads what `quantize_head` writes; ignores the protected rows */
+    void (*quantize)(const float *x, int n, int reach, input_block *out); /* n is padded */
+    void (*quantize_head)(const float *x, int n, head_input *out);
+
+    /* A head's part of a page is 2 * PAGE_TOKENS * (padded dim) numbers, in the kernels' own order. */
+    size_t cache_number_bytes;
+    void (*cache)(void *part, int slot, const float *key, const float *value, int dim);
+    void (*attend)(const attention_job *job);
+
+    void (*delta_rule)(const delta_job *job);
+} kernels;
+
+extern const kernels reference_kernels;
+
+/* The fast kernels of "avx512", "avx2" or "portable", or for NULL the best that this processor runs. */
+mach_status kernels_find(const char *isa, const kernels **out, mach_error *err);
+
+/* Adds a codebook to tables that start zeroed, if it is a lattice and the first of its code. */
+void lattice_tables_add(lattice_tables *t, const codebook *book);
+
+/* Writes a slice's waves, which are the gammas in fixed point, and returns their unit. */
+float lattice_waves(const trellis_matrix *t, int16_t *waves /* [(m + n) / TILE] */);

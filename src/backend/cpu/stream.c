@@ -1,0 +1,107 @@
+/* The residual stream: how tokens enter it, how sublayers read it and add to it, and how logits leave it. */
+#include <math.h>
+
+#include "backend/cpu/device.h"
+
+/* A loop over the step's row groups. */
+typedef struct stream_loop {
+    cpu *c;
+    const float *weight;
+    float_rows change;
+} stream_loop;
+
+void cpu_begin(backend *b, const step *s) {
+    cpu *c = cpu_of(b);
+    c->step = s;
+    c->group_count = 0;
+    for (int i = 0, first = 0; i < s->span_count; first += s->spans[i++].rows) {
+        const step_span *span = &s->spans[i];
+        c->span_first[i] = first;
+        for (int r = 0; r < span->rows; r += ROW_GROUP)
+            c->groups[c->group_count++] =
+                (row_group){span, first + r, MIN(ROW_GROUP, span->rows - r), span->position + r};
+    }
+}
+
+static void embed_task(void *context, int group, int thread) {
+    (void)thread;
+    const cpu *c = context;
+    const row_group *g = &c->groups[group];
+    int pairs = c->config->rotary_dim / 2;
+    for (int r = 0; r < g->rows; r++) {
+        int row = g->first + r;
+        matrix_row(&c->base.weights->embedding, c->step->tokens[row], row_at(c->stream, row));
+        float *turn = row_at(c->turns, row);
+        for (int i = 0; i < pairs; i++) {
+            float angle = (float)(g->position + r) * c->config->rope_frequency[i];
+            turn[i] = cosf(angle);
+            turn[pairs + i] = sinf(angle);
+        }
+    }
+}
+
+void cpu_embed(backend *b) {
+    cpu *c = cpu_of(b);
+    pool_run(c->pool, c->group_count, embed_task, c);
+}
+
+void rms_norm(const cpu *c, float *out, const float *x, const float *weight, int n) {
+    float scale = 1 / sqrtf(c->kernels->dot(x, x, n) / (float)n + c->config->norm_eps);
+    for (int i = 0; i < n; i++) out[i] = x[i] * scale * weight[i];
+}
+
+static void normalize_task(void *context, int group, int thread) {
+    (void)thread;
+    const stream_loop *loop = context;
+    const cpu *c = loop->c;
+    const row_group *g = &c->groups[group];
+    for (int row = g->first; row < g->first + g->rows; row++)
+        rms_norm(c, row_at(c->normed, row), row_at(c->stream, row), loop->weight, c->config->hidden);
+}
+
+void stream_normalize(cpu *c, const float *weight) {
+    pool_run(c->pool, c->group_count, normalize_task, &(stream_loop){.c = c, .weight = weight});
+}
+
+void stream_project(cpu *c, const matrix *const *matrices, int count, float_rows *results) {
+    product products[MAX_PROJECTIONS];
+    for (int i = 0; i < count; i++) {
+        results[i] = (float_rows){c->projected[i], product_stride(matrices[i])};
+        products[i] = (product){.w = matrices[i], .rows = c->step->rows, .x = c->normed, .y = results[i]};
+    }
+    products_run(&c->multiplier, products, count);
+}
+
+static void add_task(void *context, int group, int thread) {
+    (void)thread;
+    const stream_loop *loop = context;
+    const cpu *c = loop->c;
+    const row_group *g = &c->groups[group];
+    for (int row = g->first; row < g->first + g->rows; row++) {
+        float *x = row_at(c->stream, row);
+        const float *change = row_at(loop->change, row);
+        for (int i = 0; i < c->config->hidden; i++) x[i] += change[i];
+    }
+}
+
+void stream_add_mixed(cpu *c, const matrix *w) {
+    product p = {.w = w, .rows = c->step->rows, .x = c->mixed, .y = {c->projected[0], product_stride(w)}};
+    products_run(&c->multiplier, &p, 1);
+    pool_run(c->pool, c->group_count, add_task, &(stream_loop){.c = c, .change = p.y});
+}
+
+void cpu_logits(backend *b) {
+    cpu *c = cpu_of(b);
+    int rows = 0;
+    for (int i = 0; i < c->step->output_count; i++) {
+        int row = c->step->outputs[i].row;
+        if (rows == 0 || c->output_rows[rows - 1] != row) {
+            c->output_rows[rows++] = row;
+            rms_norm(c, row_at(c->normed, row), row_at(c->stream, row), b->weights->final_norm,
+                     c->config->hidden);
+        }
+        c->output_index[i] = rows - 1;
+    }
+    product p = {.w = &b->weights->head, .rows = rows, .x = c->normed, .y = c->logits, .pick = c->output_rows};
+    if (rows > 0) products_run(&c->multiplier, &p, 1);
+}

@@ -1,0 +1,2 @@
+add_library(mach_model STATIC decoder.c)
+target_link_libraries(mach_model PUBLIC mach_backend)

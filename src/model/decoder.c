@@ -1,0 +1,29 @@
+/* The order of a decoder's sublayers. */
+#include "model/decoder.h"
+
+mach_status decoder_step(backend *b, const step *s, sample_result *results, mach_error *err) {
+    const backend_ops *ops = b->ops;
+    const weights *w = b->weights;
+    if (s->rows < 1 || s->rows > b->max_rows || s->span_count > b->max_outputs ||
+        s->output_count > b->max_outputs)
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "a step has %d rows, %d spans and %d outputs; %s takes 1 to %d rows and %d of the others",
+                    s->rows, s->span_count, s->output_count, b->device, b->max_rows, b->max_outputs);
+
+    ops->begin(b, s);
+    ops->embed(b);
+    for (int layer = 0; layer < w->config.layers; layer++) {
+        if (w->layers[layer].mixer == MIXER_DELTANET)
+            ops->deltanet(b, layer);
+        else
+            ops->attention(b, layer);
+
+        if (w->config.experts > 0)
+            ops->experts(b, layer);
+        else
+            ops->mlp(b, layer);
+    }
+    ops->logits(b);
+    ops->sample(b);
+    return ops->finish(b, results, err);
+}
