@@ -8,14 +8,20 @@
 typedef struct engine engine;
 typedef struct generation generation;
 
-enum { MAX_CHOICES = 16 };
+enum {
+    MAX_CHOICES = 16,
+    DEFAULT_MAX_STREAMS = 32,
+    MAX_SEQUENCES = 1024,     /* choices that run or wait; past that, engine_submit is refused */
+    MAX_UNREAD_EVENTS = 1024, /* a request that gets this far ahead of its reader waits for it */
+};
 
 typedef struct engine_options {
     backend_options backend; /* a context of 0 is the most that fits; the engine sets max_outputs */
     int max_streams;         /* sequences that run together; 0 for the default */
 } engine_options;
 
-/* Acts on one choice, token by token, on the engine's thread. */
+/* Acts on one choice, token by token (an end token too), on the engine's thread. It is called before the
+ * token's event can be read, and must not call the engine or wait for the generation's reader. */
 typedef struct controller {
     void *self;
     bool (*advance)(void *self, int32_t token); /* false makes this token the last; NULL never does */
@@ -64,18 +70,40 @@ typedef struct engine_event {
 mach_status engine_open(const weights *w, const engine_options *options, engine **out, mach_error *err);
 void engine_close(engine *e);
 
+/* engine_open in two halves, for a caller that brings its own back end, opened with the options that the
+ * first gives. The second takes the back end over, even if it fails. */
+backend_options engine_backend_options(const weights *w, const engine_options *options);
+mach_status engine_start(backend *b, const engine_options *options, engine **out, mach_error *err);
+
 const backend *engine_backend(const engine *e); /* for its constant fields */
 int engine_context(const engine *e);
-int engine_max_streams(const engine *e);
-size_t engine_peak_memory(engine *e);
+int engine_max_streams(const engine *e); /* fewer than were asked for, if memory holds no more */
+size_t engine_peak_memory(engine *e);    /* waits for the step in progress */
+
+/* As of the last step. */
+typedef struct engine_stats {
+    int running, waiting;         /* sequences */
+    int blocks_used[BLOCK_KINDS]; /* 0 when nothing runs or waits */
+    uint64_t steps, rows;
+    uint64_t pauses; /* times that a sequence gave up its blocks, to be computed again later */
+} engine_stats;
+engine_stats engine_statistics(engine *e);
+
+/* For timing one phase of several requests: no token from `position` on is computed until a later call raises
+ * it. It starts at INT_MAX. */
+void engine_hold(engine *e, int position);
+
+/* Waits until every request has finished, is held, or waits for its reader. */
+void engine_settle(engine *e);
 
 /* Fails once the device is lost, after which every request fails too. */
 mach_status engine_health(engine *e, mach_error *err);
 
-/* Fails at once with MACH_ERR_ARGUMENT, MACH_ERR_CONTEXT or MACH_ERR_BUSY. */
+/* Fails at once with MACH_ERR_ARGUMENT, MACH_ERR_CONTEXT or MACH_ERR_BUSY, or as engine_health does. */
 mach_status engine_submit(engine *e, const engine_request *request, generation **out, mach_error *err);
 
-/* Waits for the next event, for ever if `seconds` is negative. Fails if the request did. One reader only. */
+/* Waits for the next event, for ever if `seconds` is negative. Fails if the request did, after its earlier
+ * events. One reader only. */
 mach_status generation_next(generation *g, double seconds, engine_event *event, mach_error *err);
 
 /* Cancels whatever is left. When it returns, no controller is called again. */

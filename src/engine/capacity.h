@@ -1,0 +1,13 @@
+/* How a device's free memory is divided between pages and states, and what context and how many streams that
+ * allows. A back end never gives reserved blocks back, so the division is made once. */
+#pragma once
+
+#include "backend/backend.h"
+
+typedef struct capacity {
+    int context, streams;
+    int blocks[BLOCK_KINDS]; /* limits; always enough for one sequence that fills the context */
+} capacity;
+
+/* `context` is 0 for the most that fits. Fails with MACH_ERR_MEMORY if it does not fit. */
+mach_status capacity_plan(const backend *b, int context, int max_streams, capacity *out, mach_error *err);

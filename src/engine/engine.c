@@ -1,0 +1,243 @@
+/* The engine's thread, and what other threads share with it. The lock is never held during a step. */
+#include "engine/engine.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+#include "engine/scheduler.h"
+
+struct engine {
+    backend *backend;
+    capacity capacity;
+    int vocab;
+    pthread_t thread;
+    scheduler scheduler; /* the thread's alone */
+
+    pthread_mutex_t lock;    /* over all that follows */
+    pthread_cond_t asked;    /* the thread waits here ... */
+    pthread_cond_t answered; /* ... and others here, for `idle` or for `peak_memory` */
+
+    /* To the thread. */
+    generation *inbox, **inbox_end;
+    int inbox_sequences;
+    int horizon;
+    bool woken, released, wants_memory, closing;
+
+    /* From the thread. */
+    engine_stats stats;
+    mach_error fault;
+    size_t peak_memory;
+    bool idle;
+};
+
+static void wake_and_unlock(engine *e) {
+    e->woken = true;
+    e->idle = false;
+    pthread_cond_signal(&e->asked);
+    pthread_mutex_unlock(&e->lock);
+}
+
+/* This and the next are for the thread, with the lock held. */
+static void publish(engine *e) {
+    e->stats = scheduler_statistics(&e->scheduler);
+    if (e->scheduler.fault.status != MACH_OK) e->fault = e->scheduler.fault;
+}
+
+static void collect(engine *e) {
+    while (e->inbox) {
+        generation *g = e->inbox;
+        e->inbox = g->next;
+        scheduler_add(&e->scheduler, g);
+    }
+    e->inbox_end = &e->inbox;
+    e->inbox_sequences = 0;
+    if (e->released) scheduler_sweep(&e->scheduler);
+    if (e->wants_memory) {
+        e->peak_memory = e->backend->ops->peak_memory(e->backend);
+        pthread_cond_broadcast(&e->answered);
+    }
+    e->scheduler.planner.horizon = e->horizon;
+    e->woken = e->released = e->wants_memory = false;
+    publish(e);
+}
+
+static void *engine_main(void *self) {
+    engine *e = self;
+    pthread_mutex_lock(&e->lock);
+    for (collect(e); !e->closing; collect(e)) {
+        pthread_mutex_unlock(&e->lock);
+        bool busy = scheduler_step(&e->scheduler);
+        pthread_mutex_lock(&e->lock);
+        if (busy || e->woken) continue;
+        publish(e);
+        e->idle = true;
+        pthread_cond_broadcast(&e->answered);
+        while (!e->woken) pthread_cond_wait(&e->asked, &e->lock);
+    }
+    pthread_mutex_unlock(&e->lock);
+    return NULL;
+}
+
+static int wanted_streams(const engine_options *options) {
+    return options->max_streams > 0 ? MIN(options->max_streams, MAX_SEQUENCES) : DEFAULT_MAX_STREAMS;
+}
+
+backend_options engine_backend_options(const weights *w, const engine_options *options) {
+    backend_options b = options->backend;
+    if (b.context <= 0 || b.context > w->config.max_positions) b.context = w->config.max_positions;
+    if (b.vocab <= 0 || b.vocab > w->config.vocab) b.vocab = w->config.vocab;
+    b.max_outputs = batch_most_outputs(wanted_streams(options));
+    return b;
+}
+
+static void engine_free(engine *e) {
+    scheduler_close(&e->scheduler);
+    e->backend->ops->close(e->backend);
+    pthread_cond_destroy(&e->answered);
+    pthread_cond_destroy(&e->asked);
+    pthread_mutex_destroy(&e->lock);
+    free(e);
+}
+
+mach_status engine_start(backend *b, const engine_options *options, engine **out, mach_error *err) {
+    engine *e = calloc(1, sizeof *e);
+    if (!e) {
+        b->ops->close(b);
+        return FAIL_MEMORY(err);
+    }
+    e->backend = b;
+    e->vocab = engine_backend_options(b->weights, options).vocab;
+    e->inbox_end = &e->inbox;
+    e->horizon = INT_MAX;
+    pthread_mutex_init(&e->lock, NULL);
+    pthread_cond_init(&e->asked, NULL);
+    pthread_cond_init(&e->answered, NULL);
+
+    mach_status status =
+        capacity_plan(b, options->backend.context, wanted_streams(options), &e->capacity, err);
+    if (status == MACH_OK) status = scheduler_open(&e->scheduler, b, &e->capacity, e->vocab, err);
+    if (status == MACH_OK && pthread_create(&e->thread, NULL, engine_main, e) != 0)
+        status = FAIL(err, MACH_ERR_IO, "cannot start the engine's thread; raise the limit on processes");
+    if (status != MACH_OK) {
+        engine_free(e);
+        return status;
+    }
+    *out = e;
+    return MACH_OK;
+}
+
+mach_status engine_open(const weights *w, const engine_options *options, engine **out, mach_error *err) {
+    backend_options wanted = engine_backend_options(w, options);
+    backend *b;
+    TRY(backend_open(w, &wanted, &b, err));
+    return engine_start(b, options, out, err);
+}
+
+void engine_close(engine *e) {
+    if (!e) return;
+    pthread_mutex_lock(&e->lock);
+    e->closing = true;
+    wake_and_unlock(e);
+    pthread_join(e->thread, NULL);
+    engine_free(e);
+}
+
+const backend *engine_backend(const engine *e) {
+    return e->backend;
+}
+
+int engine_context(const engine *e) {
+    return e->capacity.context;
+}
+
+int engine_max_streams(const engine *e) {
+    return e->capacity.streams;
+}
+
+size_t engine_peak_memory(engine *e) {
+    pthread_mutex_lock(&e->lock);
+    e->wants_memory = true;
+    wake_and_unlock(e);
+
+    pthread_mutex_lock(&e->lock);
+    while (e->wants_memory) pthread_cond_wait(&e->answered, &e->lock);
+    size_t bytes = e->peak_memory;
+    pthread_mutex_unlock(&e->lock);
+    return bytes;
+}
+
+engine_stats engine_statistics(engine *e) {
+    pthread_mutex_lock(&e->lock);
+    engine_stats stats = e->stats;
+    stats.waiting += e->inbox_sequences;
+    pthread_mutex_unlock(&e->lock);
+    return stats;
+}
+
+void engine_hold(engine *e, int position) {
+    pthread_mutex_lock(&e->lock);
+    e->horizon = position;
+    wake_and_unlock(e);
+}
+
+void engine_settle(engine *e) {
+    pthread_mutex_lock(&e->lock);
+    while (!e->idle) pthread_cond_wait(&e->answered, &e->lock);
+    pthread_mutex_unlock(&e->lock);
+}
+
+mach_status engine_health(engine *e, mach_error *err) {
+    pthread_mutex_lock(&e->lock);
+    mach_status status = e->fault.status;
+    if (status != MACH_OK) error_set(err, status, "%s", e->fault.message);
+    pthread_mutex_unlock(&e->lock);
+    return status;
+}
+
+static mach_status enqueue(engine *e, generation *g, mach_error *err) {
+    pthread_mutex_lock(&e->lock);
+    int sequences = e->stats.running + e->stats.waiting + e->inbox_sequences;
+    if (sequences + g->request.choices > MAX_SEQUENCES) {
+        pthread_mutex_unlock(&e->lock);
+        return FAIL(err, MACH_ERR_BUSY, "the queue is full, with %d replies to make; try again shortly",
+                    sequences);
+    }
+    e->inbox_sequences += g->request.choices;
+    *e->inbox_end = g;
+    e->inbox_end = &g->next;
+    wake_and_unlock(e);
+    return MACH_OK;
+}
+
+mach_status engine_submit(engine *e, const engine_request *request, generation **out, mach_error *err) {
+    generation *g;
+    TRY(engine_health(e, err));
+    TRY(generation_open(request, e->capacity.context, e->vocab, &g, err));
+    g->engine = e;
+    mach_status status = enqueue(e, g, err);
+    if (status == MACH_OK)
+        *out = g;
+    else
+        generation_free(g);
+    return status;
+}
+
+mach_status generation_next(generation *g, double seconds, engine_event *event, mach_error *err) {
+    bool unstalled;
+    mach_status status = channel_take(&g->events, seconds, event, &unstalled, err);
+    if (unstalled) {
+        pthread_mutex_lock(&g->engine->lock);
+        wake_and_unlock(g->engine);
+    }
+    return status;
+}
+
+void generation_release(generation *g) {
+    if (!g) return;
+    engine *e = g->engine;
+    channel_abandon(&g->events);
+    generation_drop(g);
+    pthread_mutex_lock(&e->lock);
+    e->released = true;
+    wake_and_unlock(e);
+}

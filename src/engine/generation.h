@@ -1,0 +1,70 @@
+/* A request inside the engine, with one sequence for each of its choices. The submitter's thread makes it.
+ * From then on all but `events` and `owners` belongs to the engine's thread. */
+#pragma once
+
+#include "base/buffer.h"
+#include "engine/channel.h"
+#include "engine/history.h"
+#include "engine/penalties.h"
+
+enum { SCORED_ROWS = 64 }; /* prompt tokens that one step may score */
+
+/*   FOLLOWING --> WAITING <--> PREFILLING --> DECODING --> FINISHED
+ *                    ^---------------------------'
+ *
+ * Only PREFILLING and DECODING sequences hold blocks, and any state may lead to FINISHED. */
+typedef enum {
+    SEQUENCE_FOLLOWING,  /* a later choice, whose first token will come from the first choice's prefill */
+    SEQUENCE_WAITING,    /* for a stream and for memory: new, or paused */
+    SEQUENCE_PREFILLING, /* its history lags by several tokens: the prompt, and after a pause the reply too */
+    SEQUENCE_DECODING,   /* its history lacks only the last token */
+    SEQUENCE_FINISHED,
+} sequence_state;
+
+typedef struct sequence {
+    generation *generation;
+    int choice;
+    sequence_state state;
+    uint64_t arrival; /* earlier sequences are admitted first and paused last */
+    int32_t *reply;   /* [max_tokens] */
+    int reply_count;
+    history history;
+    penalties penalties; /* while it runs */
+} sequence;
+
+struct generation {
+    engine *engine;
+    generation *next;       /* in the engine's inbox, and later among those that the scheduler has ended */
+    engine_request request; /* a deep copy, with max_tokens clamped */
+    sequence *sequences;    /* [request.choices] */
+    int unfinished;
+    int unscored;   /* the first position whose next prompt token is still to be scored; else INT_MAX */
+    history prompt; /* kept while choices wait to start from it, if memory allows */
+    channel events;
+    atomic_int owners; /* the reader and the engine */
+    arena storage;
+};
+
+/* Checks and copies a request. The result has two owners. */
+mach_status generation_open(const engine_request *request, int context, int vocab, generation **out,
+                            mach_error *err);
+void generation_free(generation *g); /* one that was never shared */
+void generation_drop(generation *g); /* the last owner to call this frees it */
+
+static inline int sequence_length(const sequence *q) {
+    return q->generation->request.prompt_count + q->reply_count;
+}
+
+/* How long its history must get for the next result. A token with nothing after it is never computed. */
+static inline int sequence_goal(const sequence *q) {
+    return sequence_length(q) - (q->generation->request.max_tokens == 0);
+}
+
+/* The choices whose next token comes from its last row. */
+static inline int sequence_choices(const sequence *q) {
+    return q->reply_count ? 1 : q->generation->request.choices;
+}
+
+/* Each hands results to the reader, and returns whether the sequence goes on. */
+bool sequence_accept_token(sequence *q, const sample_result *result);
+bool sequence_accept_scores(sequence *q, const sample_result *results, int count);

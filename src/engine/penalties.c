@@ -1,0 +1,51 @@
+/* Keeps a sequence's list of token adjustments. */
+#include "engine/penalties.h"
+
+#include <stdlib.h>
+
+static token_adjustment *adjustment_of(penalties *p, int32_t token) {
+    if (!p->places[token]) {
+        p->list[p->count++] = (token_adjustment){.token = token};
+        p->places[token] = p->count;
+    }
+    return &p->list[p->places[token] - 1];
+}
+
+mach_status penalties_open(penalties *p, const engine_request *r, const int32_t *reply, int reply_count,
+                           int vocab, mach_error *err) {
+    *p = (penalties){0};
+    bool prompt_matters = r->sampling.repetition_penalty != 1;
+    bool reply_matters =
+        prompt_matters || r->sampling.presence_penalty != 0 || r->sampling.frequency_penalty != 0;
+    size_t most = (size_t)r->bias_count + (size_t)(prompt_matters ? r->prompt_count : 0) +
+                  (size_t)(reply_matters ? r->max_tokens : 0);
+    if (most == 0) return MACH_OK;
+
+    p->list = malloc(MIN(most, (size_t)vocab) * sizeof *p->list);
+    p->places = calloc((size_t)vocab, sizeof *p->places);
+    if (!p->list || !p->places) {
+        penalties_close(p);
+        return FAIL_MEMORY(err);
+    }
+    for (int i = 0; i < r->bias_count; i++) adjustment_of(p, r->biases[i].token)->bias += r->biases[i].bias;
+    for (int i = 0; prompt_matters && i < r->prompt_count; i++) adjustment_of(p, r->prompt[i])->seen = 1;
+    if (!reply_matters) {
+        free(p->places);
+        p->places = NULL;
+    }
+    for (int i = 0; i < reply_count; i++) penalties_add(p, reply[i]);
+    return MACH_OK;
+}
+
+void penalties_close(penalties *p) {
+    free(p->list);
+    free(p->places);
+    *p = (penalties){0};
+}
+
+void penalties_add(penalties *p, int32_t token) {
+    if (!p->places) return;
+    token_adjustment *a = adjustment_of(p, token);
+    a->seen = 1;
+    a->generated++;
+}

@@ -1,0 +1,65 @@
+/* Every decoding sequence gets its row. Prompts share a budget of further rows, the shortest first. */
+#include "engine/plan.h"
+
+#include <limits.h>
+
+static const double STREAM_GAP_SECONDS = 0.125; /* between a stream's tokens, while others prefill */
+
+enum {
+    SLOWEST_PACE = 64, /* in smaller chunks a slow device would do little but read weights */
+    OLDEST_SHARE = 4,  /* the oldest prompt gets 1 row in so many, however many shorter ones keep coming */
+};
+
+planner planner_make(const backend *b) {
+    return (planner){.max_rows = b->max_rows, .horizon = INT_MAX, .pace = SLOWEST_PACE};
+}
+
+static int pending_rows(const planner *p, const sequence *q) {
+    return MIN(sequence_goal(q), p->horizon) - q->history.length;
+}
+
+/* Whole steps are the most efficient, so prefill is held to the pace only for somebody's sake: streams that
+ * are decoding, unless prompts outnumber them, or a short prompt that would end with a long one's chunk. */
+static int prefill_budget(const planner *p, int decoding, sequence *const *prompts, int count) {
+    int room = p->max_rows - decoding;
+    if (decoding) return MIN(room, p->pace * MAX(1, count / decoding));
+    bool uneven = pending_rows(p, prompts[0]) <= p->pace && pending_rows(p, prompts[count - 1]) > room;
+    return uneven ? MIN(room, p->pace * count) : room;
+}
+
+static void insert_by_length(const planner *p, sequence **prompts, int count, sequence *q) {
+    int i = count;
+    for (; i > 0 && pending_rows(p, prompts[i - 1]) > pending_rows(p, q); i--) prompts[i] = prompts[i - 1];
+    prompts[i] = q;
+}
+
+void planner_fill(const planner *p, batch *b, sequence *const *running, int count, sequence **scratch) {
+    sequence **prompts = scratch, *oldest = NULL;
+    int prompt_count = 0;
+    batch_clear(b);
+    for (int i = 0; i < count; i++) {
+        sequence *q = running[i];
+        if (q->generation->events.stalled || pending_rows(p, q) <= 0) continue;
+        if (q->state == SEQUENCE_DECODING) {
+            batch_add(b, q, 1);
+        } else {
+            if (!oldest) oldest = q;
+            insert_by_length(p, prompts, prompt_count++, q);
+        }
+    }
+    if (!oldest) return;
+
+    int budget = prefill_budget(p, b->step.rows, prompts, prompt_count);
+    int kept = MIN(pending_rows(p, oldest), budget / OLDEST_SHARE);
+    for (int i = 0; i < prompt_count; i++) {
+        if (prompts[i] == oldest) kept = 0;
+        budget -= batch_add(b, prompts[i], MIN(pending_rows(p, prompts[i]), budget - kept));
+    }
+}
+
+void planner_observe(planner *p, const step *s, double seconds) {
+    /* A step with little prefill shows the device's latency, not its throughput. */
+    if (s->rows - s->span_count < SLOWEST_PACE / 2 || seconds <= 0) return;
+    double rows = s->rows * STREAM_GAP_SECONDS / seconds;
+    p->pace = MAX(SLOWEST_PACE, (int)MIN(rows, p->max_rows));
+}
