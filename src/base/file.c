@@ -57,10 +57,10 @@ mach_status file_error(const char *action, const char *name, mach_error *err) {
     return FAIL(err, status, "cannot %s %s: %s; %s", action, name, reason, remedy);
 }
 
-mach_status directory_make(const char *name, mach_error *err) {
+mach_status directory_make_above(const char *name, mach_error *err) {
     path parent;
-    TRY(path_format(&parent, err, "%s/", name));
-    for (char *slash = parent.text; (slash = strchr(slash + 1, '/'));) {
+    TRY(path_format(&parent, err, "%s", name));
+    for (char *slash = parent.text; *slash && (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
         if (!path_is_directory(parent.text) && mkdir(parent.text, 0777) != 0 &&
             !(errno == EEXIST && path_is_directory(parent.text)))
@@ -68,6 +68,12 @@ mach_status directory_make(const char *name, mach_error *err) {
         *slash = '/';
     }
     return MACH_OK;
+}
+
+mach_status directory_make(const char *name, mach_error *err) {
+    path inside;
+    TRY(path_format(&inside, err, "%s/", name));
+    return directory_make_above(inside.text, err);
 }
 
 static int remove_entry(const char *name, const struct stat *info, int kind, struct FTW *position) {

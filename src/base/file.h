@@ -16,6 +16,7 @@ bool path_is_directory(const char *name);
 
 /* Creates the directory and its missing parents. */
 mach_status directory_make(const char *name, mach_error *err);
+mach_status directory_make_above(const char *name, mach_error *err); /* only the parents */
 
 /* Removes a directory with all that it holds. Links are not followed. */
 mach_status directory_remove(const char *name, mach_error *err);

@@ -1,0 +1,33 @@
+/* `mach list`: a table of the models in the cache. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/number.h"
+#include "base/progress.h"
+#include "cli/command.h"
+#include "hub/hub.h"
+
+static void print_table(const hub_entry *entries, size_t count) {
+    static const char *const states[] = {
+        [HUB_READY] = "ready", [HUB_INCOMPLETE] = "incomplete", [HUB_UNSUPPORTED] = "unsupported"};
+    int width = (int)strlen("MODEL");
+    for (size_t i = 0; i < count; i++) width = MAX(width, (int)strlen(entries[i].id));
+    printf("%-*s  %8s  REVISION  STATE\n", width, "MODEL", "SIZE");
+    for (const hub_entry *e = entries; e < entries + count; e++)
+        printf("%-*s  %8s  %-8.7s  %s\n", width, e->id, bytes_text(e->bytes).text,
+               *e->commit ? e->commit : "-", states[e->state]);
+}
+
+mach_status command_list(const cli_options *options, mach_error *err) {
+    (void)options;
+    hub_entry *entries;
+    size_t count;
+    mach_status status = hub_list(&entries, &count, err);
+    if (status == MACH_OK && count > 0) print_table(entries, count);
+    if (status == MACH_OK && count == 0)
+        log_info("the cache holds no models; 'mach pull MODEL' downloads one");
+    free(entries);
+    return status;
+}

@@ -1,0 +1,127 @@
+/* The layout of the Hugging Face cache. */
+#include "hub/cache.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "hub/environment.h"
+
+enum { LISTING_VERSION = 1, MAX_ID_PART = 96 };
+
+bool hash_is_valid(const char *text, size_t digits) {
+    return text && strlen(text) == digits && strspn(text, "0123456789abcdef") == digits;
+}
+
+/* The length of the owner or name that `text` starts with; 0 if it starts with neither. */
+static size_t id_part(const char *text) {
+    size_t size = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.");
+    return size > 0 && size <= MAX_ID_PART && !strchr("-.", text[0]) && !strchr("-.", text[size - 1]) ? size
+                                                                                                      : 0;
+}
+
+bool id_is_valid(const char *id) {
+    size_t owner = id_part(id);
+    const char *name = owner > 0 && id[owner] == '/' ? id + owner + 1 : id;
+    return *name && id_part(name) == strlen(name) && !strstr(id, "--") && !strstr(id, "..");
+}
+
+int64_t file_size(const char *name) {
+    struct stat info;
+    return stat(name, &info) == 0 && S_ISREG(info.st_mode) ? info.st_size : -1;
+}
+
+mach_status repository_locate(const char *id, repository *out, mach_error *err) {
+    int owner = (int)strcspn(id, "/");
+    char name[sizeof REPOSITORY_PREFIX + MAX_ID_PART + 2 + MAX_ID_PART];
+    snprintf(name, sizeof name, REPOSITORY_PREFIX "%.*s%s%s", owner, id, id[owner] ? "--" : "",
+             id[owner] ? id + owner + 1 : "");
+    out->id = id;
+    TRY(environment_cache(&out->cache, err));
+    TRY(path_format(&out->folder, err, "%s/%s", out->cache.text, name));
+    return path_format(&out->locks, err, "%s/.locks/%s", out->cache.text, name);
+}
+
+static mach_status listing_path(const revision *r, path *out, mach_error *err) {
+    return path_format(out, err, "%s/trees/%s.json", r->repo->folder.text, r->commit);
+}
+
+mach_status revision_open(const repository *repo, const char *commit, revision *out, mach_error *err) {
+    *out = (revision){.repo = repo};
+    memcpy(out->commit, commit, SHA1_DIGITS);
+    path name;
+    TRY(path_format(&out->snapshot, err, "%s/snapshots/%s", repo->folder.text, out->commit));
+    TRY(listing_path(out, &name, err));
+    json_object *root;
+    if (json_load(name.text, &root, NULL) != MACH_OK) return MACH_OK;
+    json_object *files = json_member(root, "files");
+    if (json_object_get_int(json_member(root, "format_version")) == LISTING_VERSION &&
+        json_object_is_type(files, json_type_object))
+        out->files = json_object_get(files);
+    json_object_put(root);
+    return MACH_OK;
+}
+
+bool revision_open_current(const repository *repo, revision *out) {
+    *out = (revision){0};
+    path name;
+    buffer commit = {0};
+    if (path_format(&name, NULL, "%s/refs/main", repo->folder.text) != MACH_OK ||
+        file_read_text(name.text, 1024, &commit, NULL) != MACH_OK)
+        return false;
+    buffer_truncate(&commit, strcspn(commit.data, " \r\n"));
+    bool found =
+        hash_is_valid(commit.data, SHA1_DIGITS) && revision_open(repo, commit.data, out, NULL) == MACH_OK;
+    buffer_free(&commit);
+    return found;
+}
+
+void revision_close(revision *r) {
+    json_object_put(r->files);
+    r->files = NULL;
+}
+
+/* Writes a small file, and the folders above it. */
+static mach_status record(const path *name, const char *text, mach_error *err) {
+    TRY(directory_make_above(name->text, err));
+    return file_write(name->text, text, strlen(text), err);
+}
+
+mach_status revision_save_listing(const revision *r, mach_error *err) {
+    path name;
+    TRY(directory_make(r->snapshot.text, err)); /* without one, other tools call the repository corrupt */
+    TRY(listing_path(r, &name, err));
+    const char *files = json_object_to_json_string_ext(r->files, JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (!files) return FAIL_MEMORY(err);
+    buffer text = {0};
+    buffer_printf(&text, "{\"format_version\":%d,\"files\":%s}", LISTING_VERSION, files);
+    mach_status status = text.failed ? FAIL_MEMORY(err) : record(&name, text.data, err);
+    buffer_free(&text);
+    return status;
+}
+
+mach_status revision_make_current(const revision *r, mach_error *err) {
+    revision current;
+    bool already = revision_open_current(r->repo, &current) && strcmp(current.commit, r->commit) == 0;
+    revision_close(&current);
+    if (already) return MACH_OK; /* the cache may be read-only */
+    path name;
+    TRY(path_format(&name, err, "%s/refs/main", r->repo->folder.text));
+    return record(&name, r->commit, err);
+}
+
+bool revision_find(const revision *r, const char *name, hub_file *out) {
+    json_object *entry = json_member(r->files, name), *size = json_member(entry, "size");
+    const char *large = json_string(entry, "lfs_sha256");
+    *out = (hub_file){name, large ? large : json_string(entry, "blob_id"),
+                      (uint64_t)json_object_get_int64(size)};
+    return hash_is_valid(out->hash, large ? SHA256_DIGITS : SHA1_DIGITS) &&
+           json_object_is_type(size, json_type_int) &&
+           out->size < UINT64_C(1) << 44; /* so sums cannot wrap */
+}
+
+bool revision_holds(const revision *r, const hub_file *file) {
+    path name;
+    return path_format(&name, NULL, "%s/%s", r->snapshot.text, file->name) == MACH_OK &&
+           file_size(name.text) == (int64_t)file->size;
+}

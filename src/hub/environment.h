@@ -1,0 +1,17 @@
+/* The HF_* variables, read as huggingface_hub reads them. */
+#pragma once
+
+#include "base/file.h"
+
+const char *environment_text(const char *name); /* NULL if it is unset or empty */
+bool environment_flag(const char *name);
+const char *environment_offline(void); /* the variable that forbids the network, or NULL */
+int environment_seconds(const char *name, int fallback);
+
+/* `name` with a leading "~" replaced by the home folder. */
+mach_status environment_expand(const char *name, path *out, mach_error *err);
+
+mach_status environment_cache(path *out, mach_error *err);
+
+/* Appends the access token, if there is one. */
+mach_status environment_token(buffer *out, mach_error *err);
