@@ -1,0 +1,128 @@
+"""The four architectures: small configs, the names and shapes of their weights, and random values for them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+TINY_PACK = Path(__file__).resolve().parent.parent / "fixtures" / "tiny-pack"
+ARCHITECTURES = ("qwen3_5_moe", "qwen3_5", "qwen3", "llama")
+HEAD = "lm_head.weight"
+
+
+def small_config(architecture: str, **changes) -> dict:
+    """A text-only config that transformers accepts too. A change to None removes the key."""
+    config = {
+        "model_type": architecture,
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "vocab_size": 1024,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+        "tie_word_embeddings": False,
+        "eos_token_id": 748,
+    }
+    if architecture.startswith("qwen3_5"):
+        config["rope_parameters"] |= {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
+        config |= {
+            "model_type": f"{architecture}_text",
+            "num_hidden_layers": 4,
+            "full_attention_interval": 2,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_conv_kernel_dim": 4,
+        }
+    if architecture == "qwen3_5_moe":
+        config |= {
+            "intermediate_size": None,
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "shared_expert_intermediate_size": 128,
+        }
+    return {key: value for key, value in (config | changes).items() if value is not None}
+
+
+def tiny_pack_config(**changes) -> dict:
+    """The text config of tests/fixtures/tiny-pack, which has the published head sizes."""
+    return json.loads((TINY_PACK / "config.json").read_text())["text_config"] | changes
+
+
+def is_hybrid(config: dict) -> bool:
+    return config["model_type"].startswith("qwen3_5")
+
+
+def has_attention(config: dict, layer: int) -> bool:
+    if "layer_types" in config:
+        return config["layer_types"][layer] == "full_attention"
+    return not is_hybrid(config) or (layer + 1) % config.get("full_attention_interval", 4) == 0
+
+
+def mlp_shapes(stem: str, width: int, hidden: int) -> dict[str, tuple]:
+    sizes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    return {f"{stem}.{part}_proj.weight": size for part, size in sizes.items()}
+
+
+def layer_shapes(config: dict, layer: int) -> dict[str, tuple]:
+    hidden = config["hidden_size"]
+    shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    if has_attention(config, layer):
+        heads = config["num_attention_heads"]
+        size = config.get("head_dim", hidden // heads)
+        keys = config.get("num_key_value_heads", heads) * size
+        shapes["self_attn.q_proj.weight"] = (heads * size * (2 if is_hybrid(config) else 1), hidden)
+        shapes["self_attn.k_proj.weight"] = shapes["self_attn.v_proj.weight"] = (keys, hidden)
+        shapes["self_attn.o_proj.weight"] = (hidden, heads * size)
+        if config["model_type"] != "llama":
+            shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (size,)
+    else:
+        heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+        channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+        shapes["linear_attn.in_proj_qkv.weight"] = (channels, hidden)
+        shapes["linear_attn.in_proj_z.weight"] = (heads * size, hidden)
+        shapes["linear_attn.in_proj_a.weight"] = shapes["linear_attn.in_proj_b.weight"] = (heads, hidden)
+        shapes["linear_attn.out_proj.weight"] = (hidden, heads * size)
+        shapes["linear_attn.conv1d.weight"] = (channels, 1, 4)
+        shapes["linear_attn.A_log"] = shapes["linear_attn.dt_bias"] = (heads,)
+        shapes["linear_attn.norm.weight"] = (size,)
+    if "num_experts" not in config:
+        return shapes | mlp_shapes("mlp", config["intermediate_size"], hidden)
+    shapes["mlp.gate.weight"] = (config["num_experts"], hidden)
+    shapes["mlp.shared_expert_gate.weight"] = (1, hidden)
+    for expert in range(config["num_experts"]):
+        shapes |= mlp_shapes(f"mlp.experts.{expert}", config["moe_intermediate_size"], hidden)
+    return shapes | mlp_shapes("mlp.shared_expert", config["shared_expert_intermediate_size"], hidden)
+
+
+def random_weight(rng: np.random.Generator, config: dict, name: str, shape: tuple) -> np.ndarray:
+    """Values that keep activations near 1, so that an error in any weight shows in the logits."""
+    noise = rng.standard_normal(shape, np.float32)
+    if name.endswith(("A_log", "dt_bias")):
+        return rng.uniform(-3, 0, shape)
+    if name.endswith("norm.weight"):
+        centred = is_hybrid(config) and "linear_attn" not in name
+        return noise / 5 + (0 if centred else 1)
+    return noise * (2 if name.endswith(("mlp.gate.weight", HEAD)) else 1) / np.sqrt(shape[-1])
+
+
+def write_settings(folder: Path, config: dict, multimodal: bool) -> str:
+    """Writes every file but the weights, and returns the prefix of their names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        shutil.copyfile(TINY_PACK / name, folder / name)
+    if multimodal:
+        config = {
+            "model_type": config["model_type"].removesuffix("_text"),
+            "tie_word_embeddings": config.get("tie_word_embeddings", False),
+            "text_config": config,
+        }
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return "model.language_model." if multimodal else "model."
