@@ -1,9 +1,9 @@
-add_library(mach_cli STATIC options.c parse.c)
+add_library(mach_cli STATIC help.c options.c parse.c)
 target_link_libraries(mach_cli PUBLIC mach_base)
 
 # The commands are compiled once, for both programs.
-add_library(mach_commands OBJECT help.c)
-target_link_libraries(mach_commands PUBLIC mach_cli)
+add_library(mach_commands OBJECT bench.c)
+target_link_libraries(mach_commands PUBLIC mach_cli mach_engine)
 
 function(mach_program name)
   add_executable(${name} main.c)
@@ -20,7 +20,7 @@ endfunction()
 
 mach_program(mach)
 if(MACH_ENGINE_ONLY)
-  target_compile_definitions(mach PRIVATE MACH_ENGINE_ONLY)
+  target_compile_definitions(mach_commands PUBLIC MACH_ENGINE_ONLY)
   return()
 endif()
 mach_program(mach-serve)

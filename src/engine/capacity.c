@@ -39,8 +39,7 @@ mach_status capacity_plan(const backend *b, int context, int max_streams, capaci
     int alone = memory < state ? 0 : fitting(memory - state, page, (size_t)needed);
     if (alone < needed) return too_small(b, longest, alone, err);
 
-    /* Every decoding stream needs a row of each step, and as many are left for prefill. */
-    int streams = MAX(1, MIN(max_streams, b->max_rows / 2));
+    int streams = MIN(max_streams, b->max_rows); /* each needs a row of every step */
 
     /* One state more than streams lets choices that wait for a stream keep their prefilled prompt. */
     int states = fitting(memory - (size_t)needed * page, state, (size_t)streams + 1);

@@ -1,0 +1,274 @@
+/* `mach bench`: times the serving engine on distinct random prompts.
+ *
+ * The streams go through each phase together, because the engine is held at its end: first the untimed depth,
+ * then the prompts up to every stream's first token, then decoding. */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/platform.h"
+#include "checkpoint/checkpoint.h"
+#include "cli/command.h"
+#include "engine/engine.h"
+#ifndef MACH_ENGINE_ONLY
+#include "hub/hub.h"
+#endif
+
+enum {
+    WARM_UP_ROWS = 128, /* enough to reach nearly every expert's weights */
+    WARM_UP_TOKENS = 4,
+};
+
+typedef struct workload {
+    int streams, depth, prompt, generate;
+} workload;
+
+typedef struct phase {
+    double tokens, seconds;
+} phase;
+
+typedef struct timing {
+    phase prefill, decode;
+} timing;
+
+typedef struct bench {
+    engine *engine;
+    sampling_params sampling;
+    uint64_t requests;                      /* so far: each gets its own prompt and seed */
+    int32_t *tokens;                        /* [context] */
+    generation *generations[MAX_SEQUENCES]; /* NULL past those that are open */
+} bench;
+
+static mach_status submit(bench *b, const workload *w, generation **out, mach_error *err) {
+    uint64_t seed = b->requests++, vocab = (uint64_t)engine_backend(b->engine)->weights->config.vocab;
+    engine_request request = {
+        .prompt = b->tokens,
+        .prompt_count = w->depth + w->prompt,
+        .max_tokens = 1 + w->generate,
+        .choices = 1,
+        .sampling = b->sampling,
+        .seed = seed,
+        .logprobs = -1,
+    };
+    for (int i = 0; i < request.prompt_count; i++) b->tokens[i] = (int32_t)(random_word(seed, i) % vocab);
+    return engine_submit(b->engine, &request, out, err);
+}
+
+/* Takes an event from each stream in turn, until all are done. */
+static mach_status read_replies(bench *b, int streams, int *tokens, mach_error *err) {
+    for (int done = 0; done < streams;) {
+        done = 0;
+        for (int i = 0; i < streams; i++) {
+            engine_event event;
+            TRY(generation_next(b->generations[i], -1, &event, err));
+            *tokens += event.kind == EVENT_TOKEN;
+            done += event.kind == EVENT_DONE;
+        }
+    }
+    return MACH_OK;
+}
+
+static mach_status memory_short(const workload *w, mach_error *err) {
+    return FAIL(err, MACH_ERR_MEMORY,
+                "%d streams of %d tokens do not fit in memory together; lower --streams, --depth or --prompt",
+                w->streams, w->depth + w->prompt + w->generate);
+}
+
+static mach_status time_phases(bench *b, const workload *w, timing *t, mach_error *err) {
+    engine *e = b->engine;
+    engine_hold(e, 0);
+    for (int i = 0; i < w->streams; i++) TRY(submit(b, w, &b->generations[i], err));
+    engine_settle(e);
+    engine_stats before = engine_statistics(e);
+    if (before.waiting) return memory_short(w, err);
+    engine_hold(e, w->depth);
+    engine_settle(e);
+
+    double start = platform_seconds();
+    engine_hold(e, w->depth + w->prompt);
+    engine_settle(e);
+    double prefilled = platform_seconds();
+    engine_hold(e, INT_MAX);
+    int tokens = 0;
+    TRY(read_replies(b, w->streams, &tokens, err));
+    double decoded = platform_seconds();
+
+    engine_settle(e);
+    if (engine_statistics(e).pauses != before.pauses) return memory_short(w, err);
+    t->prefill.tokens += (double)w->streams * w->prompt;
+    t->prefill.seconds += prefilled - start;
+    t->decode.tokens += tokens - w->streams;
+    t->decode.seconds += decoded - prefilled;
+    return MACH_OK;
+}
+
+/* Streams beyond those that the engine runs together go in further waves, as they would in a server. */
+static mach_status time_workload(bench *b, const workload *w, timing *t, mach_error *err) {
+    *t = (timing){0};
+    workload wave = *w;
+    for (int left = w->streams; left > 0; left -= wave.streams) {
+        wave.streams = MIN(left, engine_max_streams(b->engine));
+        mach_status status = time_phases(b, &wave, t, err);
+        for (int i = 0; i < wave.streams; i++) {
+            generation_release(b->generations[i]);
+            b->generations[i] = NULL;
+        }
+        TRY(status);
+    }
+    return MACH_OK;
+}
+
+static mach_status warm_up(bench *b, int streams, mach_error *err) {
+    workload w = {.streams = MIN(streams, engine_max_streams(b->engine)), .generate = WARM_UP_TOKENS};
+    w.prompt = MIN(CEIL_DIV(WARM_UP_ROWS, w.streams), engine_context(b->engine) - 1);
+    timing unused;
+    return time_workload(b, &w, &unused, err);
+}
+
+static double rate(phase p) {
+    return p.tokens > 0 ? p.tokens / p.seconds : 0;
+}
+
+static json_object *json_real(double x) {
+    char text[32];
+    snprintf(text, sizeof text, "%.2f", x);
+    return json_object_new_double_s(x, text);
+}
+
+static mach_status print_json(bench *b, const workload *w, const timing *t, mach_error *err) {
+    const backend *device = engine_backend(b->engine);
+    json_object *o = json_object_new_object();
+    if (!o) return FAIL_MEMORY(err);
+    json_object_object_add(o, "device", json_object_new_string(device->device));
+    json_object_object_add(o, "description", json_object_new_string(device->description));
+    json_object_object_add(o, "streams", json_object_new_int(w->streams));
+    json_object_object_add(o, "depth", json_object_new_int(w->depth));
+    json_object_object_add(o, "prompt", json_object_new_int(w->prompt));
+    json_object_object_add(o, "generate", json_object_new_int(w->generate));
+    json_object_object_add(o, "temperature", json_real(b->sampling.temperature));
+    json_object_object_add(o, "prefill_tok_s", json_real(rate(t->prefill)));
+    json_object_object_add(o, "decode_tok_s", json_real(rate(t->decode)));
+    json_object_object_add(o, "peak_memory_bytes", json_object_new_uint64(engine_peak_memory(b->engine)));
+    const char *line =
+        json_object_to_json_string_ext(o, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (line) puts(line);
+    json_object_put(o);
+    return line ? MACH_OK : FAIL_MEMORY(err);
+}
+
+static void print_heading(const bench *b) {
+    const backend *device = engine_backend(b->engine);
+    printf("%s (%s), context %d, temperature %g\n", device->device, device->description,
+           engine_context(b->engine), (double)b->sampling.temperature);
+    puts("streams    depth   prompt generate  prefill tok/s  decode tok/s  peak memory");
+}
+
+static void print_row(bench *b, const workload *w, const timing *t) {
+    printf("%7d %8d %8d %8d %14.2f %13.2f %9.2f GB\n", w->streams, w->depth, w->prompt, w->generate,
+           rate(t->prefill), rate(t->decode), (double)engine_peak_memory(b->engine) / 1e9);
+}
+
+static mach_status run_workload(bench *b, const workload *w, bool json, mach_error *err) {
+    int together = engine_max_streams(b->engine);
+    if (w->streams > together) log_warning("the %d streams run only %d at a time", w->streams, together);
+    timing t;
+    TRY(warm_up(b, w->streams, err));
+    TRY(time_workload(b, w, &t, err));
+    if (json)
+        TRY(print_json(b, w, &t, err));
+    else
+        print_row(b, w, &t);
+    fflush(stdout);
+    return MACH_OK;
+}
+
+static mach_status run_workloads(bench *b, const cli_options *o, mach_error *err) {
+    if (!o->json) print_heading(b);
+    for (int d = 0; d < o->depths.count; d++) {
+        for (int p = 0; p < o->prompt_lengths.count; p++) {
+            for (int s = 0; s < o->streams.count; s++) {
+                workload w = {o->streams.items[s], o->depths.items[d], o->prompt_lengths.items[p],
+                              o->generate};
+                TRY(run_workload(b, &w, o->json, err));
+            }
+        }
+    }
+    return MACH_OK;
+}
+
+static int largest(const integer_list *list) {
+    int most = 0;
+    for (int i = 0; i < list->count; i++) most = MAX(most, list->items[i]);
+    return most;
+}
+
+/* A context that is exactly long enough costs the last token, since the first comes from the prefill. */
+static mach_status choose_context(const cli_options *o, int model_limit, int *context, mach_error *err) {
+    int needed = largest(&o->depths) + largest(&o->prompt_lengths) + MAX(o->generate, 1);
+    if (needed > model_limit)
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "--depth, --prompt and --generate come to %d tokens, but the model takes %d; lower them",
+                    needed, model_limit);
+    if (o->context && needed > o->context)
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "--depth, --prompt and --generate come to %d tokens, but --context is %d; raise it",
+                    needed, o->context);
+    *context = o->context ? o->context : MIN(MAX(needed, WARM_UP_ROWS + WARM_UP_TOKENS) + 1, model_limit);
+    return MACH_OK;
+}
+
+static mach_status bench_checkpoint(const checkpoint *c, const cli_options *o, mach_error *err) {
+    const weights *w = checkpoint_weights(c);
+    const generation_defaults *d = checkpoint_defaults(c);
+    engine_options options = {
+        .backend = {.device = o->device, .threads = o->threads},
+        .max_streams = o->max_streams ? o->max_streams : largest(&o->streams),
+    };
+    TRY(choose_context(o, w->config.max_positions, &options.backend.context, err));
+    bench b = {.sampling = {
+                   .temperature = o->temperature >= 0 ? o->temperature : d->temperature,
+                   .top_k = d->top_k,
+                   .top_p = d->top_p,
+                   .min_p = d->min_p,
+                   .repetition_penalty = d->repetition_penalty,
+                   .presence_penalty = d->presence_penalty,
+                   .frequency_penalty = d->frequency_penalty,
+               }};
+    TRY(engine_open(w, &options, &b.engine, err));
+    b.tokens = calloc((size_t)engine_context(b.engine), sizeof *b.tokens);
+    mach_status status = b.tokens ? run_workloads(&b, o, err) : FAIL_MEMORY(err);
+    free(b.tokens);
+    engine_close(b.engine);
+    return status;
+}
+
+static mach_status open_checkpoint(const cli_options *o, checkpoint **out, mach_error *err) {
+    if (o->synthetic) return checkpoint_synthesize(&(synthetic_options){0}, out, err);
+#ifdef MACH_ENGINE_ONLY
+    return checkpoint_open(o->model, out, err);
+#else
+    path directory;
+    TRY(hub_resolve(o->model, &directory, err));
+    return checkpoint_open(directory.text, out, err);
+#endif
+}
+
+mach_status command_bench(const cli_options *options, mach_error *err) {
+    if (options->synthetic == (options->model != NULL))
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "name either a model or --synthetic: mach bench MODEL|--synthetic");
+
+    /* What is wrong whatever the model is should not have to wait for gigabytes of weights. */
+    device_info device;
+    int context;
+    TRY(backend_probe(options->device, &device, err));
+    TRY(choose_context(options, INT_MAX, &context, err));
+
+    checkpoint *c;
+    TRY(open_checkpoint(options, &c, err));
+    mach_status status = bench_checkpoint(c, options, err);
+    checkpoint_close(c);
+    return status;
+}
