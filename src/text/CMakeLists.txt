@@ -3,5 +3,7 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
 
 add_library(mach_text STATIC
   unicode.c
-  tokenizer.c bpe/added.c bpe/model.c bpe/settings.c bpe/splitter.c bpe/stand_ins.c)
+  tokenizer.c bpe/added.c bpe/model.c bpe/settings.c bpe/splitter.c bpe/stand_ins.c
+  template.c jinja/builtins.c jinja/eval.c jinja/filters.c jinja/lexer.c jinja/methods.c jinja/operators.c
+  jinja/parser.c jinja/predicates.c jinja/print.c jinja/sandbox.c jinja/strings.c jinja/value.c)
 target_link_libraries(mach_text PUBLIC mach_base PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)

@@ -116,13 +116,13 @@ def test_real_smollm2(build):
 
 
 def assert_same_classes(build, folder, characters):
-    """Each character follows a letter, a digit, a sign and a tab, and merges with the one of its own class."""
+    """Each character follows a letter, a digit, a sign and a tab, and merges with the one of its class."""
     spec = copy.deepcopy(TINY_SPEC) | {"normalizer": None, "added_tokens": []}
     alphabet = sorted(pre.ByteLevel.alphabet())
     merges = [[before, byte] for before in "a1!ĉ" for byte in alphabet]
     spec["model"] |= {
         "merges": merges,
-        "vocab": {t: i for i, t in enumerate(alphabet + [*map("".join, merges)])},
+        "vocab": {t: i for i, t in enumerate([*alphabet, *map("".join, merges)])},
     }
     spec["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = r"\p{L}+|\p{N}+|[!\p{M}]+|\s+"
     probes = [f"a{c}1{c}!{c}\t{c}" for c in characters]

@@ -46,7 +46,27 @@ static mach_status encode(const tokenizer *t, json_object *request, json_object 
     return status;
 }
 
+static mach_status render(json_object *request, json_object *answer, mach_error *err) {
+    json_object *source = json_member(request, "template");
+    chat_template *t;
+    TRY(template_compile(json_object_get_string(source), (size_t)json_object_get_string_len(source), &t,
+                         err));
+    rendered_text out = {0};
+    mach_status status =
+        template_render(t, json_member(request, "model"), json_member(request, "request"), &out, err);
+    if (status == MACH_OK) {
+        for (size_t i = 0; i < out.quoted.size; i++) out.quoted.data[i] = out.quoted.data[i] ? '1' : '0';
+        json_object_object_add(answer, "text", json_object_new_string_len(out.text.data, (int)out.text.size));
+        json_object_object_add(answer, "quoted", json_object_new_string(out.quoted.data));
+    }
+    buffer_free(&out.quoted);
+    buffer_free(&out.text);
+    template_free(t);
+    return status;
+}
+
 static mach_status serve(tokenizer **t, json_object *request, json_object *answer, mach_error *err) {
+    if (json_member(request, "template")) return render(request, answer, err);
     if (json_member(request, "text"))
         return *t ? encode(*t, request, answer, err) : FAIL(err, MACH_ERR_ARGUMENT, "no tokenizer is open");
     tokenizer_close(*t);

@@ -6,6 +6,7 @@
 
 #include "base/number.h"
 #include "text/bpe/settings.h"
+#include "text/hash.h"
 #include "text/unicode.h"
 
 enum { NONE = -1 };
@@ -39,9 +40,7 @@ static size_t table_mask(size_t entries) {
 
 /* The slot that holds these bytes' id, or the free one where it belongs. */
 static int32_t *id_slot(const bpe *model, const char *bytes, size_t size) {
-    uint64_t hash = 0xCBF29CE484222325U; /* FNV-1a */
-    for (size_t i = 0; i < size; i++) hash = (hash ^ (unsigned char)bytes[i]) * 0x100000001B3U;
-    for (hash ^= hash >> 32;; hash++) {
+    for (uint64_t hash = hash_bytes(bytes, size);; hash++) {
         int32_t *slot = &model->ids[hash & model->id_mask];
         if (*slot == NONE) return slot;
         spelling s = model->spellings[*slot];
