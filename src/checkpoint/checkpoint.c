@@ -92,6 +92,10 @@ const generation_defaults *checkpoint_defaults(const checkpoint *c) {
     return &c->defaults;
 }
 
+const folder *checkpoint_files(const checkpoint *c) {
+    return &c->files;
+}
+
 const char *checkpoint_packing(const checkpoint *c) {
     return c->packing;
 }

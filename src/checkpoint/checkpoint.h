@@ -31,4 +31,5 @@ void checkpoint_close(checkpoint *c);
 /* All borrowed until the checkpoint closes. */
 const weights *checkpoint_weights(const checkpoint *c);
 const generation_defaults *checkpoint_defaults(const checkpoint *c);
-const char *checkpoint_packing(const checkpoint *c); /* for people: "Mach-1 pack", "BF16" */
+const struct folder *checkpoint_files(const checkpoint *c); /* see folder.h; of a stored model */
+const char *checkpoint_packing(const checkpoint *c);        /* for people: "Mach-1 pack", "BF16" */

@@ -8,10 +8,9 @@
 
 #define CONTAINER "trained_susv_wave_gamma_chunked_v1"
 #define WHOLE_CODEC "canon_rht_bitshift_trellis_intlattice"
-#define BLOCK_CODEC "mach_block_rht_bitshift_trellis_v1"
 #define EXPERT_CODEC_FILE "packed/experts/codec.json"
 
-enum { BLOCK_PADDING = 64, CHUNK_EXPERTS = 32, STATE_BITS = 16 };
+enum { CHUNK_EXPERTS = 32, STATE_BITS = 16 };
 
 bool pack_detect(const folder *f) {
     return folder_has(f, "packed") || folder_has(f, "extras.safetensors");

@@ -3,6 +3,10 @@
 
 #include "checkpoint/folder.h"
 
+/* The spine codec that `mach convert` writes, which pads each dimension to a multiple of BLOCK_PADDING. */
+#define BLOCK_CODEC "mach_block_rht_bitshift_trellis_v1"
+enum { BLOCK_PADDING = 64 };
+
 /* Starts with `files` set. Each codebook is read when the first matrix needs it. */
 typedef struct pack {
     folder *files;

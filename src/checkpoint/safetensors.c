@@ -22,6 +22,10 @@ static const struct {
     [TENSOR_U16] = {"U16", 2}, [TENSOR_I8] = {"I8", 1},     [TENSOR_U8] = {"U8", 1},
 };
 
+const char *tensor_type_name(tensor_type type) {
+    return types[type].name;
+}
+
 size_t tensor_type_size(tensor_type type) {
     return types[type].size;
 }

@@ -54,6 +54,7 @@ void safetensors_close(safetensors *file); /* takes NULL */
 const tensor *safetensors_find(const safetensors *file, const char *name);
 const char *safetensors_metadata(const safetensors *file, const char *key);
 
+const char *tensor_type_name(tensor_type type);
 size_t tensor_type_size(tensor_type type); /* 0 for TENSOR_OTHER */
 bool tensor_is_float(const tensor *t);
 

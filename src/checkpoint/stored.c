@@ -8,8 +8,6 @@
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
-#define HEAD_NAME "lm_head.weight"
-#define EMBEDDING_NAME "embed_tokens.weight"
 
 typedef struct stored {
     source base;
@@ -61,7 +59,7 @@ static void open_plain(folder *f) {
         folder_open(f, SINGLE_FILE);
 }
 
-static const char *find_prefix(const folder *f) {
+const char *stored_prefix(const folder *f) {
     const char *multimodal = "model.language_model.";
     const tensor *telling = folder_find(f, NULL, multimodal, "norm.weight");
     if (!telling) telling = folder_find(f, NULL, multimodal, "layers.0.input_layernorm.weight");
@@ -213,7 +211,7 @@ const char *stored_read(folder *f, const model_plan *plan, weights *out) {
         pack_open(&s.coded, plan->config.layers);
     else
         open_plain(f);
-    s.prefix = find_prefix(f);
+    s.prefix = stored_prefix(f);
     weights_assemble(&s.base, out);
     if (failed(f->fault)) return NULL;
     out->mapped = !f->copied;

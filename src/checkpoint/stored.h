@@ -4,6 +4,12 @@
 #include "checkpoint/config.h"
 #include "checkpoint/folder.h"
 
+#define HEAD_NAME "lm_head.weight"
+#define EMBEDDING_NAME "embed_tokens.weight"
+
+/* What precedes "layers." in the names of an open model's tensors. */
+const char *stored_prefix(const folder *f);
+
 /* Names what a folder holds instead, if its weights are in a format that Mach does not read. */
 void stored_refuse_others(folder *f);
 

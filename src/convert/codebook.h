@@ -1,0 +1,10 @@
+/* The spine codebook that `mach convert` writes. */
+#pragma once
+
+#include "checkpoint/trellis.h"
+
+/* Each value is this times an integer from -32 to 31, which FP16 holds exactly. */
+#define CODEBOOK_UNIT (7.0F / 64)
+
+/* As out[SPINE_ENTRIES][SPINE_WIDTH], for weights of unit variance. */
+void codebook_values(float *out);

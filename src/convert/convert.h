@@ -1,0 +1,20 @@
+/* Packs a plain checkpoint. See docs/convert.md. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef struct convert_options {
+    const char *source, *target;  /* folders; the second must be absent or empty */
+    int threads;                  /* 0 for one a core. The pack's bytes do not depend on it */
+    const atomic_bool *cancelled; /* any thread or signal handler may set it */
+} convert_options;
+
+typedef struct convert_report {
+    uint64_t weights, bytes; /* that were coded, and of the whole pack */
+} convert_report;
+
+/* After a failure the target holds nothing new. */
+mach_status convert_run(const convert_options *options, convert_report *report, mach_error *err);

@@ -1,0 +1,133 @@
+/* Decides which tensors are coded, which are copied, and which are left out: those of a vision tower, an MTP
+ * head or anything else outside the text model. */
+#include "convert/inventory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "checkpoint/pack.h"
+#include "checkpoint/stored.h"
+
+static const struct {
+    const char *stem;
+    size_t offset;
+} projections[] = {
+    {"self_attn.q_proj", offsetof(layer_weights, attention.q)},
+    {"self_attn.k_proj", offsetof(layer_weights, attention.k)},
+    {"self_attn.v_proj", offsetof(layer_weights, attention.v)},
+    {"self_attn.o_proj", offsetof(layer_weights, attention.out)},
+    {"linear_attn.in_proj_qkv", offsetof(layer_weights, deltanet.qkv)},
+    {"linear_attn.in_proj_z", offsetof(layer_weights, deltanet.z)},
+    {"linear_attn.out_proj", offsetof(layer_weights, deltanet.out)},
+    {"mlp.gate_proj", offsetof(layer_weights, mlp.gate)},
+    {"mlp.up_proj", offsetof(layer_weights, mlp.up)},
+    {"mlp.down_proj", offsetof(layer_weights, mlp.down)},
+    {"mlp.shared_expert.gate_proj", offsetof(layer_weights, moe.shared.gate)},
+    {"mlp.shared_expert.up_proj", offsetof(layer_weights, moe.shared.up)},
+    {"mlp.shared_expert.down_proj", offsetof(layer_weights, moe.shared.down)},
+};
+
+enum { NAME_BYTES = 128 };
+
+static bool list_add(inventory *v, const char *prefix, int layer, const char *stem, const matrix *w) {
+    if (w->format == MATRIX_ABSENT) return true;
+    char *name = arena_alloc(&v->memory, NAME_BYTES, 1);
+    if (!name) return false;
+    snprintf(name, NAME_BYTES, "%slayers.%d.%s.weight", prefix, layer, stem);
+    matrix_list *list = &v->layers[layer];
+    list->items[list->count++] = (named_matrix){name, w};
+    return true;
+}
+
+static bool layer_list(inventory *v, const char *prefix, int layer) {
+    static const char *const roles[] = {"gate", "up", "down"};
+    const layer_weights *w = &v->model->layers[layer];
+    size_t most = COUNT_OF(projections) + COUNT_OF(roles) * (size_t)v->model->config.experts;
+    if (!(v->layers[layer].items = arena_alloc(&v->memory, most, sizeof(named_matrix)))) return false;
+    for (size_t i = 0; i < COUNT_OF(projections); i++)
+        if (!list_add(v, prefix, layer, projections[i].stem,
+                      (const matrix *)((const char *)w + projections[i].offset)))
+            return false;
+    for (int e = 0; e < v->model->config.experts; e++) {
+        const matrix *parts[] = {&w->moe.experts[e].gate, &w->moe.experts[e].up, &w->moe.experts[e].down};
+        for (size_t i = 0; i < COUNT_OF(roles); i++) {
+            char stem[NAME_BYTES / 2];
+            snprintf(stem, sizeof stem, "mlp.experts.%d.%s_proj", e, roles[i]);
+            if (!list_add(v, prefix, layer, stem, parts[i])) return false;
+        }
+    }
+    return true;
+}
+
+/* What follows `start` in `text`; NULL if `text` is NULL or does not begin with it. */
+static const char *after(const char *text, const char *start) {
+    return text && strncmp(text, start, strlen(start)) == 0 ? text + strlen(start) : NULL;
+}
+
+/* Whether a tensor, named without the prefix, is the final norm or an uncoded part of a layer. */
+static bool is_extra(const inventory *v, const char *name) {
+    const char *number = after(name, "layers.");
+    if (!number) return after(name, "norm.") != NULL;
+    char *rest;
+    long layer = strtol(number, &rest, 10);
+    if (layer >= v->model->config.layers || after(rest, ".mlp.experts.")) return false;
+    for (size_t i = 0; i < COUNT_OF(projections); i++)
+        if (after(after(rest, "."), projections[i].stem)) return false;
+    return true;
+}
+
+/* A hidden size that the groups do not divide leaves both tables as they are. */
+static void vocabulary_list(inventory *v, const folder *files, const char *prefix) {
+    const weights *model = v->model;
+    bool tied = model->embedding.plain.data == model->head.plain.data;
+    const tensor *input = folder_find(files, NULL, prefix, EMBEDDING_NAME);
+    const tensor *output = tied && input ? input : folder_find(files, NULL, "", HEAD_NAME);
+    if (model->config.hidden % QUANT_GROUP == 0) {
+        v->head = (named_matrix){output->name, &model->head};
+        if (!tied) v->embedding = (named_matrix){input->name, &model->embedding};
+    } else {
+        v->extras[v->extra_count++] = *output;
+        if (!tied) v->extras[v->extra_count++] = *input;
+    }
+}
+
+static int extras_compare(const void *a, const void *b) {
+    const tensor *s = a, *t = b;
+    int wider = (int)tensor_type_size(t->type) - (int)tensor_type_size(s->type);
+    return wider ? wider : strcmp(s->name, t->name);
+}
+
+static bool extras_list(inventory *v, const folder *files, const char *prefix) {
+    size_t most = 0;
+    for (size_t i = 0; i < files->file_count; i++) most += files->files[i]->count;
+    if (!(v->extras = arena_alloc(&v->memory, most, sizeof(tensor)))) return false;
+    for (size_t i = 0; i < files->file_count; i++) {
+        const safetensors *file = files->files[i];
+        for (const tensor *t = file->tensors; t < file->tensors + file->count; t++)
+            if (is_extra(v, after(t->name, prefix)) && folder_find(files, NULL, t->name, "") == t)
+                v->extras[v->extra_count++] = *t; /* of two shards' copies, the one that the model uses */
+    }
+    vocabulary_list(v, files, prefix);
+    qsort(v->extras, v->extra_count, sizeof(tensor), extras_compare);
+    return true;
+}
+
+mach_status inventory_take(const checkpoint *c, inventory *out, mach_error *err) {
+    *out = (inventory){.model = checkpoint_weights(c)};
+    const folder *files = checkpoint_files(c);
+    if (pack_detect(files))
+        return FAIL(
+            err, MACH_ERR_UNSUPPORTED,
+            "%s is already packed; serve it as it is, or convert the BF16, F16 or F32 model it came from",
+            files->directory);
+    const char *prefix = stored_prefix(files);
+    out->layers = arena_alloc(&out->memory, (size_t)out->model->config.layers, sizeof(matrix_list));
+    if (!out->layers || !extras_list(out, files, prefix)) return FAIL_MEMORY(err);
+    for (int layer = 0; layer < out->model->config.layers; layer++)
+        if (!layer_list(out, prefix, layer)) return FAIL_MEMORY(err);
+    return MACH_OK;
+}
+
+void inventory_free(inventory *v) {
+    arena_free(&v->memory);
+}

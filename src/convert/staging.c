@@ -1,0 +1,111 @@
+/* The output folder, and how a pack appears in it. */
+#include "convert/staging.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "base/number.h"
+#include "base/progress.h"
+
+#define PARTIAL ".mach-partial"
+#define KEYSTONE "config.json" /* no program takes a folder without it for a model, so it moves last */
+
+/* Entries that leave a folder empty in its owner's eyes. */
+static int is_content(const struct dirent *entry) {
+    static const char *const ignored[] = {".", "..", PARTIAL, ".DS_Store", "lost+found"};
+    for (size_t i = 0; i < COUNT_OF(ignored); i++)
+        if (strcmp(entry->d_name, ignored[i]) == 0) return 0;
+    return 1;
+}
+
+static void entries_free(struct dirent **entries, int count) {
+    for (int i = 0; i < count; i++) free(entries[i]);
+    free((void *)entries);
+}
+
+static bool exists(const char *name) {
+    struct stat info;
+    return lstat(name, &info) == 0;
+}
+
+mach_status staging_check(const char *target, mach_error *err) {
+    if (!exists(target)) return MACH_OK;
+    if (!path_is_directory(target))
+        return FAIL(err, MACH_ERR_IO, "%s exists and is not a folder; name a new or empty folder", target);
+    struct dirent **entries;
+    int count = scandir(target, &entries, is_content, NULL);
+    if (count < 0) return file_error("read", target, err);
+    entries_free(entries, count);
+    if (count > 0) return FAIL(err, MACH_ERR_IO, "%s is not empty; name a new or empty folder", target);
+    return MACH_OK;
+}
+
+static mach_status room_check(const staging *s, uint64_t bytes, mach_error *err) {
+    struct statvfs disk;
+    if (fstatvfs(s->lock, &disk) != 0 || disk.f_blocks == 0) return MACH_OK; /* some disks will not say */
+    uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
+    if (room >= bytes) return MACH_OK;
+    return FAIL(err, MACH_ERR_IO,
+                "the pack needs %s but the disk of %s has %s free; free some space or use another",
+                bytes_text(bytes).text, s->target, bytes_text(room).text);
+}
+
+static mach_status folder_make(const staging *s, uint64_t bytes, mach_error *err) {
+    TRY(staging_check(s->target, err));
+    if (exists(s->folder.text)) TRY(directory_remove(s->folder.text, err));
+    TRY(room_check(s, bytes, err));
+    return directory_make(s->folder.text, err);
+}
+
+mach_status staging_open(const char *target, uint64_t bytes, staging *out, mach_error *err) {
+    *out = (staging){.target = target, .made_target = !exists(target)};
+    TRY(path_format(&out->folder, err, "%s/" PARTIAL, target));
+    TRY(staging_check(target, err));
+    TRY(directory_make(target, err));
+    out->lock = open(target, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (out->lock < 0) return file_error("open", target, err);
+    if (flock(out->lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) { /* some disks have no locks */
+        close(out->lock);
+        return FAIL(err, MACH_ERR_BUSY,
+                    "another conversion is writing to %s; wait for it or name another folder", target);
+    }
+    mach_status status = folder_make(out, bytes, err);
+    return status == MACH_OK ? MACH_OK : staging_close(out, status, err);
+}
+
+static mach_status entry_publish(const staging *s, const char *name, mach_error *err) {
+    path from, to;
+    TRY(path_format(&from, err, "%s/%s", s->folder.text, name));
+    TRY(path_format(&to, err, "%s/%s", s->target, name));
+    if (exists(to.text))
+        return FAIL(err, MACH_ERR_IO, "%s appeared during the conversion; convert into another folder",
+                    to.text);
+    return rename(from.text, to.text) == 0 ? MACH_OK : file_error("write", to.text, err);
+}
+
+static mach_status publish(const staging *s, mach_error *err) {
+    struct dirent **entries;
+    int count = scandir(s->folder.text, &entries, is_content, NULL);
+    if (count < 0) return file_error("read", s->folder.text, err);
+    mach_status status = MACH_OK;
+    for (int i = 0; i < count && status == MACH_OK; i++)
+        if (strcmp(entries[i]->d_name, KEYSTONE) != 0) status = entry_publish(s, entries[i]->d_name, err);
+    entries_free(entries, count);
+    fsync(s->lock); /* keeps that order through a power cut, where the disk can */
+    return status == MACH_OK ? entry_publish(s, KEYSTONE, err) : status;
+}
+
+mach_status staging_close(staging *s, mach_status status, mach_error *err) {
+    if (status == MACH_OK) status = publish(s, err);
+    directory_remove(s->folder.text, NULL);
+    if (status != MACH_OK && s->made_target) rmdir(s->target);
+    close(s->lock);
+    return status;
+}
