@@ -64,14 +64,21 @@ static int64_t group_cores(const char *group) {
     return quota > 0 && period > 0 ? CEIL_DIV(quota, period) : INT64_MAX;
 }
 
+/* Version 1 counts the groups below this one only under names that start with "total_". */
+static int64_t group_statistic(const char *group, const char *name) {
+    char plain[64], total[64];
+    snprintf(plain, sizeof plain, "\n%s ", name);
+    snprintf(total, sizeof total, "\ntotal_%s ", name);
+    return read_number(group, "memory.stat", total, read_number(group, "memory.stat", plain, 0));
+}
+
 /* Cached file pages count as available, since the kernel drops them on demand. */
 static int64_t group_memory(const char *group) {
     int64_t limit = read_number(group, "memory.max", "", read_number(group, "memory.limit_in_bytes", "", -1));
     if (limit < 0) return INT64_MAX;
     int64_t used =
         read_number(group, "memory.current", "", read_number(group, "memory.usage_in_bytes", "", 0));
-    int64_t cached = read_number(group, "memory.stat", "\nactive_file ", 0) +
-                     read_number(group, "memory.stat", "\ninactive_file ", 0);
+    int64_t cached = group_statistic(group, "active_file") + group_statistic(group, "inactive_file");
     return MAX(limit - MAX(used - cached, 0), 0);
 }
 
