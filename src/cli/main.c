@@ -1,5 +1,6 @@
 /* The table of commands, and the entry point of `mach`. Built with MACH_SERVE_ONLY, it is `mach-serve`. */
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -90,6 +91,7 @@ static mach_status dispatch(char *const *arguments, mach_error *err) {
 int main(int argc, char **argv) {
     mach_error err = {0};
     log_set_level(LOG_INFO);
+    signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails, with a message */
     mach_status status = dispatch(argv + (argc > 0), &err);
     if ((fflush(stdout) != 0 || ferror(stdout)) && status == MACH_OK)
         status = FAIL(&err, MACH_ERR_IO, "cannot write to standard output: %s", strerror(errno));
