@@ -1,0 +1,15 @@
+add_library(mach_chat STATIC conversation.c format.c model.c parser.c reply.c request.c utf8.c)
+target_link_libraries(mach_chat PUBLIC mach_engine mach_text mach_checkpoint mach_base)
+
+# libmach is that same archive, with every symbol hidden but those of include/mach.
+add_library(libmach SHARED $<TARGET_OBJECTS:mach_chat>)
+target_link_libraries(libmach PRIVATE mach_chat)
+set_target_properties(libmach PROPERTIES
+  OUTPUT_NAME mach VERSION ${PROJECT_VERSION} SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+if(APPLE)
+  target_link_options(libmach PRIVATE "LINKER:-exported_symbol,_mach_*")
+else()
+  target_link_options(libmach PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libmach.map")
+endif()
+install(TARGETS libmach)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/mach TYPE INCLUDE)

@@ -1,0 +1,101 @@
+/* Finding a model's chat template, in each place where transformers saves one. */
+#include <string.h>
+
+#include "base/file.h"
+#include "base/number.h"
+#include "chat/conversation.h"
+
+enum { MAX_TEMPLATE_BYTES = 1 << 20 };
+
+/* Leaves `*out` alone if there is no such file. */
+static mach_status load_optional(const char *directory, const char *name, json_object **out,
+                                 mach_error *err) {
+    path file;
+    TRY(path_format(&file, err, "%s/%s", directory, name));
+    return path_is_file(file.text) ? json_load(file.text, out, err) : MACH_OK;
+}
+
+/* A special token is a string, or an object that has the string as its `content`. */
+static mach_status read_variables(json_object *config, chat_format *f, mach_error *err) {
+    static const char *const names[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
+    f->variables = json_object_new_object();
+    if (!f->variables) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        json_object *token = json_member(config, names[i]);
+        if (json_object_is_type(token, json_type_object)) token = json_member(token, "content");
+        if (!json_object_is_type(token, json_type_string)) continue;
+        if (json_object_object_add(f->variables, names[i], token) != 0) return FAIL_MEMORY(err);
+        json_object_get(token);
+    }
+    return MACH_OK;
+}
+
+/* `chat_template` is a string, or a list of named ones. */
+static const char *embedded_source(json_object *config) {
+    json_object *list = json_member(config, "chat_template");
+    if (!json_object_is_type(list, json_type_array)) return json_string(config, "chat_template");
+    for (size_t i = 0; i < json_object_array_length(list); i++) {
+        json_object *entry = json_object_array_get_idx(list, i);
+        const char *name = json_string(entry, "name");
+        if (name && strcmp(name, "default") == 0) return json_string(entry, "template");
+    }
+    return NULL;
+}
+
+static mach_status read_source(const char *directory, json_object *config, buffer *source, mach_error *err) {
+    path file;
+    TRY(path_format(&file, err, "%s/chat_template.jinja", directory));
+    if (path_is_file(file.text)) return file_read_text(file.text, MAX_TEMPLATE_BYTES, source, err);
+
+    json_object *separate = NULL;
+    TRY(load_optional(directory, "chat_template.json", &separate, err));
+    const char *text = embedded_source(separate);
+    if (!text) text = embedded_source(config);
+    if (text) buffer_puts(source, text);
+    json_object_put(separate);
+    return source->failed ? FAIL_MEMORY(err) : MACH_OK;
+}
+
+/* Some templates refuse a late system message, and others drop it or move it up. Only a trial tells. */
+static bool writes_late_system(chat_format f) {
+    char early[] = "early-user-text", late[] = "late-system-text";
+    chat_message messages[] = {{.role = ROLE_USER, .text = {.data = early, .size = sizeof early - 1}},
+                               {.role = ROLE_SYSTEM, .text = {.data = late, .size = sizeof late - 1}}};
+    conversation trial = {.messages = messages, .count = COUNT_OF(messages)};
+    rendered_text out = {0};
+    f.late_system = true;
+    bool rendered = conversation_render(&trial, &f, &out, NULL) == MACH_OK && out.text.size;
+    const char *first = rendered ? strstr(out.text.data, early) : NULL;
+    bool in_place = first && strstr(first, late);
+    buffer_free(&out.text);
+    buffer_free(&out.quoted);
+    return in_place;
+}
+
+static void compile(const buffer *source, chat_format *f) {
+    if (!source->size)
+        error_set(&f->unusable, MACH_ERR_UNSUPPORTED,
+                  "this model has no chat template, so it can only continue a plain prompt; send one, or use "
+                  "an instruction-tuned model");
+    else if (template_compile(source->data, source->size, &f->compiled, &f->unusable) != MACH_OK)
+        error_prefix(&f->unusable, "this model can only continue a plain prompt");
+    else
+        f->late_system = writes_late_system(*f);
+}
+
+mach_status format_open(const char *directory, chat_format *f, mach_error *err) {
+    json_object *config = NULL;
+    TRY(load_optional(directory, "tokenizer_config.json", &config, err));
+    buffer source = {0};
+    mach_status status = read_variables(config, f, err);
+    if (status == MACH_OK) status = read_source(directory, config, &source, err);
+    if (status == MACH_OK) compile(&source, f);
+    buffer_free(&source);
+    json_object_put(config);
+    return status;
+}
+
+void format_close(chat_format *f) {
+    if (f->compiled) template_free(f->compiled);
+    json_object_put(f->variables);
+}

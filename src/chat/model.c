@@ -1,0 +1,81 @@
+/* Opening a model folder: checkpoint, tokenizer, chat template and engine. */
+#include "chat/model.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+const char *mach_version(void) {
+    return MACH_VERSION;
+}
+
+static void find_tokens(mach_model *m) {
+    m->think_open = tokenizer_find_added(m->tokenizer, "<think>");
+    m->think_close = tokenizer_find_added(m->tokenizer, "</think>");
+    if (m->think_open < 0 || m->think_close < 0) m->think_open = m->think_close = -1;
+
+    const generation_defaults *defaults = checkpoint_defaults(m->checkpoint);
+    for (int i = 0; i < defaults->end_count; i++)
+        if (defaults->end_tokens[i] < tokenizer_size(m->tokenizer))
+            m->end_tokens[m->end_count++] = defaults->end_tokens[i];
+
+    /* Many chat models name the token that ends a turn only in the tokenizer's configuration. */
+    const char *eos = json_string(m->format.variables, "eos_token");
+    int32_t token = eos ? tokenizer_find_added(m->tokenizer, eos) : -1;
+    if (token >= 0) m->end_tokens[m->end_count++] = token;
+}
+
+/* The engine comes last: it takes longest, so any other fault is reported at once. */
+static mach_status load(mach_model *m, const char *directory, engine_options options, mach_error *err) {
+    TRY(checkpoint_open(directory, &m->checkpoint, err));
+    TRY(tokenizer_open(directory, &m->tokenizer, err));
+    const weights *w = checkpoint_weights(m->checkpoint);
+    options.backend.vocab = tokenizer_size(m->tokenizer);
+    if (options.backend.vocab > w->config.vocab)
+        return FAIL(err, MACH_ERR_FORMAT,
+                    "%s: the tokenizer has %d tokens but the weights only %d; use this model's own "
+                    "tokenizer.json",
+                    directory, options.backend.vocab, w->config.vocab);
+    TRY(format_open(directory, &m->format, err));
+    find_tokens(m);
+    return engine_open(w, &options, &m->engine, err);
+}
+
+mach_status model_open(const char *directory, const engine_options *options, mach_model **out,
+                       mach_error *err) {
+    mach_model *m = calloc(1, sizeof *m);
+    if (!m) return FAIL_MEMORY(err);
+    mach_status status = load(m, directory, *options, err);
+    if (status == MACH_OK)
+        *out = m;
+    else
+        mach_model_close(m);
+    return status;
+}
+
+mach_status mach_model_open(const char *directory, const mach_model_options *options, mach_model **out,
+                            mach_error *err) {
+    mach_model_options o = {0};
+    if (options) {
+        if (options->size != sizeof o)
+            return FAIL(err, MACH_ERR_ARGUMENT,
+                        "options.size must be sizeof(mach_model_options), from a header no newer than "
+                        "libmach " MACH_VERSION);
+        o = *options;
+    }
+    if (o.threads > INT_MAX || o.context > INT_MAX || o.max_streams > INT_MAX)
+        return FAIL(err, MACH_ERR_ARGUMENT, "threads, context and max_streams must be from 0 to %d", INT_MAX);
+    engine_options chosen = {
+        .backend = {.device = o.device, .threads = (int)o.threads, .context = (int)o.context},
+        .max_streams = (int)o.max_streams,
+    };
+    return model_open(directory, &chosen, out, err);
+}
+
+void mach_model_close(mach_model *model) {
+    if (!model) return;
+    if (model->engine) engine_close(model->engine);
+    format_close(&model->format);
+    if (model->tokenizer) tokenizer_close(model->tokenizer);
+    if (model->checkpoint) checkpoint_close(model->checkpoint);
+    free(model);
+}

@@ -1,0 +1,180 @@
+/* Building a request: its settings and their ranges, its stop strings, and the tokens of its prompt. */
+#include "chat/request.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+mach_status mach_request_create(mach_model *model, mach_request **out, mach_error *err) {
+    mach_request *r = malloc(sizeof *r);
+    if (!r) return FAIL_MEMORY(err);
+    const generation_defaults *advised = checkpoint_defaults(model->checkpoint);
+    *r = (mach_request){
+        .model = model,
+        .sampling = {.temperature = advised->temperature,
+                     .top_k = advised->top_k,
+                     .top_p = advised->top_p,
+                     .min_p = advised->min_p,
+                     .repetition_penalty = advised->repetition_penalty,
+                     .presence_penalty = advised->presence_penalty,
+                     .frequency_penalty = advised->frequency_penalty},
+        .max_tokens = INT_MAX,
+        .choices = 1,
+        .logprobs = -1,
+    };
+    *out = r;
+    return MACH_OK;
+}
+
+void mach_request_free(mach_request *request) {
+    if (!request) return;
+    free(request->biases);
+    free(request->stops);
+    free(request->prompt.ids);
+    conversation_free(&request->conversation);
+    free(request);
+}
+
+typedef enum { SETTING_REAL, SETTING_COUNT, SETTING_FLAG, SETTING_SEED, SETTING_THINKING } setting_kind;
+
+typedef struct setting {
+    const char *name;
+    setting_kind kind;
+    double low, high;
+    size_t offset;
+} setting;
+
+#define AT(member) offsetof(mach_request, member)
+static const setting settings[] = {
+    {"temperature", SETTING_REAL, 0, 100, AT(sampling.temperature)},
+    {"top_k", SETTING_COUNT, -1, INFINITY, AT(sampling.top_k)}, /* other servers spell "off" as -1 */
+    {"top_p", SETTING_REAL, 0, 1, AT(sampling.top_p)},
+    {"min_p", SETTING_REAL, 0, 1, AT(sampling.min_p)},
+    {"presence_penalty", SETTING_REAL, -2, 2, AT(sampling.presence_penalty)},
+    {"frequency_penalty", SETTING_REAL, -2, 2, AT(sampling.frequency_penalty)},
+    {"repetition_penalty", SETTING_REAL, 0.01, 100, AT(sampling.repetition_penalty)},
+    {"max_tokens", SETTING_COUNT, 0, INFINITY, AT(max_tokens)},
+    {"n", SETTING_COUNT, 1, MAX_CHOICES, AT(choices)},
+    {"logprobs", SETTING_COUNT, 0, MAX_TOP_LOGPROBS, AT(logprobs)},
+    {"ignore_eos", SETTING_FLAG, 0, 1, AT(ignore_eos)},
+    {"seed", SETTING_SEED, -0x1p53, 0x1p53, 0},
+    {"enable_thinking", SETTING_THINKING, 0, 1, 0},
+};
+
+static mach_status setting_check(const setting *s, double value, mach_error *err) {
+    bool whole = s->kind != SETTING_REAL;
+    if (value >= s->low && value <= s->high && (!whole || value == floor(value))) return MACH_OK;
+    if (isinf(s->high))
+        return FAIL(err, MACH_ERR_ARGUMENT, "%s must be an integer of at least %g", s->name, s->low);
+    return FAIL(err, MACH_ERR_ARGUMENT, "%s must be %s from %.16g to %.16g", s->name,
+                whole ? "an integer" : "a number", s->low, s->high);
+}
+
+mach_status mach_request_set(mach_request *request, const char *name, double value, mach_error *err) {
+    for (const setting *s = settings; s < settings + COUNT_OF(settings); s++) {
+        if (strcmp(name, s->name) != 0) continue;
+        TRY(setting_check(s, value, err));
+        void *field = (char *)request + s->offset;
+        switch (s->kind) {
+        case SETTING_REAL: *(float *)field = (float)value; break;
+        case SETTING_COUNT: *(int *)field = (int)fmin(fmax(value, 0), INT_MAX); break;
+        case SETTING_FLAG: *(bool *)field = value != 0; break;
+        case SETTING_SEED:
+            request->seed = (uint64_t)(int64_t)value;
+            request->seeded = true;
+            break;
+        case SETTING_THINKING: return conversation_set_thinking(&request->conversation, value != 0, err);
+        }
+        return MACH_OK;
+    }
+    return FAIL(err, MACH_ERR_ARGUMENT, "libmach " MACH_VERSION " has no setting named %s", name);
+}
+
+mach_status mach_request_add_message(mach_request *request, const char *role, const char *text,
+                                     const char *reasoning, mach_error *err) {
+    if (!utf8_is_valid(text, strlen(text)) || (reasoning && !utf8_is_valid(reasoning, strlen(reasoning))))
+        return FAIL(err, MACH_ERR_ARGUMENT, "the message is not valid UTF-8; convert it first");
+    conversation *c = &request->conversation;
+    chat_message *m;
+    TRY(conversation_add(c, role, &m, err));
+    buffer_puts(&m->text, text);
+    if (reasoning) buffer_puts(&m->reasoning, reasoning);
+    if (!m->text.failed && !m->reasoning.failed) return MACH_OK;
+    conversation_truncate(c, c->count - 1);
+    return FAIL_MEMORY(err);
+}
+
+/* The tokenizer's own first token goes before the text, unless the text starts with it already. */
+static mach_status encode_prompt(const tokenizer *t, const char *text, size_t size, token_list *out,
+                                 mach_error *err) {
+    TRY(tokenizer_encode(t, text, size, NULL, out, err));
+    int32_t begin = tokenizer_begin_token(t);
+    if (begin >= 0 && (!out->count || out->ids[0] != begin)) {
+        if (!array_reserve(&out->ids, &out->capacity, out->count + 1, sizeof begin)) return FAIL_MEMORY(err);
+        memmove(out->ids + 1, out->ids, out->count++ * sizeof begin);
+        out->ids[0] = begin;
+    }
+    return out->count ? MACH_OK : FAIL(err, MACH_ERR_ARGUMENT, "prompt must not be empty");
+}
+
+mach_status request_set_prompt(mach_request *r, const char *text, size_t size, mach_error *err) {
+    token_list tokens = {0};
+    mach_status status = encode_prompt(r->model->tokenizer, text, size, &tokens, err);
+    free(status == MACH_OK ? r->prompt.ids : tokens.ids);
+    if (status == MACH_OK) r->prompt = tokens;
+    return status;
+}
+
+mach_status mach_request_set_prompt(mach_request *request, const char *text, mach_error *err) {
+    return request_set_prompt(request, text, strlen(text), err);
+}
+
+mach_status request_add_stop(mach_request *r, const char *text, size_t size, mach_error *err) {
+    if (!size) return MACH_OK; /* what a form sends for a box that was left empty */
+    if (r->stop_count == MAX_STOPS || size > MAX_STOP_BYTES || !utf8_is_valid(text, size))
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "stop takes at most %d strings, each of at most %d bytes of UTF-8", MAX_STOPS,
+                    MAX_STOP_BYTES);
+    if (!array_reserve(&r->stops, &r->stop_capacity, r->stop_count + 1, sizeof *r->stops))
+        return FAIL_MEMORY(err);
+    stop_prepare(&r->stops[r->stop_count++], text, size);
+    return MACH_OK;
+}
+
+mach_status mach_request_add_stop(mach_request *request, const char *text, mach_error *err) {
+    return request_add_stop(request, text, strlen(text), err);
+}
+
+mach_status request_add_bias(mach_request *r, int64_t token, double bias, mach_error *err) {
+    int vocab = tokenizer_size(r->model->tokenizer);
+    if (token < 0 || token >= vocab || !(fabs(bias) <= 100))
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "logit_bias must map token ids from 0 to %d to numbers from -100 to 100", vocab - 1);
+    if (r->bias_count == MAX_BIASES)
+        return FAIL(err, MACH_ERR_ARGUMENT, "logit_bias takes at most %d tokens", MAX_BIASES);
+    if (!array_reserve(&r->biases, &r->bias_capacity, r->bias_count + 1, sizeof *r->biases))
+        return FAIL_MEMORY(err);
+    r->biases[r->bias_count++] = (token_bias){(int32_t)token, (float)bias};
+    return MACH_OK;
+}
+
+mach_status request_encode(const mach_request *r, token_list *out, mach_error *err) {
+    rendered_text rendered = {0};
+    mach_status status = conversation_render(&r->conversation, &r->model->format, &rendered, err);
+    if (status == MACH_OK && rendered.text.size)
+        status = tokenizer_encode(r->model->tokenizer, rendered.text.data, rendered.text.size,
+                                  (const uint8_t *)rendered.quoted.data, out, err);
+    buffer_free(&rendered.text);
+    buffer_free(&rendered.quoted);
+    return status;
+}
+
+mach_status mach_request_submit(const mach_request *request, mach_reply **out, mach_error *err) {
+    if (request->prompt.count && request->conversation.count)
+        return FAIL(err, MACH_ERR_ARGUMENT, "a request takes messages or a prompt, not both");
+    if (request->prompt.count) return reply_open(request, &request->prompt, out, err);
+    token_list prompt = {0};
+    mach_status status = request_encode(request, &prompt, err);
+    if (status == MACH_OK) status = reply_open(request, &prompt, out, err);
+    free(prompt.ids);
+    return status;
+}

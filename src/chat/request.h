@@ -1,0 +1,37 @@
+/* The inside of a request, for the dialects and commands that need more than mach.h offers. */
+#pragma once
+
+#include "chat/model.h"
+#include "chat/parser.h"
+
+struct mach_request {
+    mach_model *model;
+    conversation conversation;
+    token_list prompt; /* plain text to continue, instead of a conversation */
+
+    sampling_params sampling;
+    int max_tokens, choices;
+    int logprobs; /* as in step_output */
+    uint64_t seed;
+    bool seeded; /* if not, each reply draws a seed of its own */
+    bool ignore_eos, score_prompt;
+
+    stop_string *stops;
+    token_bias *biases; /* no token twice */
+    size_t stop_count, stop_capacity, bias_count, bias_capacity;
+};
+
+enum { MAX_BIASES = 16384 };
+
+/* As their namesakes in mach.h, for text that may hold NULs. A failure leaves the request as it was. */
+mach_status request_set_prompt(mach_request *r, const char *text, size_t size, mach_error *err);
+mach_status request_add_stop(mach_request *r, const char *text, size_t size, mach_error *err);
+
+mach_status request_add_bias(mach_request *r, int64_t token, double bias, mach_error *err);
+
+/* Appends the tokens of the request's conversation. */
+mach_status request_encode(const mach_request *r, token_list *out, mach_error *err);
+
+/* The second half of mach_request_submit: starts on the conversation's tokens or, if the request has no
+ * messages, on any. Only a conversation's reply can have reasoning. */
+mach_status reply_open(const mach_request *r, const token_list *prompt, mach_reply **out, mach_error *err);

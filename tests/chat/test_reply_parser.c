@@ -1,0 +1,187 @@
+/* The reply parser, on scripted tokens. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/number.h"
+#include "chat/parser.h"
+
+#define BAD "\xEF\xBF\xBD"
+#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+enum { PLAIN, OPEN, CLOSE };
+
+typedef struct run {
+    stop_string stops[4];
+    reply_parser parser;
+    parsed_text out;
+} run;
+
+static void run_start(run *r, reply_part part, const char *const *stops) {
+    r->parser = (reply_parser){.part = part, .think_open = OPEN, .think_close = CLOSE, .stops = r->stops};
+    for (; stops && *stops; stops++) stop_prepare(&r->stops[r->parser.stop_count++], *stops, strlen(*stops));
+    r->out = (parsed_text){{0}, {0}};
+    buffer_puts(&r->out.reasoning, "");
+    buffer_puts(&r->out.answer, "");
+}
+
+static void run_free(run *r) {
+    buffer_free(&r->out.reasoning);
+    buffer_free(&r->out.answer);
+}
+
+/* A piece that is exactly a think tag stands for that tag's own token. */
+static void feed(run *r, const char *piece) {
+    int32_t token = !strcmp(piece, "<think>") ? OPEN : !strcmp(piece, "</think>") ? CLOSE : PLAIN;
+    parser_feed(&r->parser, token, piece, strlen(piece), &r->out);
+}
+
+static void check(reply_part part, const char *const *stops, const char *const *pieces, const char *reasoning,
+                  const char *answer, const char *stopped) {
+    run r;
+    run_start(&r, part, stops);
+    for (; *pieces; pieces++) feed(&r, *pieces);
+    parser_finish(&r.parser, &r.out);
+    assert_string_equal(r.out.reasoning.data, reasoning);
+    assert_string_equal(r.out.answer.data, answer);
+    assert_string_equal(r.parser.stopped ? r.parser.stopped->text : "", stopped);
+    run_free(&r);
+}
+
+static void think_blocks(void **state) {
+    (void)state;
+    check(PART_REASONING, NULL, LIST("a\n\n", "b\n", "</think>", "\n\n", " c\n"), "a\n\nb", " c\n", "");
+    check(PART_OPENING, NULL, LIST("\n", "<think>", "\na\n", "</think>", "\n\nb"), "a", "b", "");
+    check(PART_OPENING, NULL, LIST("<think>", "\n\n", "</think>", "\n\n", "b"), "", "b", "");
+    check(PART_REASONING, NULL, LIST("cut off", "\n"), "cut off", "", "");
+}
+
+static void tags_elsewhere_are_text(void **state) {
+    (void)state;
+    check(PART_OPENING, NULL, LIST("\n\n", "a", "<think>", "</think>"), "", "\n\na<think></think>", "");
+    check(PART_OPENING, NULL, LIST("\n"), "", "\n", "");
+    check(PART_ANSWER, NULL, LIST("<think>", "a", "</think>"), "", "<think>a</think>", "");
+    check(PART_REASONING, NULL, LIST("</", "think>", "<think>", "</think>", "</think>"), "</think><think>",
+          "</think>", "");
+}
+
+static void characters_are_whole(void **state) {
+    (void)state;
+    run r;
+    run_start(&r, PART_ANSWER, NULL);
+    feed(&r, "a\xF0");
+    feed(&r, "\x9F\x98");
+    assert_string_equal(r.out.answer.data, "a");
+    feed(&r, "\x80");
+    assert_string_equal(r.out.answer.data, "a\xF0\x9F\x98\x80");
+    run_free(&r);
+
+    check(PART_ANSWER, NULL, LIST("a", "\x80", "z"), "", "a" BAD "z", "");
+    check(PART_ANSWER, NULL, LIST("a", "\xF0\x9F"), "", "a" BAD, "");
+    check(PART_REASONING, NULL, LIST("\xE2\x82", "</think>", "\xAC"), BAD, BAD, "");
+    /* An overlong form, a surrogate, and a value past U+10FFFF. */
+    check(PART_ANSWER, NULL, LIST("\xC0\x80", "|\xED\xA0\x80|", "\xF4\x90"), "",
+          BAD BAD "|" BAD BAD BAD "|" BAD BAD, "");
+}
+
+static void stop_strings(void **state) {
+    (void)state;
+    check(PART_REASONING, LIST("END"), LIST("the END", "</think>", "a E", "ND b"), "the END", "a ", "END");
+    check(PART_REASONING, LIST("END"), LIST("E", "</think>", "ND"), "E", "ND", "");
+    check(PART_REASONING, LIST("\n"), LIST("a\n", "</think>", "\n\n", "b\nc"), "a", "b", "\n");
+    check(PART_OPENING, LIST("\n"), LIST("\n", "<think>", "a", "</think>", "b"), "a", "b", "");
+    check(PART_ANSWER, LIST("END"), LIST("EN", "EN"), "", "ENEN", "");
+    check(PART_ANSWER, LIST("aab"), LIST("aaa", "ab"), "", "aa", "aab");
+    check(PART_ANSWER, LIST("abcd", "bc"), LIST("abcd"), "", "a", "bc");
+    check(PART_ANSWER, LIST("c", "bc"), LIST("abcd"), "", "a", "bc");
+    check(PART_ANSWER, LIST("\xC3\xA9"), LIST("\xC3", "\xA8\xC3", "\xA9"), "", "\xC3\xA8", "\xC3\xA9");
+}
+
+static unsigned draw(uint64_t *seed, size_t below) {
+    return (unsigned)(random_word(30, (*seed)++) % below);
+}
+
+static void random_text(uint64_t *seed, buffer *out, unsigned pieces, bool valid) {
+    static const char *const alphabet[] = {"a",    "a",       "b", "\n", "\xC3\xA9", "\xF0\x9F\x98\x80",
+                                           "\x80", "\xF0\x9F"};
+    buffer_puts(out, "");
+    while (pieces--) buffer_puts(out, alphabet[draw(seed, COUNT_OF(alphabet) - (valid ? 2 : 0))]);
+}
+
+/* Feeds `text` in random cuts, to the run and to `ahead`, which has no output. */
+static void feed_split(uint64_t *seed, run *r, reply_parser *ahead, const buffer *text) {
+    for (size_t at = 0, size; at < text->size; at += size) {
+        size = draw(seed, 5);
+        size = MIN(size, text->size - at);
+        parser_feed(&r->parser, PLAIN, text->data + at, size, &r->out);
+        parser_feed(ahead, PLAIN, text->data + at, size, NULL);
+        assert_ptr_equal(ahead->stopped, r->parser.stopped);
+        assert_true(utf8_is_valid(r->out.reasoning.data, r->out.reasoning.size));
+        assert_true(utf8_is_valid(r->out.answer.data, r->out.answer.size));
+    }
+}
+
+/* What the stops should leave of an answer, by plain search. */
+static void cut_at_stop(buffer *answer, const char *const *stops) {
+    size_t best_start = answer->size, best_end = SIZE_MAX;
+    for (; *stops; stops++) {
+        const char *found = strstr(answer->data, *stops);
+        if (!found) continue;
+        size_t start = (size_t)(found - answer->data), end = start + strlen(*stops);
+        if (end > best_end || (end == best_end && start > best_start)) continue;
+        best_start = start;
+        best_end = end;
+    }
+    buffer_truncate(answer, best_start);
+}
+
+static void any_split_gives_the_same_result(void **state) {
+    (void)state;
+    uint64_t seed = 0;
+    int stopped = 0;
+    for (int trial = 0; trial < 5000; trial++) {
+        buffer text[5] = {{0}}; /* before the tag, after it, and three stops */
+        for (int i = 0; i < 5; i++)
+            random_text(&seed, &text[i], i < 2 ? draw(&seed, 24) : 2 + draw(&seed, 3), i >= 2);
+        const char *const *stops = LIST(text[2].data, text[3].data, text[4].data);
+        reply_part part = (reply_part)draw(&seed, 3);
+
+        run whole, split;
+        run_start(&whole, part, NULL);
+        feed(&whole, text[0].data);
+        feed(&whole, "</think>");
+        feed(&whole, text[1].data);
+        parser_finish(&whole.parser, &whole.out);
+        cut_at_stop(&whole.out.answer, stops);
+
+        run_start(&split, part, stops);
+        reply_parser ahead = split.parser;
+        feed_split(&seed, &split, &ahead, &text[0]);
+        feed(&split, "</think>");
+        parser_feed(&ahead, CLOSE, "</think>", 8, NULL);
+        feed_split(&seed, &split, &ahead, &text[1]);
+        parser_finish(&split.parser, &split.out);
+
+        assert_string_equal(split.out.reasoning.data, whole.out.reasoning.data);
+        assert_string_equal(split.out.answer.data, whole.out.answer.data);
+        stopped += split.parser.stopped != NULL;
+        run_free(&whole);
+        run_free(&split);
+        for (int i = 0; i < 5; i++) buffer_free(&text[i]);
+    }
+    assert_in_range(stopped, 500, 4500);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(think_blocks),
+        cmocka_unit_test(tags_elsewhere_are_text),
+        cmocka_unit_test(characters_are_whole),
+        cmocka_unit_test(stop_strings),
+        cmocka_unit_test(any_split_gives_the_same_result),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
