@@ -33,6 +33,8 @@ const option option_table[] = {
     {"prompt", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(prompt), .help = "Answer this and exit",
      .fallback = "chat in the terminal"},
     {"system", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(system), .help = "The system prompt"},
+    {"thinking", "on|off", OPTION_CHOICE, COMMAND_RUN, FIELD(thinking),
+     .help = "Whether a reasoning model thinks before it answers", .fallback = "the model's"},
     {"max-tokens", "N", OPTION_INTEGER, COMMAND_RUN, FIELD(max_tokens),
      .help = "The longest reply, in tokens", .fallback = "what the context leaves", .min = 1,
      .max = MOST_TOKENS},

@@ -48,7 +48,7 @@ typedef struct cli_options {
     text_list allow_origins, allow_hosts;
 
     /* run. The numbers are negative when not given. */
-    const char *prompt, *system;
+    const char *prompt, *system, *thinking;
     float temperature, top_p; /* the first is for bench too */
     int top_k, seed, max_tokens;
 

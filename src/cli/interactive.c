@@ -1,0 +1,36 @@
+/* What `serve` and `run` share: opening the model that the command line names, and noticing a request to
+ * stop.
+ */
+#include "cli/interactive.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+
+#include "hub/hub.h"
+
+mach_status load_model(const cli_options *options, mach_model **out, mach_error *err) {
+    path directory;
+    TRY(hub_resolve(options->model, &directory, err));
+    engine_options wanted = {
+        .backend = {.device = options->device, .threads = options->threads, .context = options->context},
+        .max_streams = options->max_streams,
+    };
+    return model_open(directory.text, &wanted, out, err);
+}
+
+static atomic_bool interrupted; /* any thread may get the signal */
+
+static void on_signal(int signal_number) {
+    (void)signal_number;
+    interrupted = true;
+}
+
+void interrupt_catch(int signal_number) {
+    interrupted = false;
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
+    sigaction(signal_number, &action, NULL);
+}
+
+bool interrupt_pending(void) {
+    return interrupted;
+}

@@ -1,0 +1,207 @@
+/* mach run: one answer, or a chat in the terminal. Answers go to standard output, and all else to standard
+ * error. */
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "chat/request.h"
+#include "cli/command.h"
+#include "cli/interactive.h"
+
+enum {
+    MAX_INPUT_BYTES = 32 << 20,
+    WATCH_MS = 50,
+    PASTE_MS = 20, /* lines that follow each other this closely were pasted, and make one message */
+};
+
+/* Where one part of a reply goes, and what it has said. */
+typedef struct outlet {
+    FILE *file;
+    const char *style; /* an escape sequence, for a terminal */
+    buffer said;
+    bool line_open;
+} outlet;
+
+/* On a terminal, the model's text cannot move the cursor or start an escape sequence. */
+static void outlet_write(outlet *o, const char *text, size_t size) {
+    bool terminal = isatty(fileno(o->file));
+    if (terminal && o->style) fputs(o->style, o->file);
+    for (size_t i = 0; i < size; i++)
+        if (!terminal || (unsigned char)text[i] >= ' ' || text[i] == '\n' || text[i] == '\t')
+            fputc(text[i], o->file);
+    if (terminal && o->style) fputs("\033[0m", o->file);
+    fflush(o->file);
+    buffer_append(&o->said, text, size);
+    o->line_open = text[size - 1] != '\n';
+}
+
+static void outlet_end_line(outlet *o) {
+    if (o->line_open) fputc('\n', o->file);
+    fflush(o->file);
+    o->line_open = false;
+}
+
+static mach_status show_reply(mach_reply *reply, outlet *reasoning, outlet *answer, mach_error *err) {
+    while (!interrupt_pending() && !ferror(answer->file)) {
+        const mach_event *e;
+        TRY(mach_reply_next(reply, WATCH_MS / 1e3, &e, err));
+        if (e->kind == MACH_EVENT_REASONING) outlet_write(reasoning, e->text, e->size);
+        if (e->kind == MACH_EVENT_TEXT || e->kind == MACH_EVENT_FINISH) outlet_end_line(reasoning);
+        if (e->kind == MACH_EVENT_TEXT) outlet_write(answer, e->text, e->size);
+        if (e->kind != MACH_EVENT_FINISH) continue;
+        outlet_end_line(answer);
+        if (e->finish == MACH_FINISH_LENGTH)
+            log_warning("the reply was cut off after %d tokens, by --max-tokens or --context",
+                        e->generated_tokens);
+        return MACH_OK;
+    }
+    return interrupt_pending() ? FAIL(err, MACH_ERR_CANCELLED, "interrupted") : MACH_OK;
+}
+
+/* Shows the reply to `text`. The conversation keeps both if the model said anything, and else neither. A
+ * model with no chat template just continues the text. */
+static mach_status take_turn(mach_request *request, const char *text, mach_error *err) {
+    bool chat = request->model->format.compiled;
+    size_t before = request->conversation.count;
+    TRY(chat ? mach_request_add_message(request, "user", text, NULL, err)
+             : mach_request_set_prompt(request, text, err));
+    outlet reasoning = {.file = stderr, .style = getenv("NO_COLOR") ? NULL : "\033[2m"};
+    outlet answer = {.file = stdout};
+    mach_reply *reply = NULL;
+    mach_status status = mach_request_submit(request, &reply, err);
+    if (status == MACH_OK) status = show_reply(reply, &reasoning, &answer, err);
+    mach_reply_close(reply);
+    outlet_end_line(&reasoning);
+    outlet_end_line(&answer);
+
+    bool kept = chat && answer.said.size &&
+                mach_request_add_message(request, "assistant", answer.said.data, reasoning.said.data, NULL) ==
+                    MACH_OK;
+    if (!kept) conversation_truncate(&request->conversation, before);
+    buffer_free(&reasoning.said);
+    buffer_free(&answer.said);
+    return status;
+}
+
+static bool input_ready(int milliseconds) {
+    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, milliseconds) > 0;
+}
+
+/* Appends one read's bytes to `text`, and sets `*ended` if there were none. */
+static mach_status read_more(buffer *text, bool *ended, mach_error *err) {
+    char bytes[4096];
+    ssize_t size = read(STDIN_FILENO, bytes, sizeof bytes);
+    if (size < 0) return errno == EINTR ? MACH_OK : file_error("read", "standard input", err);
+    *ended = size == 0;
+    buffer_append(text, bytes, (size_t)size);
+    if (text->size > MAX_INPUT_BYTES)
+        return FAIL(err, MACH_ERR_ARGUMENT, "the input is longer than %d MiB; send less",
+                    MAX_INPUT_BYTES >> 20);
+    return text->failed ? FAIL_MEMORY(err) : MACH_OK;
+}
+
+/* Drops a byte-order mark, the CR of each CRLF, and the line ends that close the text. */
+static mach_status tidy_input(buffer *text, mach_error *err) {
+    if (!text->size) return MACH_OK;
+    if (strlen(text->data) != text->size || !utf8_is_valid(text->data, text->size))
+        return FAIL(err, MACH_ERR_ARGUMENT, "the input is not UTF-8 text; convert it first, as with iconv");
+    if (strncmp(text->data, "\xEF\xBB\xBF", 3) == 0) buffer_consume(text, 3);
+    size_t size = 0;
+    for (const char *c = text->data; *c; c++)
+        if (c[0] != '\r' || c[1] != '\n') text->data[size++] = *c;
+    while (size && text->data[size - 1] == '\n') size--;
+    buffer_truncate(text, size);
+    return MACH_OK;
+}
+
+static mach_status read_piped(buffer *text, mach_error *err) {
+    for (bool ended = false; !ended;) TRY(read_more(text, &ended, err));
+    TRY(tidy_input(text, err));
+    if (text->size) return MACH_OK;
+    return FAIL(err, MACH_ERR_ARGUMENT,
+                "standard input is empty; pipe a prompt in, or give one with --prompt");
+}
+
+static mach_status read_typed(buffer *text, bool *ended, mach_error *err) {
+    buffer_truncate(text, 0);
+    fputs("\n> ", stderr);
+    while (!*ended) {
+        bool whole = text->size && text->data[text->size - 1] == '\n';
+        if (input_ready(whole ? PASTE_MS : WATCH_MS))
+            TRY(read_more(text, ended, err));
+        else if (whole)
+            break;
+        *ended |= interrupt_pending();
+    }
+    if (*ended) fputc('\n', stderr);
+    return tidy_input(text, err);
+}
+
+/* A turn that fails for the user's own reasons is reported, and the chat goes on. */
+static mach_status converse(mach_request *request, buffer *text, mach_error *err) {
+    size_t opening = request->conversation.count;
+    log_info("Ctrl-C stops a reply, /clear starts afresh, and /bye or Ctrl-D leaves.");
+    for (bool ended = false;;) {
+        interrupt_catch(SIGINT);
+        mach_status status = read_typed(text, &ended, err);
+        if (ended || (text->size && strcmp(text->data, "/bye") == 0)) return MACH_OK;
+        if (text->size && strcmp(text->data, "/clear") == 0)
+            conversation_truncate(&request->conversation, opening);
+        else if (text->size && status == MACH_OK)
+            status = take_turn(request, text->data, err);
+
+        if (status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT)
+            log_error("%s%s", err->message, status == MACH_ERR_CONTEXT ? ", or /clear the chat" : "");
+        else if (status != MACH_OK && status != MACH_ERR_CANCELLED)
+            return status;
+    }
+}
+
+static mach_status configure(mach_request *request, const cli_options *o, mach_error *err) {
+    const struct {
+        const char *name;
+        double value; /* negative if it was not given */
+    } settings[] = {
+        {"temperature", o->temperature},
+        {"top_k", o->top_k},
+        {"top_p", o->top_p},
+        {"seed", o->seed},
+        {"max_tokens", o->max_tokens},
+        {"enable_thinking", o->thinking ? strcmp(o->thinking, "on") == 0 : -1},
+    };
+    for (size_t i = 0; i < COUNT_OF(settings); i++)
+        if (settings[i].value >= 0) TRY(mach_request_set(request, settings[i].name, settings[i].value, err));
+
+    const chat_format *format = &request->model->format;
+    if (format->compiled)
+        return o->system ? mach_request_add_message(request, "system", o->system, NULL, err) : MACH_OK;
+    if (o->system)
+        return FAIL(err, MACH_ERR_ARGUMENT, "--system cannot be used: %s", format->unusable.message);
+    log_warning("%s", format->unusable.message);
+    return MACH_OK;
+}
+
+mach_status command_run(const cli_options *options, mach_error *err) {
+    buffer text = {0};
+    mach_model *model = NULL;
+    mach_request *request = NULL;
+    bool piped = !options->prompt && !isatty(STDIN_FILENO);
+    mach_status status = piped ? read_piped(&text, err) : MACH_OK;
+    if (status == MACH_OK) status = load_model(options, &model, err);
+    if (status == MACH_OK) status = mach_request_create(model, &request, err);
+    if (status == MACH_OK) status = configure(request, options, err);
+    if (status == MACH_OK) {
+        const char *prompt = piped ? text.data : options->prompt;
+        interrupt_catch(SIGINT);
+        status = prompt ? take_turn(request, prompt, err) : converse(request, &text, err);
+    }
+    mach_request_free(request);
+    mach_model_close(model);
+    buffer_free(&text);
+    return status;
+}

@@ -1,0 +1,85 @@
+/* mach serve: answers HTTP requests until a signal comes or the device is lost. */
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/platform.h"
+#include "base/progress.h"
+#include "cli/command.h"
+#include "cli/interactive.h"
+#include "server/server.h"
+
+enum { WATCH_MS = 100 };
+
+/* A folder is served under its last name, which tells clients nothing about this machine's paths. */
+static mach_status choose_id(const cli_options *options, path *id, mach_error *err) {
+    if (options->served_model_name) return path_format(id, err, "%s", options->served_model_name);
+    if (!path_is_directory(options->model)) return path_format(id, err, "%s", options->model);
+    const char *folder = options->model, *end = folder + strlen(folder);
+    while (end > folder && end[-1] == '/') end--;
+    char resolved[PATH_MAX];
+    if (end > folder && end[-1] == '.' && realpath(folder, resolved)) {
+        folder = resolved;
+        end = folder + strlen(folder);
+    }
+    const char *name = end;
+    while (name > folder && name[-1] != '/') name--;
+    return path_format(id, err, "%.*s", (int)(end - name), name);
+}
+
+static void log_model(const mach_model *m, double seconds) {
+    const backend *b = engine_backend(m->engine);
+    const weights *w = b->weights;
+    log_info("architecture: %s, %d layers", w->config.architecture, w->config.layers);
+    log_info("packing: %s, %s, loaded in %.1f s", checkpoint_packing(m->checkpoint),
+             bytes_text(w->bytes).text, seconds);
+    log_info("device: %s", b->device);
+    log_info("decode path: %s", b->description);
+    log_info("cache: a context of %d tokens, up to %d streams, no prefix cache", engine_context(m->engine),
+             engine_max_streams(m->engine));
+    if (!m->format.compiled) log_warning("%s", m->format.unusable.message);
+}
+
+static mach_status serve(server *s, mach_model *model, const char *id, mach_error *err) {
+    TRY(server_start(s, model, id, err));
+    interrupt_catch(SIGINT);
+    interrupt_catch(SIGTERM);
+    log_info("serving %s on %s/v1", id, server_url(s));
+    while (!interrupt_pending()) {
+        TRY(engine_health(model->engine, err));
+        poll(NULL, 0, WATCH_MS);
+    }
+    log_info("stopping");
+    return MACH_OK;
+}
+
+mach_status command_serve(const cli_options *options, mach_error *err) {
+    signal(SIGPIPE, SIG_IGN); /* whoever reads the log may leave */
+    path id;
+    TRY(choose_id(options, &id, err));
+    server_options wanted = {
+        .host = options->host,
+        .port = options->port,
+        .guard = {.api_key = options->api_key,
+                  .origins = options->allow_origins.items,
+                  .origin_count = options->allow_origins.count,
+                  .hosts = options->allow_hosts.items,
+                  .host_count = options->allow_hosts.count},
+    };
+    server *s;
+    TRY(server_open(&wanted, &s, err));
+
+    double began = platform_seconds();
+    mach_model *model = NULL;
+    mach_status status = load_model(options, &model, err);
+    if (status == MACH_OK) {
+        log_model(model, platform_seconds() - began);
+        status = serve(s, model, id.text, err);
+    }
+    server_close(s);
+    mach_model_close(model);
+    return status;
+}

@@ -1,0 +1,6 @@
+pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET GLOBAL libmicrohttpd>=0.9.71)
+
+add_library(mach_server STATIC
+  about.c exchange.c fields.c guard.c server.c socket.c
+  openai_chat.c openai_completions.c openai_reply.c openai_request.c)
+target_link_libraries(mach_server PUBLIC mach_chat PRIVATE PkgConfig::MICROHTTPD)

@@ -1,0 +1,7 @@
+/* Everything that the server answers. server.c gives each its path. */
+#pragma once
+
+#include "server/exchange.h"
+
+extern const endpoint chat_endpoint, completions_endpoint;
+extern const endpoint models_endpoint, model_endpoint, capabilities_endpoint, health_endpoint;

@@ -1,0 +1,137 @@
+/* One request, from its JSON to the last byte of its reply, apart from HTTP. */
+#include "server/exchange.h"
+
+#include "base/platform.h"
+
+/* Counts the commas and brackets outside strings, before any memory is spent on what they separate. */
+static bool is_within_limits(const char *text, size_t size) {
+    size_t values = 0, containers = 0;
+    bool quoted = false;
+    for (size_t i = 0; i < size; i++) {
+        if (text[i] == '"') quoted = !quoted;
+        if (quoted) {
+            i += text[i] == '\\';
+            continue;
+        }
+        values += text[i] == ',';
+        containers += text[i] == '[' || text[i] == '{';
+    }
+    return values + containers <= MAX_BODY_VALUES && containers <= MAX_BODY_CONTAINERS;
+}
+
+static mach_status parse_body(const buffer *body, json_object **out, api_error *e) {
+    if (body->failed) return FAIL_MEMORY(&e->cause);
+    size_t mark = body->size >= 3 && memcmp(body->data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    const char *text = body->size ? body->data + mark : "";
+    if (!is_within_limits(text, body->size - mark)) {
+        e->http_status = 413;
+        return FAIL(&e->cause, MACH_ERR_ARGUMENT,
+                    "the body may hold at most %d JSON values, of which %d arrays and objects; send less",
+                    MAX_BODY_VALUES, MAX_BODY_CONTAINERS);
+    }
+    mach_status status = json_parse(text, body->size - mark, out, &e->cause);
+    if (status == MACH_ERR_FORMAT) error_prefix(&e->cause, "cannot read the request body");
+    if (status == MACH_OK && !json_object_is_type(*out, json_type_object))
+        status = FAIL(&e->cause, MACH_ERR_ARGUMENT, "the request body must be a JSON object");
+    return status;
+}
+
+static void cancel(exchange *x) {
+    while (x->reply_count > x->current) mach_reply_close(x->replies[--x->reply_count]);
+}
+
+void exchange_fail(exchange *x) {
+    cancel(x);
+    if (!x->streamed || x->out.failed) buffer_free(&x->out);
+    x->endpoint->write_error(x);
+    x->ended = true;
+}
+
+static void check_memory(exchange *x) {
+    if (!x->out.failed) return;
+    error_set(&x->error.cause, MACH_ERR_MEMORY, "out of memory");
+    exchange_fail(x);
+}
+
+void exchange_begin(exchange *x, const buffer *body) {
+    x->began = x->spoken = platform_seconds();
+    field root = {.error = &x->error};
+    mach_status status = body ? parse_body(body, &root.value, &x->error) : MACH_OK;
+    if (status == MACH_OK) status = x->endpoint->begin(x, root);
+    json_object_put(root.value);
+    x->ended = x->reply_count == 0;
+    if (status != MACH_OK) {
+        x->streamed = false;
+        exchange_fail(x);
+    }
+    check_memory(x);
+}
+
+mach_status exchange_submit(exchange *x, const mach_request *request, const token_list *prompt,
+                            field source) {
+    mach_status status = reply_open(request, prompt, &x->replies[x->reply_count], &x->error.cause);
+    if (status == MACH_ERR_CONTEXT) {
+        x->error.prompt_tokens = (int)prompt->count;
+        x->error.context = engine_context(request->model->engine);
+    }
+    if (status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT) return field_blame(source, status);
+    x->reply_count += status == MACH_OK;
+    return status;
+}
+
+static void take_event(exchange *x, const mach_event *event, double now) {
+    x->usage = (token_usage){
+        x->earlier.prompt + event->prompt_tokens, x->earlier.cached + event->cached_tokens,
+        x->earlier.generated + event->generated_tokens, x->earlier.reasoning + event->reasoning_tokens};
+    if (event->kind == MACH_EVENT_TOKEN) {
+        if (x->usage.generated == 1) x->first_token = now;
+        x->last_token = now;
+    }
+    if (event->kind == MACH_EVENT_DONE) {
+        x->earlier = x->usage;
+        mach_reply_close(x->replies[x->current++]);
+        x->ended = x->current == x->reply_count;
+        if (x->ended) x->endpoint->write_end(x);
+    } else if (event->kind != MACH_EVENT_TIMEOUT) {
+        x->endpoint->write_event(x, event);
+    }
+}
+
+void exchange_advance(exchange *x, double seconds) {
+    const mach_event *event;
+    if (mach_reply_next(x->replies[x->current], seconds, &event, &x->error.cause) != MACH_OK) {
+        exchange_fail(x);
+        return;
+    }
+    double now = platform_seconds();
+    size_t size = x->out.size;
+    take_event(x, event, now);
+    if (x->streamed && x->out.size == size && now - x->spoken >= HEARTBEAT_SECONDS)
+        x->endpoint->write_heartbeat(x);
+    if (x->out.size > size) x->spoken = now;
+    check_memory(x);
+}
+
+void exchange_summarize(const exchange *x, buffer *line) {
+    const token_usage *u = &x->usage;
+    if (u->prompt) buffer_printf(line, ", %d prompt tokens, %d generated", u->prompt, u->generated);
+    if (u->generated) buffer_printf(line, ", first after %.2f s", x->first_token - x->began);
+    if (x->last_token > x->first_token && x->reply_count == 1)
+        buffer_printf(line, ", %.1f tokens/s", (u->generated - 1) / (x->last_token - x->first_token));
+
+    /* A message about the request may quote it. One about the server does not. */
+    const api_error *e = &x->error;
+    if (e->cause.status == MACH_OK) return;
+    if (api_error_status(e) >= 500 || e->cause.status == MACH_ERR_BUSY)
+        buffer_printf(line, ", failed: %s", e->cause.message);
+    else if (e->cause.status == MACH_ERR_CONTEXT)
+        buffer_printf(line, ", refused: %d tokens in a context of %d", e->prompt_tokens, e->context);
+    else if (*e->field || e->code)
+        buffer_printf(line, ", refused: %s", *e->field ? e->field : e->code);
+}
+
+void exchange_close(exchange *x) {
+    cancel(x);
+    if (x->state) x->endpoint->release(x->state);
+    buffer_free(&x->out);
+}

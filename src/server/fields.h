@@ -1,0 +1,56 @@
+/* Reading a request's JSON so that every refusal names the field at fault, and writing strings into a reply.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/buffer.h"
+#include "base/json.h"
+
+enum { FIELD_NAME_SIZE = 96 };
+
+/* Why a request failed, in no vendor's form yet. */
+typedef struct api_error {
+    mach_error cause;
+    char field[FIELD_NAME_SIZE]; /* as in "messages[2].content", or empty */
+    unsigned http_status;        /* 0 for the one that suits the cause */
+    const char *code;            /* a constant word for programs, or NULL */
+    int prompt_tokens, context;  /* with MACH_ERR_CONTEXT, which each vendor words in its own way */
+} api_error;
+
+unsigned api_error_status(const api_error *e);
+
+/* A place in a request. */
+typedef struct field {
+    json_object *value; /* borrowed; NULL if it is absent or null */
+    api_error *error;   /* where a refusal goes */
+    char name[FIELD_NAME_SIZE];
+} field;
+
+field field_member(field object, const char *key);
+field field_item(field array, size_t index);
+size_t field_count(field f); /* of an array's items; 0 for any other value */
+bool field_is(field f, json_type type);
+bool field_equals(field f, const char *text);
+
+/* The value of a string. It may hold NULs. */
+const char *field_text(field f, size_t *size);
+
+/* A string that names something, so holds no NUL; "" for any other value. */
+const char *field_word(field f);
+
+/* Passes on `status`. A failure, which f.error->cause must already hold, is made to name this field. */
+mach_status field_blame(field f, mach_status status);
+
+/* Refuses the request: the message is the field's name, then these words. */
+#define REFUSE(f, words, ...)                                                                                \
+    field_blame(f, FAIL(&(f).error->cause, MACH_ERR_ARGUMENT, "%s " words, (f).name, ##__VA_ARGS__))
+
+mach_status field_require(field f, json_type type);
+mach_status field_allow(field f, json_type type); /* the same, but it may be absent */
+mach_status field_flag(field f, bool *out);       /* leaves `*out` alone if the field is absent */
+double field_number(field f);                     /* NaN, which no range admits, for any other value */
+
+/* Appends a JSON string. Bytes that are not UTF-8 become U+FFFD. */
+void json_quote(buffer *out, const char *text, size_t size);
+void json_quote_text(buffer *out, const char *text);

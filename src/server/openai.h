@@ -1,0 +1,65 @@
+/* What OpenAI's chat and text completions share: most fields of a request, and the frame of a reply.
+ *
+ * Events gather in each choice. A stream writes a choice out after every token, and a whole reply does so
+ * once, at the end, through the same code. So the two cannot disagree. */
+#pragma once
+
+#include "server/exchange.h"
+
+enum { LOGPROB_COLUMNS = 4 };
+
+/* What has not been written yet. Lists hold JSON items, without their brackets. */
+typedef struct openai_choice {
+    buffer reasoning, text;
+    buffer token_ids, prompt_ids, logprobs[LOGPROB_COLUMNS]; /* lists */
+    const char *finish_reason;                               /* NULL until it finishes */
+    bool announced;                                          /* some of it has been written */
+
+    /* For text_offset: the characters in the tokens so far. */
+    size_t offset;
+    utf8_decoder decoder;
+} openai_choice;
+
+typedef struct openai_reply openai_reply;
+
+/* How the two endpoints differ. */
+typedef struct openai_form {
+    const char *id_prefix, *object, *chunk_object;
+    const char *columns[LOGPROB_COLUMNS]; /* the members of `logprobs` */
+    void (*add_logprobs)(const openai_reply *r, openai_choice *c, const mach_event *event);
+    void (*write_text)(exchange *x, const openai_choice *c); /* the members that hold the choice's text */
+} openai_form;
+
+struct openai_reply {
+    const openai_form *form;
+    mach_request *request;
+    char id[48];
+    long long created;
+    bool include_usage, return_token_ids;
+    buffer prompt_ids; /* a list, where the reply has one prompt for all its choices */
+    int choice_count;
+    openai_choice choices[]; /* [prompts][request->choices] */
+};
+
+/* Reads the shared fields into a new reply, which becomes the exchange's state. */
+mach_status openai_begin(exchange *x, field body, const openai_form *form, size_t prompts,
+                         openai_reply **out);
+
+/* Hands a number, if it is there, to mach_request_set. */
+mach_status openai_read_setting(field f, const char *name, mach_request *request);
+
+/* Writes one choice as a chunk of the stream. */
+void openai_write_chunk(exchange *x, int index);
+
+buffer *list_next(buffer *list); /* adds the comma that the next item needs */
+void list_add_tokens(buffer *list, const token_list *tokens);
+
+void openai_write_token(buffer *out, const mach_token *token);
+void openai_write_logprob(buffer *out, float logprob);
+
+/* Members of an endpoint. */
+void openai_write_error(exchange *x);
+void openai_write_event(exchange *x, const mach_event *event);
+void openai_write_heartbeat(exchange *x);
+void openai_write_end(exchange *x);
+void openai_release(void *state);

@@ -1,0 +1,27 @@
+/* The HTTP server. Each connection has a thread of its own; these functions are for the thread that owns it.
+ */
+#pragma once
+
+#include "mach/mach.h"
+#include "server/guard.h"
+
+typedef struct server server;
+
+/* Its strings must outlive the server. */
+typedef struct server_options {
+    const char *host;
+    int port; /* 0 picks a free one */
+    guard guard;
+} server_options;
+
+/* Takes the port, so that a clash shows before a model is loaded. Clients that connect now wait for the
+ * start. */
+mach_status server_open(const server_options *options, server **out, mach_error *err);
+
+/* The model and its id must outlive the server. */
+mach_status server_start(server *s, mach_model *model, const char *model_id, mach_error *err);
+
+const char *server_url(const server *s); /* as in "http://127.0.0.1:8080" */
+
+/* Tells the clients of running requests that the server is stopping, and waits for every thread. */
+void server_close(server *s);

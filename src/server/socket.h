@@ -1,0 +1,22 @@
+/* The little that the server does with sockets by itself. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/error.h"
+
+typedef struct listener {
+    int socket;
+    bool loopback; /* only this machine can reach it */
+    char url[320]; /* as in "http://127.0.0.1:8080", with the port that it really got */
+} listener;
+
+/* Port 0 picks a free one. The caller closes the socket. */
+mach_status socket_listen(const char *host, int port, listener *out, mach_error *err);
+
+/* Whether the peer has closed its end. Consumes nothing, and does not wait. */
+bool socket_hung_up(int socket);
+
+/* Discards what the peer is still sending, for a few seconds at most. Closing on unread data would reset the
+ * connection, and the peer would see that instead of the reply. */
+void socket_drain(int socket);
