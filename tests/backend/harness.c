@@ -1,0 +1,157 @@
+/* What the back-end tests share. */
+#include "backend/harness.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backend/cpu/kernels/kernels.h"
+
+static const subject devices[] = {
+    {.name = "reference", .device = "reference"},
+    {.name = "portable", .device = "cpu", .isa = "portable"},
+    {.name = "avx2", .device = "cpu", .isa = "avx2"},
+    {.name = "avx512", .device = "cpu", .isa = "avx512"},
+    {.name = "cuda", .device = "cuda"},
+    {.name = "cpu", .device = "cpu"},
+};
+
+static int run_on(subject s, const struct CMUnitTest *tests, size_t count) {
+    struct CMUnitTest *bound = allocate(count, sizeof *bound);
+    char(*names)[128] = allocate(count, sizeof *names);
+    for (size_t i = 0; i < count; i++) {
+        snprintf(names[i], sizeof names[i], "%s: %s", s.name, tests[i].name);
+        bound[i] = (struct CMUnitTest){.name = names[i], .test_func = tests[i].test_func, .initial_state = &s};
+    }
+    int failures = _cmocka_run_group_tests(s.name, bound, count, NULL, NULL);
+    free(names);
+    free(bound);
+    return failures;
+}
+
+int harness_main(int argc, char **argv, const struct CMUnitTest *tests, size_t count) {
+    subject common = {0};
+    bool named[COUNT_OF(devices)] = {0};
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    for (int i = 1; i < argc; i++) {
+        size_t d = 0;
+        while (d < COUNT_OF(devices) && !subject_is(&devices[d], argv[i])) d++;
+        if (d < COUNT_OF(devices))
+            common.named = named[d] = true;
+        else if (strcmp(argv[i], "--long") == 0)
+            common.is_long = true;
+        else if (strcmp(argv[i], "--whole") == 0)
+            common.whole = true;
+        else
+            common.folder = argv[i];
+    }
+    int failures = 0;
+    for (size_t d = 0; d < COUNT_OF(devices); d++) {
+        if (common.named ? !named[d] : subject_is(&devices[d], "cpu")) continue;
+        common.name = devices[d].name;
+        common.device = devices[d].device;
+        common.isa = devices[d].isa;
+        failures += run_on(common, tests, count);
+    }
+    return failures != 0;
+}
+
+void harness_fail(const char *what, const char *why) {
+    fail_msg("%s: %s", what, why);
+    abort();
+}
+
+const subject *subject_of(void **state) {
+    const subject *s = *state;
+    mach_error err;
+    device_info info;
+    const kernels *k;
+    if (backend_probe(s->device, &info, &err) == MACH_OK && kernels_find(s->isa, &k, &err) == MACH_OK) return s;
+    if (s->named) harness_fail(s->name, err.message);
+    print_message("%s\n", err.message);
+    skip();
+    abort();
+}
+
+bool subject_is(const subject *s, const char *name) {
+    return strcmp(s->name, name) == 0;
+}
+
+checkpoint *open_checkpoint(const char *folder) {
+    checkpoint *c;
+    MUST(checkpoint_open(folder ? folder : TINY_PACK, &c, &err));
+    return c;
+}
+
+backend *open_backend(const subject *s, const weights *w, backend_options options) {
+    backend *b;
+    options.device = s->device;
+    options.isa = s->isa;
+    MUST(backend_open(w, &options, &b, &err));
+    return b;
+}
+
+void *allocate(size_t count, size_t item_size) {
+    void *memory = calloc(MAX(count, 1), MAX(item_size, 1));
+    if (!memory) harness_fail("calloc", "out of memory");
+    return memory;
+}
+
+int random_below(uint64_t *seed, int limit) {
+    return (int)(random_word(0, (*seed)++) % (uint64_t)limit);
+}
+
+float random_between(uint64_t *seed, float low, float high) {
+    return low + (high - low) * random_unit(random_word(0, (*seed)++));
+}
+
+void feed(backend *b, const int32_t *tokens, int from, int to, step_output output, sample_result *results,
+          float *logits) {
+    int page_count = CEIL_DIV(to, PAGE_TOKENS), chunk = MIN(b->max_rows, b->max_outputs);
+    if (b->block_bytes[BLOCK_PAGE]) MUST(b->ops->reserve(b, BLOCK_PAGE, page_count, &err));
+    if (b->block_bytes[BLOCK_STATE]) MUST(b->ops->reserve(b, BLOCK_STATE, 1, &err));
+    int32_t *pages = allocate(page_count, sizeof *pages);
+    step_output *outputs = allocate(chunk, sizeof *outputs);
+    sample_result *drawn = allocate(chunk, sizeof *drawn);
+    for (int i = 0; i < page_count; i++) pages[i] = i;
+
+    for (int position = from; position < to; position += chunk) {
+        int rows = MIN(chunk, to - position);
+        for (int r = 0; r < rows; r++) {
+            outputs[r] = output;
+            outputs[r].row = r;
+            outputs[r].draw = random_word(output.draw, position + r);
+            if (output.forced >= 0) outputs[r].forced = tokens[position + r + 1];
+        }
+        step_span span = {.rows = rows, .position = position, .pages = pages};
+        step s = {tokens + position, &span, outputs, rows, 1, rows};
+        MUST(decoder_step(b, &s, drawn, &err));
+        for (int r = 0, i = position - from; r < rows; r++, i++) {
+            if (results) results[i] = drawn[r];
+            if (logits) MUST(b->ops->read_logits(b, r, logits + (size_t)i * b->weights->config.vocab, &err));
+        }
+    }
+    free(drawn);
+    free(outputs);
+    free(pages);
+}
+
+double relative_error(const float *got, const float *expected, size_t n) {
+    double error = 0, size = 0;
+    for (size_t i = 0; i < n; i++) {
+        double difference = (double)got[i] - expected[i];
+        error += difference * difference;
+        size += (double)expected[i] * expected[i];
+    }
+    if (error == 0) return 0;
+    return isnan(error / size) ? INFINITY : sqrt(error / size);
+}
+
+static int compare_doubles(const void *a, const void *b) {
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+double median(double *values, int count) {
+    qsort(values, count, sizeof *values, compare_doubles);
+    return values[count / 2];
+}

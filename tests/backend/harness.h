@@ -1,0 +1,67 @@
+/* What the back-end tests share: their command line, and running tokens through a back end.
+ *
+ *     TEST [DEVICE...] [--long] [--whole] [MODEL_FOLDER]
+ *
+ * A DEVICE is reference, portable, avx2, avx512, cuda, or cpu for the best instruction set. With none named,
+ * each test runs on all but cpu, and is skipped on those that are absent. Naming an absent one is a failure. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "checkpoint/checkpoint.h"
+#include "model/decoder.h"
+
+#define TINY_PACK "tests/fixtures/tiny-pack"
+enum { TINY_VOCAB = 781 }; /* its ids from here up are padding */
+
+/* A test's state. */
+typedef struct subject {
+    const char *name, *device, *isa;
+    const char *folder; /* NULL if none was given */
+    bool named, is_long, whole;
+} subject;
+
+/* Runs the tests on each device, and returns the program's exit status. */
+int harness_main(int argc, char **argv, const struct CMUnitTest *tests, size_t count);
+
+/* Fails the test with the error's message unless `call`, which may use `err`, succeeds. */
+#define MUST(call)                                                                                           \
+    do {                                                                                                     \
+        mach_error err;                                                                                      \
+        if ((call) != MACH_OK) harness_fail(#call, err.message);                                             \
+    } while (0)
+_Noreturn void harness_fail(const char *what, const char *why);
+
+/* The test's subject. Skips the test if the device is absent, so call it before allocating. */
+const subject *subject_of(void **state);
+
+bool subject_is(const subject *s, const char *name);
+checkpoint *open_checkpoint(const char *folder);
+backend *open_backend(const subject *s, const weights *w, backend_options options);
+
+/* Zeroed; the caller frees it. */
+void *allocate(size_t count, size_t item_size);
+
+/* Seeded random numbers. */
+int random_below(uint64_t *seed, int limit);
+float random_between(uint64_t *seed, float low, float high);
+
+/* Feeds tokens[from..to) to the one sequence that lives in state 0 and the pages from 0 up. Each position gets
+ * an output like `output`, whose forced token, if it has one, is the next token. Either of results[to - from]
+ * and logits[to - from][config.vocab] may be NULL. */
+void feed(backend *b, const int32_t *tokens, int from, int to, step_output output, sample_result *results,
+          float *logits);
+
+#define NEUTRAL_SAMPLING ((sampling_params){.top_p = 1, .repetition_penalty = 1})
+#define GREEDY_OUTPUT ((step_output){.sampling = NEUTRAL_SAMPLING, .forced = -1, .logprobs = -1})
+
+/* |got - expected| / |expected|; infinite if that is not a number. */
+double relative_error(const float *got, const float *expected, size_t n);
+
+/* Sorts the values. */
+double median(double *values, int count);
