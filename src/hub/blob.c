@@ -100,7 +100,9 @@ static mach_status blob_download(blob *b, http_client *c, mach_error *err) {
         url.failed ? FAIL_MEMORY(err) : blob_open(b, b->partial.text, O_RDWR | O_CREAT | O_NOFOLLOW, err);
     if (status == MACH_OK)
         status = http_get_file(c, url.data, b->position, b->file->size, blob_receive, b, err);
-    if (status == MACH_OK && !blob_matches(b)) status = FAIL(err, MACH_ERR_FORMAT, "its checksum is wrong");
+    if (status == MACH_OK && !blob_matches(b))
+        status =
+            FAIL(err, MACH_ERR_FORMAT, "its checksum is wrong; check any proxy or mirror, then try again");
     if (status == MACH_OK && fsync(b->descriptor) != 0) status = file_error("write", b->partial.text, err);
     blob_close(b);
     buffer_free(&url);
@@ -132,10 +134,8 @@ static mach_status blob_install(blob *b, http_client *c, mach_error *err) {
 
     mach_status status = blob_download(b, c, err);
     if (status == MACH_ERR_FORMAT) status = blob_download(b, c, err);
-    if (status == MACH_ERR_FORMAT && err) {
-        error_prefix(err, "%s arrived damaged twice", b->file->name);
-        return FAIL(err, status, "%s; check any proxy or mirror, then try again", err->message);
-    }
+    if (status == MACH_ERR_FORMAT) error_prefix(err, "%s arrived damaged twice", b->file->name);
+    if (status == MACH_ERR_NETWORK) error_prefix(err, "cannot download %s", b->file->name);
     TRY(status);
     if (!links) return move(&b->partial, &b->entry, err);
     TRY(move(&b->partial, &b->contents, err));

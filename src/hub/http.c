@@ -102,7 +102,9 @@ static size_t on_header(char *bytes, size_t one, size_t size, void *context) {
 }
 
 static mach_status size_error(const transfer *t, mach_error *err) {
-    return FAIL(err, MACH_ERR_FORMAT, "the hub did not send the %" PRIu64 " bytes that it lists", t->size);
+    return FAIL(err, MACH_ERR_FORMAT,
+                "the hub did not send the %" PRIu64 " bytes that it lists; check any proxy or mirror",
+                t->size);
 }
 
 static mach_status deliver(transfer *t, const char *bytes, size_t size, mach_error *err) {

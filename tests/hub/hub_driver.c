@@ -1,0 +1,24 @@
+/* `hub_driver resolve|preview MODEL`: the calls that commands make before they load a model, for Python
+ * tests. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "hub/hub.h"
+
+int main(int argc, char **argv) {
+    if (argc != 3) return 2;
+    log_set_level(LOG_INFO);
+    hub_outline found = {0};
+    mach_error err;
+    bool preview = strcmp(argv[1], "preview") == 0;
+    if ((preview ? hub_preview(argv[2], &found, &err) : hub_resolve(argv[2], &found.directory, &err)) !=
+        MACH_OK) {
+        log_error("%s", err.message);
+        return 1;
+    }
+    if (preview) printf("%d %d %" PRIu64 " ", found.downloaded, found.packed, found.weight_bytes);
+    puts(found.directory.text);
+    return 0;
+}
