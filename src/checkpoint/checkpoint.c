@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "checkpoint/pack.h"
 #include "checkpoint/stored.h"
 #include "checkpoint/synthetic.h"
 
@@ -47,13 +48,11 @@ static void read_settings(folder *f, model_plan *plan, generation_defaults *defa
 
 /* Hands over the checkpoint, or its fault. */
 static mach_status conclude(checkpoint *c, checkpoint **out, mach_error *err) {
-    mach_status status = c->fault.status;
-    if (status == MACH_OK) {
+    mach_status status = fault_status(&c->fault, err);
+    if (status == MACH_OK)
         *out = c;
-        return MACH_OK;
-    }
-    if (err) *err = c->fault;
-    checkpoint_close(c);
+    else
+        checkpoint_close(c);
     return status;
 }
 
@@ -66,6 +65,18 @@ mach_status checkpoint_open(const char *directory, checkpoint **out, mach_error 
     read_settings(&c->files, &plan, &c->defaults);
     if (!failed(&c->fault)) c->packing = stored_read(&c->files, &plan, &c->weights);
     return conclude(c, out, err);
+}
+
+mach_status checkpoint_preview(const char *directory, model_config *out, mach_error *err) {
+    mach_error fault = {0};
+    folder files = {.directory = directory, .fault = &fault};
+    model_plan plan = {0};
+    generation_defaults defaults;
+    check_directory(&files);
+    read_settings(&files, &plan, &defaults);
+    pack_check_codec(&files);
+    *out = plan.config;
+    return fault_status(&fault, err);
 }
 
 mach_status checkpoint_synthesize(const synthetic_options *options, checkpoint **out, mach_error *err) {

@@ -17,8 +17,11 @@ typedef struct generation_defaults {
     int32_t end_tokens[MAX_END_TOKENS]; /* from that file and config.json */
 } generation_defaults;
 
-/* Maps and validates the files. It reads no large tensor, so it is quick. */
+/* Maps and validates the files. It is quick, since it reads a large tensor only to realign or convert it. */
 mach_status checkpoint_open(const char *directory, checkpoint **out, mach_error *err);
+
+/* Reads only the JSON files that say what a model is: enough to refuse it before its weights are there. */
+mach_status checkpoint_preview(const char *directory, model_config *out, mach_error *err);
 
 /* The published 35B geometry with seeded random weights, made in memory. Zero keeps a published size. */
 typedef struct synthetic_options {

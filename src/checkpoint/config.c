@@ -63,14 +63,14 @@ static double number_or_nan(json_object *value) {
 }
 
 /* These two return a value in range even after a fault, so that arithmetic on it is safe. */
-static float read_number(const section *s, const char *key, double fallback, double low, double high) {
+static double read_number(const section *s, const char *key, double fallback, double low, double high) {
     json_object *value = json_member(s->object, key);
     double x = value ? number_or_nan(value) : fallback;
-    if (x >= low && x <= high) return (float)x;
+    if (x >= low && x <= high) return x;
     char expected[64];
     snprintf(expected, sizeof expected, "a number from %g to %g", low, high);
     reject(s, key, expected);
-    return (float)high;
+    return high;
 }
 
 static int read_size(const section *s, const char *key, int fallback, int limit) {
@@ -183,11 +183,12 @@ static void read_attention(const section *s, const family *f, model_config *c) {
 }
 
 /* Llama 3.1 slows the long waves by `factor`, keeps the short ones, and blends those between. */
-static void scale_rope_llama3(const section *rope, model_config *c) {
+static void scale_rope_llama3(const section *s, const section *rope, model_config *c) {
     float factor = read_number(rope, "factor", REQUIRED, 1, 1e9);
     float low = read_number(rope, "low_freq_factor", REQUIRED, 1e-9, 1e9);
     float high = read_number(rope, "high_freq_factor", REQUIRED, low, 1e9);
-    float trained = (float)read_size(rope, "original_max_position_embeddings", c->max_positions, INT_MAX);
+    const char *key = "original_max_position_embeddings";
+    float trained = (float)read_size(first_with(key, s, rope), key, c->max_positions, INT_MAX);
     for (int i = 0; i < c->rotary_dim / 2; i++) {
         float frequency = c->rope_frequency[i];
         float turns = trained / ((float)(2 * M_PI) / frequency);
@@ -201,12 +202,13 @@ static void scale_rope_llama3(const section *rope, model_config *c) {
 static void read_rope(const section *s, const family *f, model_config *c) {
     section rope = read_section(s, "rope_scaling");
     if (rope.object == s->object) rope = read_section(s, "rope_parameters");
+    if (rope.object != s->object) rope = read_section(&rope, "full_attention"); /* if set by layer type */
 
     const char *share_key = "partial_rotary_factor";
     const section *owner = first_with(share_key, &rope, s);
-    float share = read_number(owner, share_key, f->hybrid ? 0.25 : 1, 0, 1);
+    double share = read_number(owner, share_key, f->hybrid ? 0.25 : 1, 0, 1);
     if (!f->hybrid && share != 1) refuse(owner, share_key, "1 in this architecture");
-    c->rotary_dim = (int)((float)c->head_dim * share);
+    c->rotary_dim = (int)(c->head_dim * share);
     if (c->rotary_dim == 0 || c->rotary_dim % 2 != 0)
         reject(s, "head_dim", "such that an even number of dimensions rotate, with partial_rotary_factor");
 
@@ -223,7 +225,7 @@ static void read_rope(const section *s, const family *f, model_config *c) {
         float factor = read_number(&rope, "factor", REQUIRED, 1, 1e9);
         for (int i = 0; i < c->rotary_dim / 2; i++) c->rope_frequency[i] /= factor;
     } else if (strcmp(type, "llama3") == 0) {
-        scale_rope_llama3(&rope, c);
+        scale_rope_llama3(s, &rope, c);
     } else if (strcmp(type, "default") != 0) {
         refuse(&rope, type_key, "the rope types default, linear and llama3");
     }

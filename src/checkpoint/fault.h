@@ -14,6 +14,12 @@ static inline bool failed(const mach_error *fault) {
 
 #define FAULT(fault, status, ...) (failed(fault) ? (void)0 : error_set(fault, status, __VA_ARGS__))
 
+/* Passes the outcome on to a caller outside this folder. */
+static inline mach_status fault_status(const mach_error *fault, mach_error *err) {
+    if (err && failed(fault)) *err = *fault;
+    return fault->status;
+}
+
 /* As arena_alloc, but NULL exactly when there is a fault. */
 static inline void *allocate(arena *memory, size_t count, size_t item_size, mach_error *fault) {
     void *block = failed(fault) ? NULL : arena_alloc(memory, count ? count : 1, item_size);

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/platform.h"
+
 void folder_close(folder *f) {
     while (f->file_count > 0) safetensors_close(f->files[--f->file_count]);
     free((void *)f->files);
@@ -113,23 +115,31 @@ static const struct {
     tensor_type native;
     const char *wanted;
 } views[] = {
-    [VIEW_BYTES] = {TENSOR_U8, "bytes"},   [VIEW_WORDS] = {TENSOR_U16, "16-bit codes"},
-    [VIEW_I32] = {TENSOR_I32, "integers"}, [VIEW_F16] = {TENSOR_F16, "floats"},
-    [VIEW_BF16] = {TENSOR_BF16, "floats"}, [VIEW_F32] = {TENSOR_F32, "floats"},
+    [VIEW_BYTES] = {TENSOR_U8, "bytes"},
+    [VIEW_WORDS] = {TENSOR_U16, "16-bit codes"},
+    [VIEW_I32] = {TENSOR_I32, "integers"},
+    [VIEW_F16] = {TENSOR_F16, "floats"},
+    [VIEW_BF16] = {TENSOR_BF16, "floats"},
+    [VIEW_F32] = {TENSOR_F32, "floats"},
+    [VIEW_SIGNS] = {TENSOR_F16, "I8 signs or floats"},
 };
 
 static size_t view_size(view_type type) {
     return tensor_type_size(views[type].native);
 }
 
+static bool is_code(view_type type) {
+    return type == VIEW_BYTES || type == VIEW_WORDS;
+}
+
 static bool same_bits(const tensor *t, view_type type) {
-    bool codes = type == VIEW_BYTES || type == VIEW_WORDS;
-    return codes ? tensor_type_size(t->type) == view_size(type) : t->type == views[type].native;
+    return is_code(type) ? tensor_type_size(t->type) == view_size(type) : t->type == views[type].native;
 }
 
 static bool convertible(const tensor *t, view_type type) {
-    if (type == VIEW_BYTES || type == VIEW_WORDS || t->type == TENSOR_OTHER) return same_bits(t, type);
-    return type == VIEW_I32 ? !tensor_is_float(t) : tensor_is_float(t) || t->type == TENSOR_I8; /* signs */
+    if (is_code(type) || t->type == TENSOR_OTHER) return same_bits(t, type);
+    if (type == VIEW_I32) return !tensor_is_float(t);
+    return tensor_is_float(t) || (type == VIEW_SIGNS && t->type == TENSOR_I8);
 }
 
 static bool check_tensor(folder *f, const tensor *t, view_type type, shape expected) {
@@ -145,36 +155,49 @@ static bool check_tensor(folder *f, const tensor *t, view_type type, shape expec
 }
 
 /* False if a value is not finite in the new type. */
-static bool convert(const tensor *t, view_type type, void *out) {
-    double limit = type == VIEW_I32 ? INT32_MAX : type == VIEW_F16 ? 65504 : 0x1.FEp127 /* BF16's largest */;
+static bool convert(const tensor *t, tensor_type type, void *out) {
+    double limit = type == TENSOR_I32   ? INT32_MAX
+                   : type == TENSOR_F16 ? 65504
+                                        : 0x1.FEp127 /* BF16's largest */;
     for (size_t i = 0; i < t->count; i++) {
         double x = tensor_value(t, i);
         if (!(fabs(x) <= limit)) return false;
         switch (type) {
-        case VIEW_I32: ((int32_t *)out)[i] = (int32_t)x; break;
-        case VIEW_F16: ((f16 *)out)[i] = f16_from_float((float)x); break;
-        case VIEW_BF16: ((bf16 *)out)[i] = bf16_from_float((float)x); break;
+        case TENSOR_I32: ((int32_t *)out)[i] = (int32_t)x; break;
+        case TENSOR_F16: ((f16 *)out)[i] = f16_from_float((float)x); break;
+        case TENSOR_BF16: ((bf16 *)out)[i] = bf16_from_float((float)x); break;
         default: ((float *)out)[i] = (float)x; break;
         }
     }
     return true;
 }
 
-void *folder_copy(folder *f, const tensor *t, view_type type, shape expected) {
-    if (!check_tensor(f, t, type, expected)) return NULL;
+static void *duplicate(folder *f, const tensor *t, view_type type, bool verbatim) {
     void *copy = allocate(f->memory, t->count, view_size(type), f->fault);
     if (!copy) return NULL;
-    if (type == VIEW_BYTES || type == VIEW_WORDS) return memcpy(copy, t->data, t->bytes);
-    if (convert(t, type, copy)) return copy;
+    if (verbatim) return memcpy(copy, t->data, t->bytes);
+    if (convert(t, views[type].native, copy)) return copy;
     folder_reject(f, t, "a value that is not finite, or out of range");
     return NULL;
+}
+
+void *folder_copy(folder *f, const tensor *t, view_type type, shape expected) {
+    return check_tensor(f, t, type, expected) ? duplicate(f, t, type, is_code(type)) : NULL;
 }
 
 const void *folder_view(folder *f, const tensor *t, view_type type, shape expected) {
     if (!check_tensor(f, t, type, expected)) return NULL;
     if (same_bits(t, type) && (uintptr_t)t->data % view_size(type) == 0) return t->data;
-    f->copied = true;
-    return folder_copy(f, t, type, expected);
+
+    /* This may be the whole model, and an allocation that overcommits would end the process later. */
+    if (f->copied == 0) f->room = platform_memory_available();
+    f->copied += t->count * view_size(type);
+    if (f->copied > f->room)
+        FAULT(f->fault, MACH_ERR_MEMORY,
+              "%s: its tensors must be realigned or converted, and %.1f GB of free memory is too little; "
+              "close other programs, or save the model again as BF16",
+              t->file->path, (double)f->room / 1e9);
+    return duplicate(f, t, type, same_bits(t, type));
 }
 
 plain_matrix folder_plain(folder *f, const tensor *t, shape expected) {

@@ -14,7 +14,7 @@ typedef struct folder {
     mach_error *fault;
     safetensors **files;
     size_t file_count, file_capacity;
-    bool copied; /* folder_view has had to make a copy */
+    size_t copied, room; /* the bytes that folder_view has had to copy, and those free before it began */
 } folder;
 
 void folder_close(folder *f);
@@ -44,6 +44,7 @@ typedef enum {
     VIEW_WORDS,
     VIEW_I32, /* numbers: other types are converted */
     VIEW_F16,
+    VIEW_SIGNS, /* f16, from I8 too */
     VIEW_BF16,
     VIEW_F32
 } view_type;

@@ -55,12 +55,16 @@ static json_object *parse_metadata(const safetensors *file, const char *key) {
     return text && json_parse(text, strlen(text), &value, NULL) == MACH_OK ? value : NULL;
 }
 
-static const safetensors *open_layer_file(folder *f, const char *tier, int layer) {
-    char name[64];
-    snprintf(name, sizeof name, "packed/%s/L%02d.safetensors", tier, layer);
+const safetensors *pack_open_file(folder *f, const char *name) {
     const safetensors *file = folder_open(f, name);
     if (file && safetensors_find(file, "__zsc__")) refuse(f, file->path, "tensor", "__zsc__");
     return file;
+}
+
+static const safetensors *open_layer_file(folder *f, const char *tier, int layer) {
+    char name[64];
+    snprintf(name, sizeof name, "packed/%s/L%02d.safetensors", tier, layer);
+    return pack_open_file(f, name);
 }
 
 static void open_spine_file(folder *f, int layer) {
@@ -74,23 +78,28 @@ static void open_spine_file(folder *f, int layer) {
     json_object_put(parameters);
 }
 
+void pack_check_codec(folder *f) {
+    if (!folder_has(f, EXPERT_CODEC_FILE)) return;
+    path name = {""};
+    json_object *codec = folder_load_json(f, EXPERT_CODEC_FILE, &name);
+    check_name(f, name.text, codec, "container", CONTAINER);
+    check_name(f, name.text, json_member(codec, "ne_tier"), "codec", WHOLE_CODEC);
+    check_parameters(f, name.text, json_member(codec, "cb_params"), &expert_code);
+    json_object_put(codec);
+}
+
 void pack_open(pack *p, int layers) {
-    folder *f = p->files;
-    if (folder_has(f, EXPERT_CODEC_FILE)) {
-        path name;
-        json_object *codec = folder_load_json(f, EXPERT_CODEC_FILE, &name);
-        check_name(f, name.text, codec, "container", CONTAINER);
-        check_name(f, name.text, json_member(codec, "ne_tier"), "codec", WHOLE_CODEC);
-        check_parameters(f, name.text, json_member(codec, "cb_params"), &expert_code);
-        json_object_put(codec);
-    }
-    for (int layer = 0; layer < layers; layer++) open_spine_file(f, layer);
-    const safetensors *extras = folder_open(f, "extras.safetensors");
-    if (extras && safetensors_find(extras, "__zsc__")) refuse(f, extras->path, "tensor", "__zsc__");
+    pack_check_codec(p->files);
+    for (int layer = 0; layer < layers; layer++) open_spine_file(p->files, layer);
+    pack_open_file(p->files, "extras.safetensors");
+}
+
+void pack_close(pack *p) {
+    json_object_put(p->dims);
 }
 
 static const codebook *read_codebook(folder *f, const char *name, const trellis_code *code) {
-    const tensor *table = folder_need(f, folder_open(f, name), "tlut", "");
+    const tensor *table = folder_need(f, pack_open_file(f, name), "tlut", "");
     float *values = folder_copy(f, table, VIEW_F32, SHAPE(code->entries, code->width));
     if (!values) return NULL;
     float largest = 0;
@@ -107,17 +116,19 @@ static int pad_to_power_of_two(int size) {
 }
 
 /* Padding hides a matrix's true size from its tensors, so only the metadata can contradict the config. */
-static void check_stated_size(folder *f, const tensor *tiles, const char *name, int rows, int cols) {
-    const char *dims = safetensors_metadata(tiles->file, "dims");
-    json_object *all = dims && strstr(dims, name) ? parse_metadata(tiles->file, "dims") : NULL;
-    json_object *size = json_member(all, name);
-    if (json_object_is_type(size, json_type_array) && json_object_array_length(size) >= 2 &&
-        (json_object_get_int(json_object_array_get_idx(size, 0)) != rows ||
-         json_object_get_int(json_object_array_get_idx(size, 1)) != cols))
-        FAULT(f->fault, MACH_ERR_FORMAT,
-              "%s: matrix %s has dims %.60s where config.json implies %d by %d" REPLACE_IT, tiles->file->path,
-              name, json_object_get_string(size), rows, cols);
-    json_object_put(all);
+static void check_stated_size(pack *p, const safetensors *file, const char *name, int rows, int cols) {
+    if (p->dims_file != file) {
+        json_object_put(p->dims);
+        p->dims = parse_metadata(file, "dims");
+        p->dims_file = file;
+    }
+    json_object *size = json_member(p->dims, name);
+    if (!json_object_is_type(size, json_type_array)) return;
+    if (json_object_get_int(json_object_array_get_idx(size, 0)) != rows ||
+        json_object_get_int(json_object_array_get_idx(size, 1)) != cols)
+        FAULT(p->files->fault, MACH_ERR_FORMAT,
+              "%s: matrix %s has dims %.60s where config.json implies %d by %d" REPLACE_IT, file->path, name,
+              json_object_get_string(size), rows, cols);
 }
 
 matrix pack_spine(pack *p, const char *name, int rows, int cols) {
@@ -133,11 +144,11 @@ matrix pack_spine(pack *p, const char *name, int rows, int cols) {
     w.m = blocks ? ROUND_UP(rows, BLOCK_PADDING) : pad_to_power_of_two(rows);
     w.n = blocks ? ROUND_UP(cols, BLOCK_PADDING) : pad_to_power_of_two(cols);
     w.tiles = folder_view(f, tiles, VIEW_WORDS, SHAPE((int64_t)w.m * w.n / TILE_WEIGHTS, SPINE_WORDS));
-    w.su = folder_copy(f, folder_need(f, file, name, "|SU"), VIEW_F16, SHAPE(w.n));
-    w.sv = folder_copy(f, folder_need(f, file, name, "|SV"), VIEW_F16, SHAPE(w.m));
+    w.su = folder_copy(f, folder_need(f, file, name, "|SU"), VIEW_SIGNS, SHAPE(w.n));
+    w.sv = folder_copy(f, folder_need(f, file, name, "|SV"), VIEW_SIGNS, SHAPE(w.m));
     const float *scale = folder_copy(f, folder_need(f, file, name, "|Wscale"), VIEW_F32, SHAPE(1));
     if (scale) w.scale = *scale;
-    if (w.m != rows || w.n != cols) check_stated_size(f, tiles, name, rows, cols);
+    if (w.m != rows || w.n != cols) check_stated_size(p, file, name, rows, cols);
     return (matrix){MATRIX_TRELLIS, rows, cols, .trellis = w};
 }
 

@@ -11,12 +11,21 @@ enum { BLOCK_PADDING = 64 };
 typedef struct pack {
     folder *files;
     const codebook *spine_book, *expert_book;
+    const safetensors *dims_file; /* the last spine file whose `dims` were needed, and those, parsed */
+    json_object *dims;
 } pack;
 
 bool pack_detect(const folder *f);
 
+/* Refuses a folder whose codec.json, if it has one, announces another format. */
+void pack_check_codec(folder *f);
+
 /* Refuses other formats, and opens the files whose tensors go by Hugging Face names. */
 void pack_open(pack *p, int layers);
+void pack_close(pack *p); /* the views stay valid */
+
+/* As folder_open, but refuses a file that bears the mark of another format. */
+const safetensors *pack_open_file(folder *f, const char *name);
 
 /* MATRIX_ABSENT if no spine file has a matrix of this full name. */
 matrix pack_spine(pack *p, const char *name, int rows, int cols);

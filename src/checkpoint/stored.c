@@ -213,8 +213,9 @@ const char *stored_read(folder *f, const model_plan *plan, weights *out) {
         open_plain(f);
     s.prefix = stored_prefix(f);
     weights_assemble(&s.base, out);
+    pack_close(&s.coded);
     if (failed(f->fault)) return NULL;
-    out->mapped = !f->copied;
+    out->mapped = f->copied == 0;
 
     static const char *const types[] = {[FLOAT_F32] = "F32", [FLOAT_F16] = "F16", [FLOAT_BF16] = "BF16"};
     const layer_weights *first = out->layers;

@@ -1,0 +1,67 @@
+/* Checks the first expert of the first layer against the publisher's decoded copy. */
+#include "checkpoint/goldens.h"
+
+#include <math.h>
+
+#include "checkpoint/folder.h"
+
+#define GOLDENS_FILE "goldens/L0_e0_fp32.safetensors"
+
+/* Skipping the codebook's FP16 rounding costs 2e-4. One wrong code in a full-size expert costs about 4e-3. */
+static const double tolerance = 1e-3;
+
+bool goldens_exist(const char *directory) {
+    mach_error fault = {0};
+    return folder_has(&(folder){.directory = directory, .fault = &fault}, GOLDENS_FILE);
+}
+
+/* The publisher's names are not documented, so a word and a size have to do. */
+static const tensor *find_golden(folder *f, const safetensors *file, const char *word, const matrix *w) {
+    for (const tensor *t = file->tensors; t < file->tensors + file->count; t++)
+        if (strstr(t->name, word) && tensor_is_float(t) && t->count == (size_t)w->rows * (size_t)w->cols)
+            return t;
+    FAULT(f->fault, MACH_ERR_FORMAT, "%s has no %s matrix of %d by %d" REPLACE_IT, file->path, word, w->rows,
+          w->cols);
+    return NULL;
+}
+
+static double compare(folder *f, const safetensors *file, const char *word, const matrix *w) {
+    size_t count = (size_t)w->rows * (size_t)w->cols;
+    const float *golden = folder_copy(f, find_golden(f, file, word, w), VIEW_F32, SHAPE(w->rows, w->cols));
+    float *decoded = allocate(f->memory, count, sizeof *decoded, f->fault);
+    if (!golden || !decoded) return 0;
+    if (!matrix_expand(w, decoded)) (void)FAIL_MEMORY(f->fault);
+
+    double difference = 0, size = 0;
+    for (size_t i = 0; i < count; i++) {
+        double gap = (double)decoded[i] - golden[i];
+        difference += gap * gap;
+        size += (double)golden[i] * golden[i];
+    }
+    double error = sqrt(difference / size);
+    if (!(error <= tolerance))
+        FAULT(f->fault, MACH_ERR_FORMAT,
+              "%s: the %s matrix decodes with a relative error of %.2g, so the pack is damaged or in another "
+              "format" REPLACE_IT,
+              file->path, word, error);
+    return error;
+}
+
+mach_status goldens_compare(const char *directory, const weights *w, double *error, mach_error *err) {
+    mach_error fault = {0};
+    arena memory = {0};
+    folder f = {.directory = directory, .memory = &memory, .fault = &fault};
+    const safetensors *file = folder_open(&f, GOLDENS_FILE);
+    const mlp_weights *expert = w->layers[0].moe.experts;
+    *error = 0;
+    if (file && !expert)
+        FAULT(&fault, MACH_ERR_FORMAT, "%s shows an expert, but the model has none; delete it", file->path);
+    if (file && expert) {
+        *error = compare(&f, file, "gate", &expert->gate);
+        *error = fmax(*error, compare(&f, file, "up", &expert->up));
+        *error = fmax(*error, compare(&f, file, "down", &expert->down));
+    }
+    folder_close(&f);
+    arena_free(&memory);
+    return fault_status(&fault, err);
+}

@@ -1,0 +1,140 @@
+/* `mach check`: whether a model is supported, fits in memory and decodes right, without loading it. Each
+ * finding is a line of a label and a verdict. The command fails if any verdict is bad; `tight` is not. */
+#include <stdio.h>
+
+#include "backend/backend.h"
+#include "base/progress.h"
+#include "chat/conversation.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/goldens.h"
+#include "cli/command.h"
+#include "hub/hub.h"
+#include "text/tokenizer.h"
+
+/* A model is `tight` if it leaves less than this for scratch and the tokenizer ... */
+enum { WORKING_BYTES = 500000000 };
+/* ... beside a conversation of this length, unless --context names another. */
+enum { USEFUL_CONTEXT = 8192 };
+
+typedef struct subject {
+    hub_outline found;
+    checkpoint *checkpoint; /* NULL unless the weights are there */
+    model_config config;
+    size_t weight_bytes;
+} subject;
+
+static void label(const char *name) {
+    printf("%-14s", name);
+}
+
+static mach_status check_tokenizer(const subject *s, mach_error *err) {
+    tokenizer *t;
+    TRY(tokenizer_open(s->found.directory.text, &t, err));
+    int size = tokenizer_size(t);
+    tokenizer_close(t);
+    if (size <= s->config.vocab) return MACH_OK;
+    return FAIL(err, MACH_ERR_FORMAT,
+                "%s/tokenizer.json has %d tokens for %d rows of weights; use the model's own",
+                s->found.directory.text, size, s->config.vocab);
+}
+
+static mach_status examine(subject *s, chat_format *format, mach_error *err) {
+    const char *directory = s->found.directory.text;
+    s->weight_bytes = s->found.weight_bytes;
+    if (!s->found.downloaded) return checkpoint_preview(directory, &s->config, err);
+    TRY(checkpoint_open(directory, &s->checkpoint, err));
+    s->config = checkpoint_weights(s->checkpoint)->config;
+    s->weight_bytes = checkpoint_weights(s->checkpoint)->bytes;
+    TRY(check_tokenizer(s, err));
+    return format_open(directory, format, err);
+}
+
+static mach_status report_support(subject *s, mach_error *err) {
+    chat_format format = {0};
+    mach_status status = examine(s, &format, err);
+    label("support");
+    if (status != MACH_OK) {
+        puts(status == MACH_ERR_UNSUPPORTED ? "unsupported" : "unreadable");
+    } else {
+        puts(s->checkpoint ? "supported" : "supported, as far as its settings tell");
+        label("architecture");
+        printf("%s, %d layers, up to %d tokens\n", s->config.architecture, s->config.layers,
+               s->config.max_positions);
+        label("weights");
+        const char *packing = s->checkpoint     ? checkpoint_packing(s->checkpoint)
+                              : s->found.packed ? "Mach-1 pack"
+                                                : "plain";
+        printf("%s, %s%s\n", packing, bytes_text(s->weight_bytes).text,
+               s->checkpoint ? "" : ", not downloaded");
+    }
+    if (status == MACH_OK && s->checkpoint) {
+        label("chat");
+        puts(format.compiled ? "ok" : format.unusable.message);
+    }
+    format_close(&format);
+    return status;
+}
+
+/* The weights, and one sequence's keys, values and recurrent state. Back ends pad these a little. */
+static size_t bytes_needed(const subject *s, const device_info *device, int tokens) {
+    const model_config *c = &s->config;
+    size_t element = strcmp(device->device, "reference") == 0 ? sizeof(float) : sizeof(f16);
+    size_t token = (size_t)c->attention_layers * 2 * c->kv_heads * c->head_dim * element;
+    size_t values = (size_t)c->value_heads * c->value_dim,
+           channels = (size_t)2 * c->key_heads * c->key_dim + values;
+    size_t state = (values * c->key_dim + channels * (CONV_TAPS - 1)) * c->deltanet_layers * sizeof(float);
+    return s->weight_bytes + state + token * (size_t)ROUND_UP(tokens, PAGE_TOKENS);
+}
+
+static mach_status report_memory(const subject *s, const cli_options *options, mach_error *err) {
+    int wanted = MIN(options->context ? options->context : USEFUL_CONTEXT, s->config.max_positions);
+    int least = options->context ? wanted : 1; /* left to itself, the engine takes the context that fits */
+    device_info device;
+    TRY(backend_probe(options->device, &device, err));
+    if (strcmp(options->device, "auto") == 0 && bytes_needed(s, &device, least) > device.memory_free)
+        TRY(backend_probe("cpu", &device, err));
+
+    size_t ample = bytes_needed(s, &device, wanted) + WORKING_BYTES, bare = bytes_needed(s, &device, least);
+    label("memory");
+    printf("%s on %s: about %s for %d tokens, and %s is free\n",
+           ample <= device.memory_free  ? "fits"
+           : bare <= device.memory_free ? "tight"
+                                        : "wont_fit",
+           device.device, bytes_text(ample).text, wanted, bytes_text(device.memory_free).text);
+    if (bare <= device.memory_free) return MACH_OK;
+    return FAIL(err, MACH_ERR_MEMORY, "%s needs at least %s of memory on %s, and %s is free; %s",
+                options->model, bytes_text(bare).text, device.device, bytes_text(device.memory_free).text,
+                bytes_needed(s, &device, 1) <= device.memory_free
+                    ? "use a smaller --context"
+                    : "close other programs, or choose a smaller model");
+}
+
+static mach_status report_goldens(const subject *s, mach_error *err) {
+    const char *directory = s->found.directory.text;
+    label("goldens");
+    if (!s->checkpoint || !goldens_exist(directory)) {
+        puts(s->checkpoint || !s->found.packed ? "none" : "not downloaded");
+        return MACH_OK;
+    }
+    double error;
+    mach_status status = goldens_compare(directory, checkpoint_weights(s->checkpoint), &error, err);
+    if (status == MACH_OK)
+        printf("ok, with a relative error of %.1e\n", error);
+    else
+        puts("failed");
+    return status;
+}
+
+mach_status command_check(const cli_options *options, mach_error *err) {
+    subject s = {0};
+    TRY(hub_preview(options->model, &s.found, err));
+    mach_status status = report_support(&s, err);
+    if (status == MACH_OK) {
+        mach_status memory = report_memory(&s, options, err);
+        status = report_goldens(&s, err); /* of two failures, this is the one to tell */
+        if (status == MACH_OK) status = memory;
+    }
+    checkpoint_close(s.checkpoint);
+    fflush(stdout); /* so that the findings come before main's message where both go to one file */
+    return status;
+}
