@@ -1,0 +1,51 @@
+"""The official clients get a sensible answer from a real model, which the server downloads."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from serving import HERE, Server
+
+pytestmark = pytest.mark.heavy
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def real(build):
+    with Server(build / "mach-serve", MODEL, "--context", "1024", patience=600) as server:
+        yield server
+
+
+def test_the_python_client(real):
+    assert real.model == MODEL
+    request = {"model": MODEL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0}
+    request["max_tokens"] = 64
+    chunks = list(real.client.chat.completions.create(**request, stream=True))
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert "Paris" in text and "<|" not in text
+    assert len(chunks) > 4 and chunks[-1].choices[0].finish_reason == "stop"
+    assert real.client.chat.completions.create(**request).choices[0].message.content == text
+
+
+def test_the_javascript_client(real, tmp_path):
+    if not shutil.which("npm"):
+        pytest.skip("the JavaScript client needs Node.js and npm")
+    folder = shutil.copytree(HERE / "js", tmp_path / "js", ignore=shutil.ignore_patterns("node_modules"))
+    subprocess.run(["npm", "ci", "--omit=dev", "--ignore-scripts", "--no-audit"], cwd=folder, check=True)
+    seen = json.loads(
+        subprocess.check_output(["node", "ask.js", real.url, QUESTION], cwd=folder, timeout=600)
+    )
+    text = "".join(seen["deltas"])
+    assert "Paris" in text and len(seen["deltas"]) > 2
+    for reply in seen["streamed"], seen["whole"]:
+        choice = reply["choices"][0]
+        assert (reply["model"], choice["message"]["content"], choice["finish_reason"]) == (
+            MODEL,
+            text,
+            "stop",
+        )
+    assert seen["streamed"]["usage"] == seen["whole"]["usage"]
+    assert seen["refusal"] == {"status": 400, "param": "top_p"}
