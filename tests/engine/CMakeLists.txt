@@ -1,0 +1,12 @@
+add_library(engine_traffic STATIC traffic.c fake_device.c)
+target_link_libraries(engine_traffic PUBLIC mach_engine backend_harness)
+
+foreach(name capacity engine requests scheduling)
+  mach_test(test_${name} SOURCES test_${name}.c LIBRARIES engine_traffic)
+endforeach()
+
+# Counting allocations takes a linker that can wrap symbols.
+if(NOT APPLE)
+  target_compile_definitions(test_scheduling PRIVATE WRAPS_MALLOC)
+  target_link_options(test_scheduling PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
+endif()

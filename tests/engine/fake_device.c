@@ -1,0 +1,202 @@
+/* A back end whose model is a hash. */
+#include "engine/fake_device.h"
+
+#include <stdlib.h>
+
+static fake_device *fake_of(backend *b) {
+    return (fake_device *)b;
+}
+
+static uint64_t adjustment_hash(const token_adjustment *a) {
+    uint64_t counts = (uint64_t)a->generated << 1 | (a->seen != 0);
+    return counts || a->bias != 0 ? random_word(random_word(counts, a->token), float_to_bits(a->bias)) : 0;
+}
+
+/* `text` is the hash of the tokens so far. */
+static sample_result fake_sample(uint64_t text, const step_output *o) {
+    uint64_t word = o->forced < 0 && o->sampling.temperature > 0 ? random_word(text, o->draw) : text;
+    for (int i = 0; i < o->adjustment_count; i++) word += adjustment_hash(&o->adjustments[i]);
+    sample_result s = {.token = o->forced < 0 ? (int32_t)(word % FAKE_VOCAB) : o->forced};
+    if (o->logprobs >= 0) s.logprob = -random_unit(text);
+    for (int i = 0; i < o->logprobs; i++) s.top[i] = (token_logprob){i, -random_unit(random_word(text, i))};
+    return s;
+}
+
+static int32_t usable(fake_device *d, block_kind kind, int32_t id) {
+    bool valid = id >= 0 && id < d->reserved[kind];
+    d->misuses += !valid;
+    return valid ? id : 0;
+}
+
+static uint64_t *cell(fake_device *d, const step_span *span, int position) {
+    return &d->pages[usable(d, BLOCK_PAGE, span->pages[position / PAGE_TOKENS])][position % PAGE_TOKENS];
+}
+
+/* A page holds its tokens and a state their hash. A span reads all of its pages, and they must agree. */
+static void run_span(fake_device *d, const step_span *span, int first_row) {
+    uint64_t text = 0;
+    for (int i = 0; i < span->position; i++) text = random_word(text, *cell(d, span, i));
+    uint64_t *state =
+        d->base.block_bytes[BLOCK_STATE] ? &d->states[usable(d, BLOCK_STATE, span->state)] : NULL;
+    d->misuses += span->rows < 1 || (state && span->position > 0 && *state != text);
+    for (int i = 0; i < span->rows; i++) {
+        uint64_t token = *cell(d, span, span->position + i) = (uint64_t)d->step->tokens[first_row + i];
+        d->rows[first_row + i] = text = random_word(text, token);
+    }
+    if (state) *state = text;
+}
+
+static mach_status fake_finish(backend *b, sample_result *results, mach_error *err) {
+    fake_device *d = fake_of(b);
+    const step *s = d->step;
+    if (d->during_step) d->during_step(d->steps);
+    mach_status failure = d->step_failure;
+    d->step_failure = MACH_OK;
+    if (failure != MACH_OK) return FAIL(err, failure, "the step failed");
+
+    int rows = 0, longest = 0, adjustments = 0;
+    for (const step_span *span = s->spans; span < s->spans + s->span_count; rows += span++->rows) {
+        run_span(d, span, rows);
+        longest = MAX(longest, span->rows);
+    }
+    d->misuses += rows != s->rows;
+    for (int i = 0; i < s->output_count; i++) {
+        results[i] = fake_sample(d->rows[s->outputs[i].row], &s->outputs[i]);
+        if (s->tokens[s->outputs[i].row] == d->poison) results[i].token = -1;
+        adjustments += s->outputs[i].adjustment_count;
+    }
+    if (d->steps < FAKE_LOG) d->log[d->steps] = (fake_step){rows, longest, s->output_count, adjustments};
+    d->steps++;
+    return MACH_OK;
+}
+
+static mach_status fake_reserve(backend *b, block_kind kind, int count, mach_error *err) {
+    fake_device *d = fake_of(b);
+    size_t bytes = (size_t)count * b->block_bytes[kind] + (size_t)d->reserved[!kind] * b->block_bytes[!kind];
+    d->misuses += !b->block_bytes[kind] || bytes > b->memory_for_blocks;
+    if (bytes > d->real_memory || count > FAKE_BLOCKS)
+        return FAIL(err, MACH_ERR_MEMORY, "the device is full");
+    d->reserved[kind] = MAX(d->reserved[kind], count);
+    return MACH_OK;
+}
+
+static mach_status fake_copy(backend *b, block_kind kind, int32_t to, int32_t from, mach_error *err) {
+    fake_device *d = fake_of(b);
+    if (d->copy_failure != MACH_OK) return FAIL(err, d->copy_failure, "the copy failed");
+    to = usable(d, kind, to), from = usable(d, kind, from);
+    d->misuses += to == from;
+    if (kind == BLOCK_STATE)
+        d->states[to] = d->states[from];
+    else
+        memmove(d->pages[to], d->pages[from], sizeof d->pages[to]);
+    return MACH_OK;
+}
+
+static void fake_begin(backend *b, const step *s) {
+    fake_of(b)->step = s;
+}
+
+static void fake_nothing(backend *b) {
+    (void)b;
+}
+
+static size_t fake_peak_memory(backend *b) {
+    return (size_t)fake_of(b)->reserved[BLOCK_PAGE] * FAKE_PAGE_BYTES;
+}
+
+static void fake_close(backend *b) {
+    free(b);
+}
+
+static const backend_ops fake_ops = {
+    .close = fake_close,
+    .reserve = fake_reserve,
+    .copy = fake_copy,
+    .begin = fake_begin,
+    .embed = fake_nothing,
+    .logits = fake_nothing,
+    .sample = fake_nothing,
+    .finish = fake_finish,
+    .peak_memory = fake_peak_memory,
+};
+
+static engine_options engine_options_of(fake_options options) {
+    return (engine_options){.backend.context = options.context, .max_streams = options.streams};
+}
+
+fake_device *fake_open(fake_options options) {
+    fake_device *d = allocate(1, sizeof *d);
+    engine_options wanted = engine_options_of(options);
+    d->weights.config = (model_config){.vocab = FAKE_VOCAB, .max_positions = JOB_TOKENS};
+    d->base = (backend){
+        .ops = &fake_ops,
+        .weights = &d->weights,
+        .device = "fake",
+        .max_rows = FAKE_ROWS,
+        .max_outputs = engine_backend_options(&d->weights, &wanted).max_outputs,
+        .block_bytes = {FAKE_PAGE_BYTES, options.stateless ? 0 : FAKE_STATE_BYTES},
+        .memory_for_blocks = options.memory ? options.memory : SIZE_MAX,
+    };
+    d->real_memory = SIZE_MAX;
+    d->poison = -1;
+    return d;
+}
+
+engine *fake_engine(fake_options options, fake_device **device) {
+    engine *e;
+    engine_options wanted = engine_options_of(options);
+    *device = fake_open(options);
+    MUST(engine_start(&(*device)->base, &wanted, &e, &err));
+    engine_settle(e);
+    return e;
+}
+
+void fake_engine_close(engine *e, const fake_device *device) {
+    assert_idle(e);
+    assert_int_equal(device->misuses, 0);
+    engine_close(e);
+}
+
+static void expect_choice(const engine_request *r, int choice, uint64_t text, transcript *t) {
+    const sampling_params *p = &r->sampling;
+    bool repeats = p->repetition_penalty != 1,
+         counts = repeats || p->presence_penalty || p->frequency_penalty;
+    token_adjustment all[FAKE_VOCAB];
+    for (int i = 0; i < FAKE_VOCAB; i++) all[i] = (token_adjustment){.token = i};
+    for (int i = 0; i < r->bias_count; i++) all[r->biases[i].token].bias += r->biases[i].bias;
+    for (int i = 0; i < r->prompt_count; i++) all[r->prompt[i]].seen = repeats;
+
+    finish_reason reason = FINISH_LENGTH;
+    for (int n = 0; n < r->max_tokens && reason == FINISH_LENGTH; n++) {
+        uint64_t draw = random_word(random_word(r->seed, choice), r->prompt_count + n);
+        sample_result s = fake_sample(text, &(step_output){0, *p, draw, all, FAKE_VOCAB, -1, r->logprobs});
+        transcript_add(t, r, &(engine_event){.kind = EVENT_TOKEN, .choice = choice, .sample = s});
+        text = random_word(text, s.token);
+        all[s.token].seen |= counts;
+        all[s.token].generated += counts;
+        if (r->controllers && !r->controllers[choice].advance(NULL, s.token)) reason = FINISH_CONTROLLER;
+        for (int i = 0; i < r->end_count; i++)
+            if (r->end_tokens[i] == s.token) reason = FINISH_END_TOKEN;
+    }
+    transcript_add(t, r, &(engine_event){.kind = EVENT_FINISH, .choice = choice, .reason = reason});
+}
+
+void fake_expect(void *unused, const engine_request *r, transcript *t) {
+    (void)unused;
+    uint64_t text = 0;
+    for (int i = 0; i < r->prompt_count; i++) {
+        step_output score = {.forced = r->prompt[i], .logprobs = MAX(r->logprobs, 0)};
+        if (r->score_prompt && i > 0)
+            transcript_add(t, r,
+                           &(engine_event){.kind = EVENT_PROMPT_TOKEN, .sample = fake_sample(text, &score)});
+        text = random_word(text, r->prompt[i]);
+    }
+    for (int choice = 0; choice < r->choices; choice++) expect_choice(r, choice, text, t);
+}
+
+void fake_check(job *j) {
+    transcript expected = {0};
+    job_finish(j);
+    fake_expect(NULL, &j->request, &expected);
+    assert_same_transcript(&j->transcript, &expected);
+}

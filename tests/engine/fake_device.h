@@ -1,0 +1,57 @@
+/* A back end whose model is a hash of everything that may influence a token. It keeps real pages and states,
+ * so any mistake in handing out, sharing or copying them changes its output; and it is fast enough for
+ * thousands of requests. What it must answer is computed without an engine by fake_expect. */
+#pragma once
+
+#include "engine/traffic.h"
+
+enum {
+    FAKE_VOCAB = 200,
+    FAKE_ROWS = 512,
+    FAKE_PAGE_BYTES = 1 << 20,
+    FAKE_STATE_BYTES = 32 << 20,
+    FAKE_BLOCKS = 1024,
+    FAKE_LOG = 64,
+};
+
+typedef struct fake_step {
+    int rows, longest_span, outputs, adjustments;
+} fake_step;
+
+/* The engine's thread writes this, so look at it only while the engine is settled. */
+typedef struct fake_device {
+    backend base;
+    weights weights;
+    const step *step;
+    uint64_t pages[FAKE_BLOCKS][PAGE_TOKENS], states[FAKE_BLOCKS], rows[FAKE_ROWS];
+    int reserved[BLOCK_KINDS];
+    int misuses; /* of the back end's interface */
+
+    fake_step log[FAKE_LOG]; /* the first steps */
+    int steps;
+
+    /* Faults to act out. */
+    size_t real_memory;       /* reserving more than this fails */
+    mach_status step_failure; /* of the next step only */
+    mach_status copy_failure;
+    int32_t poison;                      /* a row with this token has no finite logits */
+    void (*during_step)(int steps_done); /* or NULL */
+} fake_device;
+
+typedef struct fake_options {
+    int streams, context;
+    size_t memory; /* 0 for plenty */
+    bool stateless;
+} fake_options;
+
+/* The engine owns the device. */
+fake_device *fake_open(fake_options options);
+engine *fake_engine(fake_options options, fake_device **device);
+
+/* Checks that the engine is idle and used the device properly, and closes it. */
+void fake_engine_close(engine *e, const fake_device *device);
+
+void fake_expect(void *unused, const engine_request *r, transcript *t);
+
+/* Finishes the job, and checks its reply. */
+void fake_check(job *j);

@@ -1,0 +1,153 @@
+/* The engine on real back ends: a reply has the same bits in a crowd as alone.
+ *
+ *     test_engine [DEVICE...] [--long] [MODEL_FOLDER]
+ *
+ * The defaults are cpu and the tiny pack. --long sends more and longer requests. */
+#include <limits.h>
+#include <stdlib.h>
+
+#include "engine/traffic.h"
+
+enum { CONTEXT = 6 * PAGE_TOKENS };
+
+static job jobs[2];
+
+static const backend_ops *real_ops;
+static backend_ops cramped_ops;
+
+static mach_status reserve_one_context(backend *b, block_kind kind, int count, mach_error *err) {
+    if (kind == BLOCK_PAGE && count > CONTEXT / PAGE_TOKENS) return FAIL_MEMORY(err);
+    return real_ops->reserve(b, kind, count, err);
+}
+
+/* A cramped device has pages for just one whole context. */
+static engine *open_engine(const subject *s, const checkpoint *c, int streams, bool cramped) {
+    const weights *w = checkpoint_weights(c);
+    engine_options options = {.backend = {.context = CONTEXT, .vocab = TINY_VOCAB}, .max_streams = streams};
+    backend *b = open_backend(s, w, engine_backend_options(w, &options));
+    if (cramped) {
+        real_ops = b->ops;
+        cramped_ops = *b->ops;
+        cramped_ops.reserve = reserve_one_context;
+        b->ops = &cramped_ops;
+    }
+    engine *e;
+    MUST(engine_start(b, &options, &e, &err));
+    return e;
+}
+
+static void expect_alone(void *idle_engine, const engine_request *r, transcript *t) {
+    generation *g;
+    MUST(engine_submit(idle_engine, r, &g, &err));
+    transcript_read(t, r, g, INT_MAX);
+    generation_release(g);
+    assert_string_equal(t->error.message, "");
+}
+
+static void random_mixes_give_the_replies_of_an_idle_engine(void **state) {
+    const subject *s = subject_of(state);
+    checkpoint *c = open_checkpoint(s->folder);
+    engine *alone = open_engine(s, c, MAX_CHOICES, false);
+    for (int round = 0; round < (s->is_long ? 8 : 2); round++) {
+        engine *e = open_engine(s, c, 3 + round, round % 2 == 0);
+        mix m = {(uint64_t)round, 12, 6, 2 * PAGE_TOKENS, 12, TINY_VOCAB, expect_alone, alone};
+        if (s->is_long) m.jobs = 60, m.clients = 12, m.longest_prompt = CONTEXT - 80, m.longest_reply = 80;
+        mix_run(&m, e);
+        engine_stats stats = engine_statistics(e);
+        print_message("%d rows in %d steps, %d pauses\n", (int)stats.rows, (int)stats.steps,
+                      (int)stats.pauses);
+        engine_close(e);
+    }
+    engine_close(alone);
+    checkpoint_close(c);
+}
+
+static void a_paused_sequence_resumes_with_the_same_bits(void **state) {
+    const subject *s = subject_of(state);
+    checkpoint *c = open_checkpoint(s->folder);
+    engine *e = open_engine(s, c, 2, true);
+    engine_hold(e, 0);
+    /* They take three pages each, and then need one more. */
+    for (int i = 0; i < 2; i++) {
+        job_init(&jobs[i], (uint64_t)i, 3 * PAGE_TOKENS - 4, 10, TINY_VOCAB);
+        jobs[i].request.logprobs = 3;
+        jobs[i].request.sampling.presence_penalty = 1;
+        job_submit(&jobs[i], e);
+    }
+    engine_hold(e, INT_MAX);
+    engine_settle(e);
+    assert_int_equal(engine_statistics(e).pauses, 1);
+    for (int i = 0; i < 2; i++) {
+        transcript expected = {0};
+        job_finish(&jobs[i]);
+        expect_alone(e, &jobs[i].request, &expected);
+        assert_same_transcript(&jobs[i].transcript, &expected);
+    }
+    assert_idle(e);
+    engine_close(e);
+    checkpoint_close(c);
+}
+
+static void forks_go_on_as_the_sequence_that_they_copy(void **state) {
+    const subject *s = subject_of(state);
+    checkpoint *c = open_checkpoint(s->folder);
+    engine *e = open_engine(s, c, 2, false);
+    for (int length = PAGE_TOKENS; length <= PAGE_TOKENS + 1; length++) {
+        job_init(&jobs[0], 1, length, 6, TINY_VOCAB);
+        engine_request *r = &jobs[0].request;
+        r->choices = 3;
+        transcript sampled = {0}, greedy = {0};
+        expect_alone(e, r, &sampled);
+        r->sampling.temperature = 0;
+        expect_alone(e, r, &greedy);
+        for (int i = 1; i < r->choices; i++) {
+            assert_int_equal(greedy.choices[i].digest, greedy.choices[0].digest);
+            assert_int_not_equal(sampled.choices[i].digest, sampled.choices[i - 1].digest);
+        }
+    }
+    assert_idle(e);
+    engine_close(e);
+    checkpoint_close(c);
+}
+
+static void scores_are_the_log_probabilities_that_decoding_gave(void **state) {
+    const subject *s = subject_of(state);
+    enum { PROMPT = PAGE_TOKENS - 4, REPLY = 8 };
+    checkpoint *c = open_checkpoint(s->folder);
+    engine *e = open_engine(s, c, 1, false);
+    job *j = &jobs[0];
+    engine_event drawn[REPLY], scored;
+    job_init(j, 1, PROMPT, REPLY, TINY_VOCAB);
+    j->request.sampling.repetition_penalty = 2;
+    job_submit(j, e);
+    for (int i = 0; i < REPLY; i++) {
+        MUST(generation_next(j->generation, -1, &drawn[i], &err));
+        j->prompt[j->request.prompt_count++] = drawn[i].sample.token;
+    }
+    generation_release(j->generation);
+
+    j->request.score_prompt = true;
+    j->request.max_tokens = 0;
+    job_submit(j, e);
+    for (int position = 1; position < PROMPT + REPLY; position++) {
+        MUST(generation_next(j->generation, -1, &scored, &err));
+        assert_int_equal(scored.sample.token, j->prompt[position]);
+        if (position >= PROMPT)
+            assert_memory_equal(&scored.sample.logprob, &drawn[position - PROMPT].sample.logprob,
+                                sizeof(float));
+    }
+    generation_release(j->generation);
+    engine_close(e);
+    checkpoint_close(c);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(random_mixes_give_the_replies_of_an_idle_engine),
+        cmocka_unit_test(a_paused_sequence_resumes_with_the_same_bits),
+        cmocka_unit_test(forks_go_on_as_the_sequence_that_they_copy),
+        cmocka_unit_test(scores_are_the_log_probabilities_that_decoding_gave),
+    };
+    if (argc < 2) return harness_main(2, (char *[]){argv[0], "cpu"}, tests, COUNT_OF(tests));
+    return harness_main(argc, argv, tests, COUNT_OF(tests));
+}
