@@ -18,7 +18,7 @@ static const char *const companions[] = {
 };
 
 mach_status conversion_advance(conversion *c, const matrix *done, mach_error *err) {
-    if (*c->encoder.cancelled)
+    if (c->encoder.cancelled())
         return FAIL(err, MACH_ERR_CANCELLED, "interrupted; no pack was written, so run the command again");
     if (c->stock->model->mapped) platform_evict(done->plain.data, matrix_bytes(done));
     progress_update(&c->bar, c->bar.done + (uint64_t)done->rows * (uint64_t)done->cols);

@@ -1,15 +1,15 @@
 /* Packs a plain checkpoint. See docs/convert.md. */
 #pragma once
 
-#include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "base/error.h"
 
 typedef struct convert_options {
-    const char *source, *target;  /* folders; the second must be absent or empty */
-    int threads;                  /* 0 for one a core. The pack's bytes do not depend on it */
-    const atomic_bool *cancelled; /* any thread or signal handler may set it */
+    const char *source, *target; /* folders; the second must be absent or empty */
+    int threads;                 /* 0 for one a core. The pack's bytes do not depend on it */
+    bool (*cancelled)(void);     /* asked often, by any thread */
 } convert_options;
 
 typedef struct convert_report {

@@ -8,7 +8,7 @@
 
 typedef struct conversion {
     const inventory *stock;
-    spine_encoder encoder; /* its pool and its flag serve every part */
+    spine_encoder encoder; /* its pool and its test for an interrupt serve every part */
     progress bar;          /* counts coded weights */
 } conversion;
 

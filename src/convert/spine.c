@@ -117,7 +117,7 @@ static void gains_balance(rotation *r) {
 /* Rotates and codes the TILE columns from b * TILE. */
 static void strip_encode(void *context, int b, int thread) {
     const rotation *r = context;
-    if (*r->e->cancelled) return;
+    if (r->e->cancelled()) return;
     size_t m = (size_t)r->down.size, n = (size_t)r->across.size, first = (size_t)b * TILE;
     float *strip = r->strips + (size_t)thread * TILE * m;
     for (size_t i = 0; i < m; i++)

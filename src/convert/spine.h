@@ -1,8 +1,6 @@
 /* Codes a matrix in the spine's 4-bit trellis form: see trellis_matrix in checkpoint/weights.h. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "base/buffer.h"
 #include "base/pool.h"
 #include "checkpoint/pack.h"
@@ -16,7 +14,7 @@ static inline int spine_padded(int dimension) {
 typedef struct spine_encoder {
     pool *threads;
     const viterbi *search;
-    const atomic_bool *cancelled; /* once it is set, encoding returns early, and its result is of no use */
+    bool (*cancelled)(void); /* once it says so, encoding returns early, and its result is of no use */
 } spine_encoder;
 
 /* `power` is from columns_measure, and `seed` chooses the rotation's signs. The arrays of `out` and the

@@ -180,13 +180,14 @@ static arrival arrival_by(const viterbi *v, const step *by, const survivors *bef
     return (arrival){(int)from, before->cost[from % NODES] + by->cost[c][k]};
 }
 
+/* Ties fall alike for a node's two labels, so that a twisted path is the complement of the straight one. */
 static arrival arrival_best(const viterbi *v, const step *by, const survivors *before, unsigned label) {
     int best = INT_MAX; /* cost and label in one number, so that the choice needs no branch */
     for (int k = 0; k < CANDIDATES; k++) {
-        arrival a = arrival_by(v, by, before, label, k);
+        arrival a = arrival_by(v, by, before, label % NODES, k);
         best = MIN(best, a.cost * BYTES + a.from);
     }
-    return (arrival){best & (BYTES - 1), best / BYTES};
+    return (arrival){(best % BYTES) ^ (int)(label & TWIST), best / BYTES};
 }
 
 /* The label before step t on the best path that has `label` after it. */

@@ -43,7 +43,7 @@ static mach_status job_start(row_job *job, size_t group_bytes, const char *name,
 
 /* NULL after an interrupt. */
 static const float *job_row(const row_job *job, int index, int thread) {
-    if (*job->c->encoder.cancelled) return NULL;
+    if (job->c->encoder.cancelled()) return NULL;
     float *row = job->scratch + (size_t)thread * (size_t)job->w->cols;
     matrix_row(job->w, index, row);
     return row;

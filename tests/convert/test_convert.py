@@ -1,0 +1,286 @@
+"""`mach convert`, as users run it. Packs are read back by the tests' own numpy decoder."""
+
+import json
+import math
+import os
+import resource
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+from server.serving import COMPLETIONS, PATIENCE, Server, environment
+from support import (
+    ARCHITECTURES,
+    BLOCK_CODEC,
+    TINY_PACK,
+    Tensor,
+    dense_weights,
+    edit_tensors,
+    save_tensors,
+    small_config,
+    write_plain,
+)
+from support.network import HEAD, layer_shapes, write_settings
+
+SMALL = small_config("llama")
+
+
+@pytest.fixture
+def convert(build):
+    def run(source, out, *flags, **options):
+        command = [build / "mach", "convert", source, "--out", out, *flags]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=PATIENCE, env=environment(), **options
+        )
+
+    return run
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_plain(tmp_path / "source", SMALL)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def packed(result):
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("wrote ")
+
+
+def complaint(result, status=1):
+    """The one line that is not progress."""
+    lines = [line for line in result.stderr.splitlines() if not line.startswith(("packing ", "converting"))]
+    assert (result.returncode, len(lines), result.stdout) == (status, 1, ""), result.stderr
+    return lines[0]
+
+
+def allowed_error(name, config):
+    """Relative, squared. The codes give 0.0052, 0.0020 and 0.0066 on average, and small matrices scatter."""
+    if name.endswith("_proj.weight") or name.endswith(("in_proj_qkv.weight", "in_proj_z.weight")):
+        return 0.0058
+    if config["hidden_size"] % 64:
+        return 0
+    if name.endswith("embed_tokens.weight"):
+        return 0.0024 if config["tie_word_embeddings"] else 0.007
+    return 0.0024 if name == HEAD else 0
+
+
+def score(build, model):
+    tokens = np.random.default_rng(0).integers(0, 748, 8).tolist()
+    with Server(build / "mach-serve", model, "--device", "reference", "--context", "64") as server:
+        reply = server.post(COMPLETIONS, prompt=tokens, max_tokens=0, echo=True, logprobs=0)
+    return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "storage"),
+    [
+        *((architecture, {}, {}) for architecture in ARCHITECTURES),
+        ("qwen3_5_moe", {"num_hidden_layers": 2}, {"fused_experts": False, "multimodal": True, "shards": 3}),
+        ("qwen3", {"tie_word_embeddings": True, "hidden_size": 192, "vocab_size": 1001}, {"dtype": "F16"}),
+        ("llama", {"hidden_size": 72, "intermediate_size": 100}, {"dtype": "F32"}),
+        ("llama", {"hidden_size": 72, "tie_word_embeddings": True}, {}),
+    ],
+)
+def test_a_pack_holds_its_source_and_is_served(build, convert, tmp_path, architecture, changes, storage):
+    config = small_config(architecture, **changes)
+    source, out = write_plain(tmp_path / "source", config, **storage), tmp_path / "out"
+    packed(convert(source, out))
+
+    before, after = dense_weights(source), dense_weights(out)
+    assert before.keys() == after.keys()
+    for name, weight in before.items():
+        error = np.square(after[name] - weight).sum() / np.square(weight).sum()
+        assert error <= allowed_error(name, config), name
+
+    save_tensors(source / "model.safetensors", {name: Tensor.of(x, "F32") for name, x in after.items()})
+    assert score(build, out) == pytest.approx(score(build, source), abs=1e-3)
+
+
+def test_the_layout_is_the_published_one(convert, source, tmp_path):
+    with edit_tensors(source / "model.safetensors", misalign=True) as (tensors, _):
+        for name in (
+            "model.visual.pos_embed.weight",
+            "mtp.norm.weight",
+            "model.layers.2.input_layernorm.weight",
+        ):
+            tensors[name] = Tensor.of(np.ones(3), "BF16")
+    (source / "notes.txt").write_text("mine")
+    out = tmp_path / "out"
+    packed(convert(source, out))
+
+    copied = {
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    }
+    stems = ["extras", *(f"packed/ne/{name}" for name in ("L00", "L01", "tlut", "embed_int4"))]
+    stems += [f"packed/head/head_c{i}of8" for i in range(8)]
+    assert set(contents(out)) == copied | {f"{stem}.safetensors" for stem in stems}
+    assert all((out / name).read_bytes() == (source / name).read_bytes() for name in copied)
+    assert not list(out.glob(".*"))
+
+    opened = {stem: safe_open(out / f"{stem}.safetensors", "np") for stem in stems}  # the format's own checks
+    assert len(opened["extras"].keys()) == 5
+    metadata = opened["packed/ne/L01"].metadata()
+    assert metadata["codec"] == BLOCK_CODEC
+    assert json.loads(metadata["dims"])["model.layers.1.mlp.up_proj.weight"] == [192, 128, 192, 128]
+    assert np.array_equal(dense_weights(out)[HEAD][:32], dense_weights(source)[HEAD][:32])
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_a_tied_table_is_stored_once_unless_the_head_differs(convert, tmp_path, same):
+    source = write_plain(tmp_path / "source", SMALL | {"tie_word_embeddings": True})
+    with edit_tensors(source / "model.safetensors") as (tensors, _):
+        table = tensors["model.embed_tokens.weight"]
+        tensors[HEAD] = table if same else Tensor.of(-table.floats(), "BF16")
+    packed(convert(source, tmp_path / "out"))
+    assert (tmp_path / "out/packed/ne/embed_int4.safetensors").exists() != same
+
+
+def test_threads_and_shards_change_no_byte(convert, tmp_path):
+    config, packs = small_config("qwen3_5_moe", num_hidden_layers=2), []
+    for threads, storage in {1: {}, 2: {"shards": 4}, 7: {"fused_experts": False}}.items():
+        source, out = (
+            write_plain(tmp_path / f"source{threads}", config, **storage),
+            tmp_path / f"out{threads}",
+        )
+        packed(convert(source, out, "--threads", str(threads)))
+        packs.append(contents(out))
+    assert packs[0] == packs[1] == packs[2]
+
+
+@pytest.mark.parametrize("out", ["new/deep/été 100%s/", "empty", "link", "empty/.", "source/pack"])
+def test_any_new_or_empty_folder_will_do(convert, source, tmp_path, out):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to("empty")
+    packed(convert(source, out, cwd=tmp_path))
+    assert (tmp_path / out / "config.json").is_file()
+
+
+def test_nothing_of_the_users_is_replaced(convert, source, tmp_path):
+    (tmp_path / "dangling").symlink_to("nowhere")
+    before = contents(tmp_path)
+    assert "is not empty" in complaint(convert(source, source))
+    assert "is not a folder" in complaint(convert(source, source / "config.json"))
+    assert "is not a folder" in complaint(convert(source, tmp_path / "dangling"))
+    assert "cannot create the folder" in complaint(convert(source, source / "config.json/pack"))
+    assert contents(tmp_path) == before
+
+
+def test_the_wrong_input_is_refused(build, convert, source, tmp_path):
+    out = tmp_path / "out"
+    assert "already packed" in complaint(convert(TINY_PACK, out))
+    bare = subprocess.run(
+        [build / "mach", "convert", source], capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert "--out" in complaint(bare, 2)
+    os.truncate(source / "model.safetensors", 100_000)
+    assert "cut off" in complaint(convert(source, out))
+    (source / "config.json").write_text(json.dumps(SMALL | {"model_type": "mamba"}))
+    assert "mamba" in complaint(convert(source, out))
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("model.layers.1.mlp.shared_expert.down_proj.weight", np.nan, "NaN"),
+        ("model.layers.0.mlp.gate.weight", np.inf, "infinity"),
+        ("model.norm.weight", np.nan, "not finite"),
+        ("model.embed_tokens.weight", -np.inf, "infinity"),
+        (HEAD, 1e30, "beyond"),
+    ],
+)
+def test_a_wild_weight_is_refused_by_name(convert, tmp_path, name, value, words):
+    source = write_plain(tmp_path / "source", small_config("qwen3_5_moe", num_hidden_layers=2), dtype="F32")
+    with edit_tensors(source / "model.safetensors") as (tensors, _):
+        tensors[name].stored.flat[-1] = value
+    message = complaint(convert(source, tmp_path / "out"))
+    assert name in message and words in message
+    assert not (tmp_path / "out").exists()
+
+
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+def test_a_failed_write_leaves_the_folder_empty(convert, source, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    assert "cannot write" in complaint(convert(source, out, preexec_fn=limit_file_size))
+    assert list(out.iterdir()) == []
+
+
+@contextmanager
+def hollow_model(folder, width, layers):
+    """A model of zeros in a sparse file, so of any size at no cost."""
+    config = small_config("llama", hidden_size=width, intermediate_size=width, num_hidden_layers=layers)
+    write_settings(folder, config | {"tie_word_embeddings": True}, multimodal=False)
+    shapes = {"embed_tokens.weight": (config["vocab_size"], width), "norm.weight": (width,)}
+    for layer in range(layers):
+        shapes |= {f"layers.{layer}.{name}": shape for name, shape in layer_shapes(config, layer).items()}
+    header, size = {}, 0
+    for name, shape in shapes.items():
+        start, size = size, size + 2 * math.prod(shape)
+        header[f"model.{name}"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, size]}
+    text = json.dumps(header).encode().ljust(1 << 20)
+    file = folder / "model.safetensors"
+    file.write_bytes(len(text).to_bytes(8, "little") + text)
+    try:
+        os.truncate(file, 8 + len(text) + size)
+        yield folder
+    finally:
+        file.unlink()
+
+
+def test_too_little_room_is_refused_before_any_work(convert, tmp_path):
+    width = 65536
+    layers = 1 + shutil.disk_usage(tmp_path).free // width**2  # a layer packs to 1.5 * width**2 bytes
+    if layers > 300:
+        pytest.skip("the disk is larger than any model that can be made here")
+    with hollow_model(tmp_path / "source", width, layers) as source:
+        result = convert(source, tmp_path / "out", preexec_fn=limit_file_size)
+    assert "free some space" in complaint(result) and "packing" not in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def running(build, tmp_path):
+    """A conversion into `out` that has begun, and has a minute's work before it."""
+    with hollow_model(tmp_path / "large", 1024, 150) as source:
+        command = [build / "mach", "convert", source, "--out", tmp_path / "out", "--threads", "1"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment()) as process:
+            try:
+                assert process.stderr.readline().startswith("packing ")
+                yield process
+            finally:
+                process.kill()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing(running, tmp_path, ending):
+    running.send_signal(ending)
+    assert "interrupted" in running.stderr.read().splitlines()[-1]
+    assert running.wait(PATIENCE) == 130
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_is_one_conversions_until_it_dies(convert, running, source, tmp_path):
+    out = tmp_path / "out"
+    assert "another conversion" in complaint(convert(source, out))
+    running.kill()
+    running.wait(PATIENCE)
+    assert [path.name for path in out.iterdir()] == [".mach-partial"]
+    packed(convert(source, out))
+    assert not list(out.glob(".*"))

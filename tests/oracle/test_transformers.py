@@ -1,0 +1,144 @@
+"""The reference back end against transformers in FP32, through the server. `pytest -s` shows the errors."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from server.serving import COMPLETIONS, TOKENIZER, Server
+from support import ARCHITECTURES, TINY_PACK, small_config
+
+pytestmark = pytest.mark.heavy
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOLERANCE = 2e-4  # nats, for any log-probability
+LIKELIEST, GREEDY_TOKENS = 5, 16
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,  # so that a short prompt meets all three bands
+}
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    with torch.no_grad():
+        yield torch
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def check_agreement(torch, model, server, prompt, vocabulary, label):
+    """Scores the prompt and a greedy continuation: each token, and each position's likeliest."""
+    choice = server.post(
+        COMPLETIONS,
+        prompt=prompt,
+        max_tokens=GREEDY_TOKENS,
+        temperature=0,
+        echo=True,
+        logprobs=LIKELIEST,
+        ignore_eos=True,
+        return_token_ids=True,
+    )["choices"][0]
+    greedy = choice["token_ids"][-GREEDY_TOKENS:]
+    tokens = prompt + greedy
+    logits = model(torch.tensor([tokens[:-1]])).logits[0, :, :vocabulary]
+    expected = logits.double().log_softmax(-1).numpy()
+    assert greedy == expected[-GREEDY_TOKENS:].argmax(-1).tolist()
+
+    scores = choice["logprobs"]
+    errors = list(np.array(scores["token_logprobs"][1:]) - expected[np.arange(len(expected)), tokens[1:]])
+    for row, listed in zip(expected, scores["top_logprobs"][1:], strict=True):
+        got = sorted(listed.values(), reverse=True)[:LIKELIEST]
+        errors += list(got - np.sort(row)[::-1][: len(got)])
+    errors = np.abs(errors)
+    print(f"\n{label}: median error {np.median(errors):.1e}, worst {errors.max():.1e}")
+    assert errors.max() < TOLERANCE
+
+
+def serve(build, folder):
+    return Server(build / "mach-serve", folder, "--device", "reference", "--context", "512", patience=600)
+
+
+def test_the_real_model(build, torch, transformers):
+    pulled = subprocess.run(
+        [build / "mach", "pull", REAL_MODEL], stdout=subprocess.PIPE, text=True, check=True
+    )
+    folder = pulled.stdout.strip()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    question = [
+        {"role": "user", "content": "Why is the sky blue at noon, but red at 7:45 pm? Réponds en anglais."}
+    ]
+    prompt = tokenizer.encode(
+        tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    )
+    with serve(build, folder) as server:
+        check_agreement(torch, model, server, prompt, len(tokenizer), REAL_MODEL)
+
+
+def randomize(torch, model):
+    """transformers' own start leaves norms neutral and matrices tiny, which would hide faults."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "dt_bias")):
+            weight.uniform_(-3, 0)
+        elif weight.ndim == 1:
+            weight += torch.randn_like(weight) / 5
+        else:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+
+
+def make_model(transformers, architecture, changes, multimodal):
+    settings = small_config(architecture, **changes)
+    if not multimodal:
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.AutoConfig.for_model(architecture, text_config=settings, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "dtype", "form"),
+    [
+        *(
+            (architecture, changes, dtype, form)
+            for architecture in ARCHITECTURES
+            for changes, dtype, form in [
+                ({}, "bfloat16", "sharded"),
+                ({"tie_word_embeddings": True}, "float16", "whole"),
+                ({"hidden_size": 96, "num_key_value_heads": 1}, "float32", "whole"),
+            ]
+        ),
+        ("llama", {"rope_parameters": LLAMA3_ROPE}, "bfloat16", "whole"),
+        ("qwen3_5", {}, "bfloat16", "multimodal"),
+        ("qwen3_5_moe", {}, "bfloat16", "multimodal"),
+    ],
+)
+def test_a_random_model(build, torch, transformers, tmp_path, architecture, changes, dtype, form):
+    model = make_model(transformers, architecture, changes, form == "multimodal")
+    randomize(torch, model)
+    model.to(getattr(torch, dtype)).save_pretrained(
+        tmp_path, max_shard_size="300KB" if form == "sharded" else "1GB"
+    )
+    assert (tmp_path / "model.safetensors.index.json").exists() == (form == "sharded")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(TINY_PACK / name, tmp_path / name)
+
+    model = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    vocabulary = TOKENIZER.get_vocab_size()
+    prompt = np.random.default_rng(0).integers(0, vocabulary, 150).tolist()
+    with serve(build, tmp_path) as server:
+        check_agreement(torch, model, server, prompt, vocabulary, f"{architecture} {dtype} {form}")
