@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 mach_status path_format(path *out, mach_error *err, const char *format, ...) {
@@ -74,6 +75,12 @@ mach_status directory_make(const char *name, mach_error *err) {
     path inside;
     TRY(path_format(&inside, err, "%s/", name));
     return directory_make_above(inside.text, err);
+}
+
+uint64_t directory_room(const char *name) {
+    struct statvfs disk;
+    if (statvfs(name, &disk) != 0 || disk.f_blocks == 0) return UINT64_MAX;
+    return (uint64_t)disk.f_bavail * disk.f_frsize;
 }
 
 static int remove_entry(const char *name, const struct stat *info, int kind, struct FTW *position) {

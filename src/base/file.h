@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/buffer.h"
 
@@ -17,6 +18,9 @@ bool path_is_directory(const char *name);
 /* Creates the directory and its missing parents. */
 mach_status directory_make(const char *name, mach_error *err);
 mach_status directory_make_above(const char *name, mach_error *err); /* only the parents */
+
+/* The bytes that this user may still write on its disk; UINT64_MAX if the disk will not say. */
+uint64_t directory_room(const char *name);
 
 /* Removes a directory with all that it holds. Links are not followed. */
 mach_status directory_remove(const char *name, mach_error *err);

@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/number.h"
@@ -48,9 +47,7 @@ mach_status staging_check(const char *target, mach_error *err) {
 }
 
 static mach_status room_check(const staging *s, uint64_t bytes, mach_error *err) {
-    struct statvfs disk;
-    if (fstatvfs(s->lock, &disk) != 0 || disk.f_blocks == 0) return MACH_OK; /* some disks will not say */
-    uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
+    uint64_t room = directory_room(s->target);
     if (room >= bytes) return MACH_OK;
     return FAIL(err, MACH_ERR_IO,
                 "the pack needs %s but the disk of %s has %s free; free some space or use another",

@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -172,9 +171,7 @@ static uint64_t bytes_cached(const revision *r, const hub_file *file) {
 }
 
 static mach_status check_room(const revision *r, uint64_t needed, mach_error *err) {
-    struct statvfs disk;
-    if (statvfs(r->repo->folder.text, &disk) != 0 || disk.f_blocks == 0) return MACH_OK;
-    uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
+    uint64_t room = directory_room(r->repo->folder.text);
     if (needed <= room) return MACH_OK;
     return FAIL(err, MACH_ERR_IO,
                 "the disk is too full: %s needs %s more, and %s has %s; free some space, or point HF_HOME at "
