@@ -38,7 +38,8 @@ static mach_status check_tokenizer(const subject *s, mach_error *err) {
                 s->found.directory.text, size, s->config.vocab);
 }
 
-static mach_status examine(subject *s, chat_format *format, mach_error *err) {
+static mach_status examine(const char *model, subject *s, chat_format *format, mach_error *err) {
+    TRY(hub_preview(model, &s->found, err));
     const char *directory = s->found.directory.text;
     s->weight_bytes = s->found.weight_bytes;
     if (!s->found.downloaded) return checkpoint_preview(directory, &s->config, err);
@@ -49,9 +50,9 @@ static mach_status examine(subject *s, chat_format *format, mach_error *err) {
     return format_open(directory, format, err);
 }
 
-static mach_status report_support(subject *s, mach_error *err) {
+static mach_status report_support(const char *model, subject *s, mach_error *err) {
     chat_format format = {0};
-    mach_status status = examine(s, &format, err);
+    mach_status status = examine(model, s, &format, err);
     label("support");
     if (status != MACH_OK) {
         puts(status == MACH_ERR_UNSUPPORTED ? "unsupported" : "unreadable");
@@ -61,15 +62,15 @@ static mach_status report_support(subject *s, mach_error *err) {
         printf("%s, %d layers, up to %d tokens\n", s->config.architecture, s->config.layers,
                s->config.max_positions);
         label("weights");
-        const char *packing = s->checkpoint     ? checkpoint_packing(s->checkpoint)
-                              : s->found.packed ? "Mach-1 pack"
-                                                : "plain";
+        const char *packing = s->found.packed ? "Mach-1 pack" : "plain";
+        if (s->checkpoint) packing = checkpoint_packing(s->checkpoint);
         printf("%s, %s%s\n", packing, bytes_text(s->weight_bytes).text,
                s->checkpoint ? "" : ", not downloaded");
     }
     if (status == MACH_OK && s->checkpoint) {
         label("chat");
-        puts(format.compiled ? "ok" : format.unusable.message);
+        printf("%s%s\n", format.compiled ? "ok" : "none, as ",
+               format.compiled ? "" : format.unusable.message);
     }
     format_close(&format);
     return status;
@@ -113,7 +114,7 @@ static mach_status report_goldens(const subject *s, mach_error *err) {
     const char *directory = s->found.directory.text;
     label("goldens");
     if (!s->checkpoint || !goldens_exist(directory)) {
-        puts(s->checkpoint || !s->found.packed ? "none" : "not downloaded");
+        puts(s->checkpoint || !s->found.packed ? "none" : "pending");
         return MACH_OK;
     }
     double error;
@@ -127,8 +128,7 @@ static mach_status report_goldens(const subject *s, mach_error *err) {
 
 mach_status command_check(const cli_options *options, mach_error *err) {
     subject s = {0};
-    TRY(hub_preview(options->model, &s.found, err));
-    mach_status status = report_support(&s, err);
+    mach_status status = report_support(options->model, &s, err);
     if (status == MACH_OK) {
         mach_status memory = report_memory(&s, options, err);
         status = report_goldens(&s, err); /* of two failures, this is the one to tell */

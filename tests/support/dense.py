@@ -131,8 +131,8 @@ def unfuse_experts(weights: Weights) -> None:
 
 
 def dense_weights(folder: Path) -> Weights:
-    """Every weight as FP32 under its Hugging Face name, with separate experts and, even if they are tied, both
-    the embedding and the head. Values are as stored: no 1 is added to a norm."""
+    """Every weight as FP32 under its Hugging Face name, with separate experts and, even if they are tied,
+    both the embedding and the head. Values are as stored: no 1 is added to a norm."""
     config = json.loads((folder / "config.json").read_text())
     config = config.get("text_config", config)
     weights = {

@@ -1,4 +1,4 @@
-"""The four architectures: small configs, the names and shapes of their weights, and random values for them."""
+"""The four architectures: small configs, their weights' names and shapes, and random values."""
 
 import json
 import shutil

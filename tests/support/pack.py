@@ -130,11 +130,12 @@ def write_pack(
     multimodal: bool = True,
     seed: int = 0,
 ) -> Path:
-    """With WHOLE_CODEC, the published layout; with BLOCK_CODEC, that of `mach convert`. Sizes in `config` that do
-    not suit the codec are padded, but hidden_size must be a multiple of 64.
+    """With WHOLE_CODEC, the published layout; with BLOCK_CODEC, that of `mach convert`. Sizes in `config`
+    that do not suit the codec are padded, but hidden_size must be a multiple of 64.
 
     `protected_rows` is the count, out of order, in every head file but the second. `embedding` is "int4", or
-    "lut4" for the second embedding file; a tied model gets neither. Without `lattice`, no unit fits a codebook."""
+    "lut4" for the second embedding file; a tied model gets neither. Without `lattice`, no unit fits a
+    codebook."""
     rng = np.random.default_rng(seed)
     prefix = write_settings(folder, config, multimodal and config["model_type"].startswith("qwen3_5"))
     packed, vocab, hidden = folder / "packed", config["vocab_size"], config["hidden_size"]

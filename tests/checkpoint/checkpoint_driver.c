@@ -1,0 +1,115 @@
+/* Writes all that a checkpoint's views show, or its status and message, for checkpoint_driver.py to read.
+ * After a line of JSON, each array is a line "NAME ROWS COLS" and its floats. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "checkpoint/checkpoint.h"
+
+static void write_floats(const char *stem, const char *name, const float *values, int rows, int cols) {
+    if (!values) return;
+    printf("%s%s %d %d\n", stem, name, rows, cols);
+    fwrite(values, sizeof *values, (size_t)rows * (size_t)cols, stdout);
+}
+
+static void write_matrix(const char *stem, const char *name, const matrix *w) {
+    if (w->format == MATRIX_ABSENT) return;
+    float *values = calloc((size_t)w->rows * (size_t)w->cols, sizeof *values);
+    if (!values || !matrix_expand(w, values)) abort();
+    write_floats(stem, name, values, w->rows, w->cols);
+    free(values);
+}
+
+static void write_mlp(const char *stem, const mlp_weights *w) {
+    write_matrix(stem, "gate_proj.weight", &w->gate);
+    write_matrix(stem, "up_proj.weight", &w->up);
+    write_matrix(stem, "down_proj.weight", &w->down);
+}
+
+static void write_layer(const model_config *c, int layer, const layer_weights *w) {
+    char stem[64];
+    snprintf(stem, sizeof stem, "layers.%d.", layer);
+    write_floats(stem, "input_layernorm.weight", w->mixer_norm, 1, c->hidden);
+    write_floats(stem, "post_attention_layernorm.weight", w->mlp_norm, 1, c->hidden);
+    write_matrix(stem, "mlp.gate.weight", &w->moe.router);
+    write_matrix(stem, "mlp.shared_expert_gate.weight", &w->moe.shared_gate);
+
+    snprintf(stem, sizeof stem, "layers.%d.self_attn.", layer);
+    write_matrix(stem, "q_proj.weight", &w->attention.q);
+    write_matrix(stem, "k_proj.weight", &w->attention.k);
+    write_matrix(stem, "v_proj.weight", &w->attention.v);
+    write_matrix(stem, "o_proj.weight", &w->attention.out);
+    write_floats(stem, "q_norm.weight", w->attention.q_norm, 1, c->head_dim);
+    write_floats(stem, "k_norm.weight", w->attention.k_norm, 1, c->head_dim);
+
+    snprintf(stem, sizeof stem, "layers.%d.linear_attn.", layer);
+    write_matrix(stem, "in_proj_qkv.weight", &w->deltanet.qkv);
+    write_matrix(stem, "in_proj_z.weight", &w->deltanet.z);
+    write_matrix(stem, "in_proj_a.weight", &w->deltanet.a);
+    write_matrix(stem, "in_proj_b.weight", &w->deltanet.b);
+    write_matrix(stem, "out_proj.weight", &w->deltanet.out);
+    write_floats(stem, "conv1d.weight", w->deltanet.conv, w->deltanet.qkv.rows, CONV_TAPS);
+    write_floats(stem, "A_log", w->deltanet.decay, 1, c->value_heads);
+    write_floats(stem, "dt_bias", w->deltanet.dt_bias, 1, c->value_heads);
+    write_floats(stem, "norm.weight", w->deltanet.norm, 1, c->value_dim);
+
+    snprintf(stem, sizeof stem, "layers.%d.mlp.", layer);
+    write_mlp(stem, &w->mlp);
+    snprintf(stem, sizeof stem, "layers.%d.mlp.shared_expert.", layer);
+    write_mlp(stem, &w->moe.shared);
+    for (int e = 0; e < c->experts; e++) {
+        snprintf(stem, sizeof stem, "layers.%d.mlp.experts.%d.", layer, e);
+        write_mlp(stem, &w->moe.experts[e]);
+    }
+}
+
+#define WRITE_NUMBER(owner, field) printf(", \"" #field "\": %.17g", (double)(owner)->field)
+
+static void write_config(const weights *w) {
+    const model_config *c = &w->config;
+    printf(", \"architecture\": \"%s\"", c->architecture);
+    WRITE_NUMBER(c, max_positions), WRITE_NUMBER(c, norm_eps), WRITE_NUMBER(c, rotary_dim);
+    WRITE_NUMBER(c, heads), WRITE_NUMBER(c, kv_heads), WRITE_NUMBER(c, head_dim);
+    WRITE_NUMBER(c, attention_layers), WRITE_NUMBER(c, deltanet_layers), WRITE_NUMBER(c, active_experts);
+    printf(", \"mixer_indices\": [");
+    for (int i = 0; i < c->layers; i++) printf("%s%d", i ? ", " : "", w->layers[i].mixer_index);
+    printf("]");
+}
+
+static void write_defaults(const generation_defaults *d) {
+    WRITE_NUMBER(d, temperature), WRITE_NUMBER(d, top_k), WRITE_NUMBER(d, top_p), WRITE_NUMBER(d, min_p);
+    WRITE_NUMBER(d, repetition_penalty), WRITE_NUMBER(d, presence_penalty),
+        WRITE_NUMBER(d, frequency_penalty);
+    printf(", \"end_tokens\": [");
+    for (int i = 0; i < d->end_count; i++) printf("%s%d", i ? ", " : "", d->end_tokens[i]);
+    printf("]");
+}
+
+static int has_lattice(const matrix *w) {
+    return w->format == MATRIX_TRELLIS && w->trellis.book->lattice;
+}
+
+int main(int argc, char **argv) {
+    checkpoint *c;
+    mach_error err;
+    if (argc != 2) return 2;
+    if (checkpoint_open(argv[1], &c, &err) != MACH_OK) {
+        printf("%d %s", err.status, err.message);
+        return 3; /* sanitizers exit with 1 */
+    }
+    const weights *w = checkpoint_weights(c);
+    const moe_weights *moe = &w->layers->moe;
+    printf("{\"packing\": \"%s\", \"tied\": %d, \"lattices\": %d", checkpoint_packing(c), weights_tied(w),
+           moe->experts ? has_lattice(&moe->shared.up) + has_lattice(&moe->experts->up) : 0);
+    WRITE_NUMBER(w, bytes), WRITE_NUMBER(w, mapped);
+    write_config(w);
+    write_defaults(checkpoint_defaults(c));
+    puts("}");
+
+    write_floats("", "rope", w->config.rope_frequency, 1, w->config.rotary_dim / 2);
+    write_floats("", "norm.weight", w->final_norm, 1, w->config.hidden);
+    write_matrix("", "embed_tokens.weight", &w->embedding);
+    write_matrix("", "lm_head.weight", &w->head);
+    for (int i = 0; i < w->config.layers; i++) write_layer(&w->config, i, &w->layers[i]);
+    checkpoint_close(c);
+    return 0;
+}
