@@ -1,8 +1,18 @@
 add_library(mach_backend STATIC
   backend.c
   cpu/attention.c cpu/cpu.c cpu/deltanet.c cpu/mlp.c cpu/product.c cpu/sample.c cpu/stream.c
-  cpu/kernels/kernels.c cpu/kernels/reference.c)
+  cpu/kernels/kernels.c cpu/kernels/portable.c cpu/kernels/reference.c)
 target_link_libraries(mach_backend PUBLIC mach_checkpoint mach_base)
+
+# Only these files may use newer instructions; kernels.c asks the processor before it hands out their tables.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mavx512vbmi)
+  target_sources(mach_backend PRIVATE cpu/kernels/avx2.c cpu/kernels/avx2_head.c cpu/kernels/avx512.c)
+  target_compile_definitions(mach_backend PRIVATE MACH_X86)
+  set_source_files_properties(cpu/kernels/avx2.c cpu/kernels/avx2_head.c PROPERTIES COMPILE_OPTIONS "${avx2}")
+  set_source_files_properties(cpu/kernels/avx512.c PROPERTIES COMPILE_OPTIONS "${avx512}")
+endif()
 
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
   add_subdirectory(cuda)

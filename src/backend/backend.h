@@ -35,6 +35,7 @@ typedef struct step_output {
     uint64_t draw;                       /* a function of the seed, the choice and the position */
     const token_adjustment *adjustments; /* no token twice, and each below `vocab` */
     int adjustment_count;
+    const uint32_t *mask; /* [(vocab + 31) / 32], a bit for each token that may be drawn; NULL for all */
     int32_t forced; /* the token to score instead of drawing one, or -1 */
     int logprobs; /* -1 for none; else how many of the likeliest tokens to report besides the result's own */
 } step_output;
@@ -54,7 +55,8 @@ typedef struct backend_ops {
     /* Makes ids below `count` usable, keeping what blocks hold. After a failure the earlier ids still are. */
     mach_status (*reserve)(backend *b, block_kind kind, int count, mach_error *err);
     mach_status (*copy)(backend *b, block_kind kind, int32_t to, int32_t from, mach_error *err);
-    /* Overwrites a block with block_bytes[kind] bytes in the back end's own layout. */
+    /* A whole block, as block_bytes[kind] bytes in the back end's own layout. */
+    mach_status (*read)(backend *b, block_kind kind, int32_t id, void *bytes, mach_error *err);
     mach_status (*write)(backend *b, block_kind kind, int32_t id, const void *bytes, mach_error *err);
 
     /* `s` stays valid until `finish`. Every step is the same operations in the same order. */

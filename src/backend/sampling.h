@@ -1,7 +1,8 @@
 /* What it means to sample a token. Every back end follows this rule, with the helpers below.
  *
  *  1. Only ids below the back end's `vocab` take part. Log-probabilities are taken here, before any change.
- *  2. The logits that `adjustments` names are changed by sampling_adjust.
+ *  2. The logits that `adjustments` names are changed by sampling_adjust, and those that `mask` leaves
+ *     out become -infinity. A mask allows at least one token.
  *  3. Tokens are ranked by sampling_rank. At temperature 0 the first wins.
  *  4. top_k keeps the first k. Of those, top_p keeps the shortest prefix whose sampling_mass reaches
  *     sampling_share of their total. min_p then drops those under that share of the first one's mass.
@@ -45,6 +46,10 @@ SHARED_INLINE float sampling_adjust(float logit, const token_adjustment *a, cons
     if (a->seen) logit = logit > 0 ? logit / p->repetition_penalty : logit * p->repetition_penalty;
     if (a->generated) logit -= p->presence_penalty + p->frequency_penalty * (float)a->generated;
     return logit + a->bias;
+}
+
+SHARED_INLINE bool sampling_allows(const uint32_t *mask, int32_t token) {
+    return mask[token / 32] >> token % 32 & 1;
 }
 
 /* A key that is greater for a greater value, and among equals for the lower id. */

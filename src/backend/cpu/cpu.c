@@ -142,6 +142,12 @@ static mach_status cpu_reserve(backend *b, block_kind kind, int count, mach_erro
     return MACH_OK;
 }
 
+static mach_status cpu_read(backend *b, block_kind kind, int32_t id, void *bytes, mach_error *err) {
+    (void)err;
+    if (b->block_bytes[kind] > 0) memcpy(bytes, cpu_of(b)->stores[kind].blocks[id], b->block_bytes[kind]);
+    return MACH_OK;
+}
+
 static mach_status cpu_write(backend *b, block_kind kind, int32_t id, const void *bytes, mach_error *err) {
     (void)err;
     if (b->block_bytes[kind] > 0) memmove(cpu_of(b)->stores[kind].blocks[id], bytes, b->block_bytes[kind]);
@@ -176,6 +182,7 @@ static const backend_ops cpu_ops = {
     .close = cpu_close,
     .reserve = cpu_reserve,
     .copy = cpu_copy,
+    .read = cpu_read,
     .write = cpu_write,
     .begin = cpu_begin,
     .embed = cpu_embed,

@@ -63,7 +63,7 @@ static size_t product_plan(const multiplier *m, product *p, char *memory) {
     if (!p->kernel || w->format == MATRIX_PLAIN)
         p->input_bytes = float_row_bytes(w) + 64;
     else if (w->format == MATRIX_INT5)
-        p->input_bytes = sizeof(head_input) + w->cols * sizeof(int16_t);
+        p->input_bytes = sizeof(head_input) + w->cols / QUANT_GROUP * sizeof(head_group);
     else
         p->input_bytes = CEIL_DIV(width(w), BLOCK_COLUMNS) * sizeof(input_block);
     return waves_bytes(w) + ROUND_UP(p->rows * p->input_bytes, 64);

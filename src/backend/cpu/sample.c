@@ -143,10 +143,12 @@ static void report_logprobs(const float *logits, int vocab, int wanted, candidat
 }
 
 static const float *adjust(const float *logits, int vocab, const step_output *o, float *copy) {
-    if (o->adjustment_count == 0) return logits;
+    if (o->adjustment_count == 0 && !o->mask) return logits;
     memcpy(copy, logits, vocab * sizeof *logits);
     for (const token_adjustment *a = o->adjustments; a < o->adjustments + o->adjustment_count; a++)
         copy[a->token] = sampling_adjust(logits[a->token], a, &o->sampling);
+    for (int token = 0; o->mask && token < vocab; token++)
+        if (!sampling_allows(o->mask, token)) copy[token] = -INFINITY;
     return copy;
 }
 

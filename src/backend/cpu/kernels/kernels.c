@@ -3,10 +3,48 @@
 
 #include <math.h>
 
+#ifdef MACH_X86
+#include <cpuid.h>
+
+static const kernels *avx2_if_present(void) {
+    unsigned eax, ebx, ecx = 0, edx;
+    __get_cpuid(1, &eax, &ebx, &ecx, &edx); /* not every compiler has a name for F16C */
+    bool present = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+    return present ? &avx2_kernels : NULL;
+}
+
+static const kernels *avx512_if_present(void) {
+    bool present = avx2_if_present() && __builtin_cpu_supports("avx512bw") &&
+                   __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+                   __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi");
+    return present ? &avx512_kernels : NULL;
+}
+#else
+#define avx2_if_present() NULL
+#define avx512_if_present() NULL
+#endif
+
 mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) {
-    (void)isa, (void)err;
-    *out = &reference_kernels;
-    return MACH_OK;
+    const struct {
+        const char *name, *needs;
+        const kernels *table;
+    } best_first[] = {{"avx512", "AVX-512 with VNNI and VBMI", avx512_if_present()},
+                      {"avx2", "AVX2 with FMA and F16C", avx2_if_present()},
+                      {"portable", "C", &portable_kernels}};
+    for (size_t i = 0; i < COUNT_OF(best_first); i++) {
+        *out = best_first[i].table;
+        if (isa ? strcmp(isa, best_first[i].name) != 0 : !*out) continue;
+        if (*out) return MACH_OK;
+        return FAIL(err, MACH_ERR_NOT_FOUND, "this processor lacks %s; leave the instruction set unnamed",
+                    best_first[i].needs);
+    }
+    return FAIL(err, MACH_ERR_NOT_FOUND, "there is no instruction set \"%s\"; use avx512, avx2 or portable", isa);
+}
+
+const row_run *head_run(const matrix *w, int row) {
+    const row_run *run = w->coded.runs;
+    while (row >= run->first + run->rows) run++;
+    return run;
 }
 
 static void spine_tables_fill(lattice_tables *t, const int8_t *lattice) {

@@ -18,10 +18,17 @@ typedef struct input_block {
     float scale;
 } input_block;
 
-/* A row for the head, as 16-bit integers under one scale. */
+/* A row for the head, as 16-bit integers under one scale. A group's products go to HEAD_SUMS sums, columns 2i
+ * and 2i + 1 of every 16 to sum i. Codes are read unsigned, and the biases make up for it. */
+enum { HEAD_SUMS = 8, HEAD_LIFT = 16, HEAD_GROUP_BYTES = 5 * QUANT_GROUP / 8 };
+typedef struct head_group {
+    _Alignas(32) int16_t x[QUANT_GROUP];
+    int32_t bias[HEAD_SUMS];
+} head_group;
+
 typedef struct head_input {
     float scale;
-    _Alignas(64) int16_t x[];
+    head_group groups[];
 } head_input;
 
 /* The two lattices in the forms that kernels look up. Each value is lifted by its code's REACH. */
@@ -96,7 +103,8 @@ typedef struct kernels {
     void (*delta_rule)(const delta_job *job);
 } kernels;
 
-extern const kernels reference_kernels;
+extern const kernels reference_kernels, portable_kernels;
+extern const kernels avx2_kernels, avx512_kernels; /* in builds for x86-64 */
 
 /* The fast kernels of "avx512", "avx2" or "portable", or for NULL the best that this processor runs. */
 mach_status kernels_find(const char *isa, const kernels **out, mach_error *err);
@@ -106,3 +114,9 @@ void lattice_tables_add(lattice_tables *t, const codebook *book);
 
 /* Writes a slice's waves, which are the gammas in fixed point, and returns their unit. */
 float lattice_waves(const trellis_matrix *t, int16_t *waves /* [(m + n) / TILE] */);
+
+/* The run of an INT5 matrix that holds a row. */
+const row_run *head_run(const matrix *w, int row);
+
+/* Both x86 tables use this one, since the head waits for memory. */
+multiply_kernel avx2_head;

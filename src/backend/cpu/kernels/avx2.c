@@ -1,0 +1,208 @@
+/* vector.h for AVX2, with FMA and F16C. A vector is two registers. */
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/x86.h"
+
+typedef struct vec {
+    __m256 low, high;
+} vec;
+
+typedef struct ivec {
+    __m256i low, high;
+} ivec;
+
+enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, ATTENTION_VECS = 1 };
+
+#include "backend/cpu/kernels/vector.h"
+
+INLINE vec vec_splat(float x) {
+    return (vec){_mm256_set1_ps(x), _mm256_set1_ps(x)};
+}
+
+INLINE vec vec_load(const float *p) {
+    return (vec){_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)};
+}
+
+INLINE vec vec_load_f16(const f16 *p) {
+    return (vec){_mm256_cvtph_ps(load_128(p)), _mm256_cvtph_ps(load_128(p + 8))};
+}
+
+INLINE __m256 eight_bf16(const bf16 *p) {
+    const __m256i to_tops = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xB0A, -1,
+                                              0xD0C, -1, 0xF0E);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(p)), to_tops));
+}
+
+INLINE vec vec_load_bf16(const bf16 *p) {
+    return (vec){eight_bf16(p), eight_bf16(p + 8)};
+}
+
+INLINE void vec_store(float *p, vec v) {
+    _mm256_storeu_ps(p, v.low);
+    _mm256_storeu_ps(p + 8, v.high);
+}
+
+#define BINARY(name)                                                                                         \
+    INLINE vec vec_##name(vec a, vec b) {                                                                    \
+        return (vec){_mm256_##name##_ps(a.low, b.low), _mm256_##name##_ps(a.high, b.high)};                  \
+    }
+BINARY(add)
+BINARY(sub)
+BINARY(mul)
+BINARY(div)
+BINARY(max)
+BINARY(min)
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+    return (vec){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+
+INLINE vec vec_exponent(vec v) {
+    return (vec){_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v.low), 23)),
+                 _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v.high), 23))};
+}
+
+INLINE __m256 eight_butterflies(__m256 v) {
+    v = _mm256_fmadd_ps(v, _mm256_setr_ps(1, -1, 1, -1, 1, -1, 1, -1), _mm256_permute_ps(v, 0xB1));
+    v = _mm256_fmadd_ps(v, _mm256_setr_ps(1, 1, -1, -1, 1, 1, -1, -1), _mm256_permute_ps(v, 0x4E));
+    return _mm256_fmadd_ps(v, _mm256_setr_ps(1, 1, 1, 1, -1, -1, -1, -1), _mm256_permute2f128_ps(v, v, 1));
+}
+
+INLINE vec vec_butterflies(vec v) {
+    __m256 a = eight_butterflies(v.low), b = eight_butterflies(v.high);
+    return (vec){_mm256_add_ps(a, b), _mm256_sub_ps(a, b)};
+}
+
+INLINE float vec_sum(vec v) {
+    return sum_of_eight(_mm256_add_ps(v.low, v.high));
+}
+
+INLINE vec vec_from_ivec(ivec v) {
+    return (vec){_mm256_cvtepi32_ps(v.low), _mm256_cvtepi32_ps(v.high)};
+}
+
+/* Decoding hashes in vectors and then inserts each table entry straight from memory, which beats a gather. */
+
+INLINE __m256i hash(__m256i states) {
+    return _mm256_mullo_epi16(states, _mm256_add_epi16(states, _mm256_set1_epi16(1)));
+}
+
+INLINE void store_keys(tile_keys *keys, size_t index, __m256i v) {
+    _mm256_store_si256((__m256i *)(keys->key + index), v);
+}
+
+/* The even steps' states are the tile's words, and an odd step's is the low byte of one with the high byte of the
+ * next. The keys are the 64 even steps' and then the 64 odd steps'. */
+INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
+    UNROLLED for (size_t i = 0; i < SPINE_WORDS; i += 16) {
+        __m256i words = load_256(tile + i), next;
+        if (i + 16 < SPINE_WORDS)
+            next = load_256(tile + i + 1);
+        else
+            next = _mm256_alignr_epi8(_mm256_set_m128i(load_128(tile), load_128(tile + i + 8)), words, 2);
+        __m256i odd = _mm256_or_si256(_mm256_slli_epi16(words, 8), _mm256_srli_epi16(next, 8));
+        store_keys(keys, i, _mm256_srli_epi16(hash(words), 6));
+        store_keys(keys, SPINE_WORDS + i, _mm256_srli_epi16(hash(odd), 6));
+    }
+}
+
+/* One quad of four rows, whose first even step has the key at `key`. */
+INLINE __m128i spine_four_rows(const uint16_t *pairs, const uint16_t *key) {
+    __m128i v = _mm_cvtsi32_si128(load_32(&pairs[key[0]]));
+    v = _mm_insert_epi16(v, pairs[key[SPINE_WORDS]], 1);
+    v = _mm_insert_epi16(v, pairs[key[4]], 2);
+    v = _mm_insert_epi16(v, pairs[key[SPINE_WORDS + 4]], 3);
+    v = _mm_insert_epi16(v, pairs[key[8]], 4);
+    v = _mm_insert_epi16(v, pairs[key[SPINE_WORDS + 8]], 5);
+    v = _mm_insert_epi16(v, pairs[key[12]], 6);
+    return _mm_insert_epi16(v, pairs[key[SPINE_WORDS + 12]], 7);
+}
+
+INLINE tile_weights spine_look_up(const lattice_tables *tables, const tile_keys *keys) {
+    const uint16_t *pairs = tables->spine_pairs;
+    tile_weights w;
+    UNROLLED for (int q = 0; q < 4; q++) {
+        const uint16_t *key = keys->key + q;
+        w.quads[q].low = _mm256_set_m128i(spine_four_rows(pairs, key + 16), spine_four_rows(pairs, key));
+        w.quads[q].high = _mm256_set_m128i(spine_four_rows(pairs, key + 48), spine_four_rows(pairs, key + 32));
+    }
+    return w;
+}
+
+/* A row's 32-bit lane has its second step's key in the low half and its first step's in the high half. The 32 keys
+ * are followed by 32 mirrors: 2 * EXPERT_REACH where the first weight is negated, else 0. */
+enum { MIRRORS = 2 * TILE };
+
+INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
+    const __m256i pick = _mm256_setr_epi8(EXPERT_FOUR_ROWS(0), EXPERT_FOUR_ROWS(0));
+    __m128i start = load_128(tile), wrapped = _mm_alignr_epi8(start, load_128(tile + 16), 4);
+    __m256i bytes[2] = {_mm256_set_m128i(load_128(tile + 6), start), _mm256_set_m128i(wrapped, load_128(tile + 12))};
+    UNROLLED for (size_t i = 0; i < 2; i++) {
+        __m256i rows = _mm256_shuffle_epi8(bytes[i], pick);
+        __m256i hashes = hash(_mm256_blend_epi16(rows, _mm256_srli_epi32(rows, 4), 0x55));
+        store_keys(keys, 16 * i, _mm256_and_si256(hashes, _mm256_set1_epi16(0x7FFF)));
+        store_keys(keys, MIRRORS + 16 * i,
+                   _mm256_and_si256(_mm256_srai_epi16(hashes, 15), _mm256_set1_epi16(2 * EXPERT_REACH)));
+    }
+}
+
+/* A key is even, and twice the index of its entry. */
+INLINE __m128i expert_four_rows(const uint16_t *table, const uint16_t *key) {
+    __m128i v = _mm_cvtsi32_si128(load_32(table + key[0]));
+    v = _mm_insert_epi32(v, load_32(table + key[2]), 1);
+    v = _mm_insert_epi32(v, load_32(table + key[4]), 2);
+    return _mm_insert_epi32(v, load_32(table + key[6]), 3);
+}
+
+INLINE void expert_eight_rows(const uint16_t *table, const uint16_t *key, __m256i mirrors, __m256i *low,
+                              __m256i *high) {
+    __m256i nibbles = _mm256_set_m128i(expert_four_rows(table, key + 8), expert_four_rows(table, key));
+    __m256i mask = _mm256_set1_epi8(15);
+    *low = _mm256_abs_epi8(_mm256_sub_epi8(_mm256_and_si256(nibbles, mask), mirrors));
+    *high = _mm256_and_si256(_mm256_srli_epi16(nibbles, 4), mask);
+}
+
+INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys *keys) {
+    const uint16_t *table = (const uint16_t *)tables->expert_nibbles, *key = keys->key;
+    __m256i upper = load_256(key + MIRRORS), lower = load_256(key + MIRRORS + 16), half = _mm256_set1_epi32(0xFFFF);
+    tile_weights w;
+    ivec *q = w.quads;
+    expert_eight_rows(table, key + 1, _mm256_srli_epi32(upper, 16), &q[0].low, &q[1].low);
+    expert_eight_rows(table, key, _mm256_and_si256(upper, half), &q[2].low, &q[3].low);
+    expert_eight_rows(table, key + 17, _mm256_srli_epi32(lower, 16), &q[0].high, &q[1].high);
+    expert_eight_rows(table, key + 16, _mm256_and_si256(lower, half), &q[2].high, &q[3].high);
+    return w;
+}
+
+/* A tile is summed in 16-bit lanes, two for a row. The lifted sums may wrap round, but with its bias each lane is
+ * eight true products, at most 8 * 32 * 127, so it comes out exact. vpmaddubsw cannot saturate on 2 * 64 * 127. */
+
+INLINE void block_set_biases(input_block *x, int reach) {
+    UNROLLED for (size_t t = 0; t < BLOCK_TILES; t++) {
+        __m128i lifts = _mm_maddubs_epi16(_mm_set1_epi8((char)reach), load_128(x->x + t * TILE));
+        lifts = _mm_add_epi16(lifts, _mm_srli_si128(lifts, 8));
+        lifts = _mm_add_epi16(lifts, _mm_srli_si128(lifts, 4));
+        x->tile_bias[t] = _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), lifts));
+    }
+}
+
+INLINE ivec block_start(const input_block *x, bool expert) {
+    (void)x, (void)expert;
+    return (ivec){_mm256_setzero_si256(), _mm256_setzero_si256()};
+}
+
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert, int16_t wave) {
+    (void)expert;
+    __m256i low = _mm256_set1_epi32(x->tile_bias[t]), high = low, waves = _mm256_set1_epi16(wave);
+    UNROLLED for (int q = 0; q < 4; q++) {
+        __m256i four = _mm256_set1_epi32(load_32(&x->x[t * TILE + 4 * q]));
+        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(w->quads[q].low, four));
+        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(w->quads[q].high, four));
+    }
+    return (ivec){_mm256_add_epi32(sum.low, _mm256_madd_epi16(low, waves)),
+                  _mm256_add_epi32(sum.high, _mm256_madd_epi16(high, waves))};
+}
+
+#include "backend/cpu/kernels/float_kernels.h"
+#include "backend/cpu/kernels/lattice_kernels.h"
+
+const kernels avx2_kernels = {.name = "AVX2", .head = avx2_head, FLOAT_KERNELS, LATTICE_KERNELS};

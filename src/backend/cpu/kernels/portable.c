@@ -1,0 +1,190 @@
+/* The fast kernels' arithmetic in plain C, for any processor. It states what the other instruction sets must
+ * compute, bit for bit. */
+#include <math.h>
+
+#include "backend/cpu/kernels/kernels.h"
+
+typedef struct vec {
+    float lane[LANES];
+} vec;
+
+typedef union ivec {
+    int32_t lane[LANES];
+    uint8_t bytes[LANES][4];
+} ivec;
+
+enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, ATTENTION_VECS = 1 };
+
+#include "backend/cpu/kernels/vector.h"
+
+#define RETURN_LANES(expression)                                                                             \
+    vec result;                                                                                              \
+    for (int i = 0; i < LANES; i++) result.lane[i] = (expression);                                           \
+    return result
+
+INLINE vec vec_splat(float x) {
+    RETURN_LANES(x);
+}
+
+INLINE vec vec_load(const float *p) {
+    RETURN_LANES(p[i]);
+}
+
+INLINE vec vec_load_f16(const f16 *p) {
+    RETURN_LANES(f16_to_float(p[i]));
+}
+
+INLINE vec vec_load_bf16(const bf16 *p) {
+    RETURN_LANES(bf16_to_float(p[i]));
+}
+
+INLINE void vec_store(float *p, vec v) {
+    memcpy(p, v.lane, sizeof v.lane);
+}
+
+INLINE vec vec_add(vec a, vec b) {
+    RETURN_LANES(a.lane[i] + b.lane[i]);
+}
+
+INLINE vec vec_sub(vec a, vec b) {
+    RETURN_LANES(a.lane[i] - b.lane[i]);
+}
+
+INLINE vec vec_mul(vec a, vec b) {
+    RETURN_LANES(a.lane[i] * b.lane[i]);
+}
+
+INLINE vec vec_div(vec a, vec b) {
+    RETURN_LANES(a.lane[i] / b.lane[i]);
+}
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+    RETURN_LANES(fmaf(a.lane[i], b.lane[i], c.lane[i]));
+}
+
+INLINE vec vec_max(vec a, vec b) {
+    RETURN_LANES(MAX(a.lane[i], b.lane[i]));
+}
+
+INLINE vec vec_min(vec a, vec b) {
+    RETURN_LANES(MIN(a.lane[i], b.lane[i]));
+}
+
+INLINE vec vec_exponent(vec v) {
+    RETURN_LANES(float_from_bits(float_to_bits(v.lane[i]) << 23));
+}
+
+INLINE vec butterfly(vec v, int span) {
+    RETURN_LANES(i & span ? v.lane[i ^ span] - v.lane[i] : v.lane[i] + v.lane[i ^ span]);
+}
+
+INLINE vec vec_butterflies(vec v) {
+    return butterfly(butterfly(butterfly(butterfly(v, 1), 2), 4), 8);
+}
+
+INLINE float fold(float *x, int n) {
+    for (int span = n / 2; span > 0; span /= 2)
+        for (int i = 0; i < span; i++) x[i] += x[i + span];
+    return x[0];
+}
+
+INLINE float vec_sum(vec v) {
+    return fold(v.lane, LANES);
+}
+
+INLINE vec vec_from_ivec(ivec v) {
+    RETURN_LANES((float)v.lane[i]);
+}
+
+INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
+    for (int i = 0; i < TILE_WEIGHTS / SPINE_WIDTH; i++)
+        keys->key[i] = (uint16_t)trellis_hash(trellis_state(tile, SPINE_WORDS, i * SPINE_STRIDE));
+}
+
+INLINE tile_weights spine_look_up(const lattice_tables *tables, const tile_keys *keys) {
+    tile_weights w;
+    const uint16_t *key = keys->key;
+    for (int row = 0; row < TILE; row++)
+        for (int column = 0; column < TILE; column += SPINE_WIDTH) {
+            uint16_t pair = tables->spine_pairs[*key++ >> 6];
+            w.quads[column / 4].bytes[row][column % 4] = (uint8_t)pair;
+            w.quads[column / 4].bytes[row][column % 4 + 1] = (uint8_t)(pair >> 8);
+        }
+    return w;
+}
+
+INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
+    for (int i = 0; i < TILE_WEIGHTS / EXPERT_WIDTH; i++)
+        keys->key[i] = (uint16_t)trellis_hash(trellis_state(tile, EXPERT_WORDS, i * EXPERT_STRIDE));
+}
+
+INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys *keys) {
+    tile_weights w;
+    const uint16_t *key = keys->key;
+    for (int row = 0; row < TILE; row++)
+        for (int q = 0; q < TILE / 4; q += 2, key++) {
+            uint32_t nibbles = tables->expert_nibbles[(*key & 0x7FFF) / 2];
+            uint8_t *low = w.quads[q].bytes[row], *high = w.quads[q + 1].bytes[row];
+            for (int i = 0; i < 4; i++) {
+                low[i] = nibbles >> 8 * i & 15;
+                high[i] = nibbles >> (8 * i + 4) & 15;
+            }
+            if (*key >> 15) low[0] = 2 * EXPERT_REACH - low[0];
+        }
+    return w;
+}
+
+INLINE void block_set_biases(input_block *x, int reach) {
+    memset(x->tile_bias, 0, sizeof x->tile_bias);
+    for (int i = 0; i < BLOCK_COLUMNS; i++) x->tile_bias[i / TILE] -= reach * x->x[i];
+}
+
+INLINE ivec block_start(const input_block *x, bool expert) {
+    (void)x, (void)expert;
+    return (ivec){{0}};
+}
+
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert, int16_t wave) {
+    (void)expert;
+    int16_t products[LANES][4] = {{0}}; /* at most 4 * 64 * 127 */
+    for (int q = 0; q < TILE / 4; q++)
+        for (int row = 0; row < TILE; row++)
+            for (int i = 0; i < 4; i++) products[row][i] += w->quads[q].bytes[row][i] * x->x[t * TILE + 4 * q + i];
+    for (int row = 0; row < TILE; row++) {
+        const int16_t *p = products[row];
+        sum.lane[row] += wave * (p[0] + p[1] + p[2] + p[3] + x->tile_bias[t]);
+    }
+    return sum;
+}
+
+#include "backend/cpu/kernels/float_kernels.h"
+#include "backend/cpu/kernels/lattice_kernels.h"
+
+static float head_row(const uint8_t *codes, const f16 *scales, const head_input *x, int groups) {
+    float sums[HEAD_SUMS] = {0};
+    for (int g = 0; g < groups; g++) {
+        int32_t exact[HEAD_SUMS];
+        memcpy(exact, x->groups[g].bias, sizeof exact);
+        for (int i = 0; i < QUANT_GROUP; i += 8, codes += 5) {
+            uint64_t bits = 0;
+            for (int j = 0; j < 5; j++) bits |= (uint64_t)codes[j] << 8 * j;
+            for (int j = 0; j < 8; j++)
+                exact[(i + j) / 2 % HEAD_SUMS] += (int)(bits >> 5 * j & 31) * x->groups[g].x[i + j];
+        }
+        for (int i = 0; i < HEAD_SUMS; i++) sums[i] = fmaf((float)exact[i], f16_to_float(scales[g]), sums[i]);
+    }
+    return fold(sums, HEAD_SUMS) * x->scale;
+}
+
+static void multiply_head(const slice *s) {
+    int groups = s->w->cols / QUANT_GROUP;
+    for (int i = 0; i < s->count; i++) {
+        const row_run *run = head_run(s->w, s->first + i);
+        size_t group = (size_t)(s->first + i - run->first) * groups;
+        for (int r = 0; r < s->rows; r++)
+            s->y[r * s->y_stride + i] = head_row(run->codes + group * HEAD_GROUP_BYTES, run->scales + group,
+                                                 (const head_input *)(s->x + r * s->x_bytes), groups);
+    }
+}
+
+const kernels portable_kernels = {.name = "portable C", .head = multiply_head, FLOAT_KERNELS, LATTICE_KERNELS};
