@@ -26,7 +26,6 @@ endif()
 mach_program(mach-serve)
 target_compile_definitions(mach-serve PRIVATE MACH_SERVE_ONLY)
 
-# One line a command, such as mach_command(pull.c mach_hub).
 mach_command(pull.c mach_hub)
 mach_command(list.c mach_hub)
 mach_command(remove.c mach_hub)
@@ -34,3 +33,4 @@ mach_command(convert.c mach_convert mach_hub)
 mach_command(interactive.c mach_chat mach_hub)
 mach_command(run.c mach_chat)
 mach_command(serve.c mach_server)
+mach_command(check.c mach_chat mach_hub)

@@ -11,9 +11,18 @@
 #include "convert/staging.h"
 #include "hub/hub.h"
 
+static mach_status check_before_download(const cli_options *options, mach_error *err) {
+    TRY(staging_check(options->out, err));
+    hub_outline outline;
+    TRY(hub_preview(options->model, &outline, err));
+    if (!outline.downloaded && outline.packed)
+        return FAIL(err, MACH_ERR_UNSUPPORTED, ALREADY_PACKED, options->model);
+    return MACH_OK;
+}
+
 mach_status command_convert(const cli_options *options, mach_error *err) {
     if (!options->out) return FAIL(err, MACH_ERR_ARGUMENT, "name the folder for the pack with --out DIR");
-    TRY(staging_check(options->out, err)); /* before a long download */
+    TRY(check_before_download(options, err));
     path source;
     TRY(hub_resolve(options->model, &source, err));
 

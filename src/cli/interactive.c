@@ -1,6 +1,4 @@
-/* What `serve` and `run` share: opening the model that the command line names, and noticing a request to
- * stop.
- */
+/* For commands that run long: opening the model that the command line names, and noticing a signal. */
 #include "cli/interactive.h"
 
 #include <signal.h>
@@ -27,7 +25,7 @@ static void on_signal(int signal_number) {
 
 void interrupt_catch(int signal_number) {
     interrupted = false;
-    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND | SA_RESTART};
     sigaction(signal_number, &action, NULL);
 }
 

@@ -9,15 +9,6 @@
 #include "cli/help.h"
 #include "cli/parse.h"
 
-#pragma weak command_serve
-#pragma weak command_run
-#pragma weak command_pull
-#pragma weak command_list
-#pragma weak command_remove
-#pragma weak command_check
-#pragma weak command_convert
-#pragma weak command_bench
-
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 
 static const command commands[] = {
@@ -70,8 +61,7 @@ static mach_status command_start(const char *name, char *const *arguments, mach_
     }
     cli_options options;
     mach_status status = options_parse(c, arguments, &options, err);
-    if (status == MACH_OK)
-        status = c->run ? c->run(&options, err) : FAIL(err, MACH_ERR_UNSUPPORTED, "not built");
+    if (status == MACH_OK) status = c->run(&options, err);
     options_free(&options);
     return status;
 }
@@ -97,7 +87,6 @@ int main(int argc, char **argv) {
         status = FAIL(&err, MACH_ERR_IO, "cannot write to standard output: %s", strerror(errno));
     if (status == MACH_OK) return 0;
     log_error("%s", err.message);
-    return status == MACH_ERR_ARGUMENT    ? EXIT_USAGE
-           : status == MACH_ERR_CANCELLED ? EXIT_INTERRUPTED
-                                          : EXIT_FAILED;
+    if (status == MACH_ERR_CANCELLED) return EXIT_INTERRUPTED;
+    return status == MACH_ERR_ARGUMENT ? EXIT_USAGE : EXIT_FAILED;
 }

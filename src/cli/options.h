@@ -32,7 +32,7 @@ typedef struct integer_list {
 } integer_list;
 
 /* What a command line said, checked for type and range. A text that was not given is NULL. Texts belong to
- * argv, to the environment or to `storage`. */
+ * argv, to the table or to `storage`. */
 typedef struct cli_options {
     const char *model; /* the MODEL operand, or the default for a command that has one */
 

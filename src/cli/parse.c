@@ -38,6 +38,11 @@ void suggestion_offer(suggestion *s, const char *candidate) {
     s->distance = distance;
 }
 
+static char *text_copy(arena *storage, const char *text, size_t size) {
+    char *copy = arena_alloc(storage, size + 1, 1);
+    return copy ? memcpy(copy, text, size) : NULL;
+}
+
 /* Below, `source` is how the user named the option: "--port" or "MACH_PORT". */
 
 static mach_status parse_switch(const char *source, const char *text, bool *out, mach_error *err) {
@@ -95,10 +100,9 @@ static mach_status append_item(const option *o, const char *source, const char *
 
 static mach_status append_items(const option *o, const char *source, const char *text, void *list,
                                 arena *storage, mach_error *err) {
-    size_t size = strlen(text) + 1;
-    char *copy = arena_alloc(storage, size, 1), *rest;
+    char *copy = text_copy(storage, text, strlen(text)), *rest;
     if (!copy) return FAIL_MEMORY(err);
-    char *item = strtok_r(memcpy(copy, text, size), ", ", &rest);
+    char *item = strtok_r(copy, ", ", &rest);
     if (!item) return FAIL(err, MACH_ERR_ARGUMENT, "%s needs a value: %s", source, o->value);
     for (; item; item = strtok_r(NULL, ", ", &rest)) TRY(append_item(o, source, item, list, err));
     return MACH_OK;
@@ -196,12 +200,20 @@ static mach_status parse_arguments(const command *c, char *const *argument, cli_
     return MACH_OK;
 }
 
-/* An empty variable counts as unset. */
+/* Blanks around a value are dropped, as files of variables and secrets leave line ends there. An empty
+ * variable counts as unset. */
 static mach_status parse_environment(const command *c, cli_options *out, bool *given, mach_error *err) {
     for (const option *o = option_table; o < option_table + option_count; o++) {
         variable_name name = option_variable(o);
-        const char *value = *name.text ? getenv(name.text) : NULL;
-        if (!(o->commands & c->bit) || given[o->field] || !value || !*value) continue;
+        const char *text = *name.text ? getenv(name.text) : NULL;
+        if (!(o->commands & c->bit) || given[o->field] || !text) continue;
+        while (isspace((unsigned char)*text)) text++;
+        size_t size = strlen(text);
+        while (size && isspace((unsigned char)text[size - 1])) size--;
+        if (size == 0) continue;
+
+        const char *value = text_copy(&out->storage, text, size);
+        if (!value) return FAIL_MEMORY(err);
         TRY(option_store(o, name.text, value, out, err));
         given[o->field] = true;
     }

@@ -44,9 +44,9 @@ static void log_model(const mach_model *m, double seconds) {
 }
 
 static mach_status serve(server *s, mach_model *model, const char *id, mach_error *err) {
-    TRY(server_start(s, model, id, err));
     interrupt_catch(SIGINT);
     interrupt_catch(SIGTERM);
+    TRY(server_start(s, model, id, err));
     log_info("serving %s on %s/v1", id, server_url(s));
     while (!interrupt_pending()) {
         TRY(engine_health(model->engine, err));

@@ -1,0 +1,1 @@
+mach_test(test_options SOURCES test_options.c LIBRARIES mach_cli)
