@@ -53,7 +53,7 @@ def render(build, cases):
 
 
 def assert_like_jinja(build, cases):
-    """Both give the same text, or both fail, with the same words if they are the template's. Returns the answers."""
+    """Returns the answers. Both give one text, or both fail; in the same words, if the template raised."""
     answers, differences = render(build, cases), []
     for (source, request), answer in zip(cases, answers, strict=True):
         try:
@@ -104,7 +104,8 @@ def test_random_slices_and_string_methods(build):
     calls = (
         "s[i:j:k], (s | list)[i:j:k], s[i], s.split(t or none, n), s.rsplit(t or none, n), s.strip(t), t in s"
     )
-    calls += ", s.replace(t, '-', n), s.find(t), s.rfind(t), s.count(t), s.splitlines(), s | indent(n), s < t"
+    calls += ", s.replace(t, '-', n), s.count(t), s.splitlines(), s | indent(n), s < t"
+    calls += ", s.find(t), s.find(t, i, j), s.rfind(t, i)"
     cases = []
     for _ in range(1000):
         s, t = (random_text(rng, most, "aab \né😀\u3000\r") for most in (8, 2))

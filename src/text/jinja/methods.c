@@ -1,5 +1,7 @@
 /* The methods of Python's strings, lists and dicts that change nothing. transformers forbids the others. */
+#include "base/number.h"
 #include "text/jinja/builtins.h"
+#include "text/jinja/operators.h"
 #include "text/jinja/print.h"
 #include "text/unicode.h"
 
@@ -64,9 +66,16 @@ static size_t find_from_side(sandbox *box, string s, string needle, int side) {
 }
 
 static value find(const invocation *in) {
-    string s = in->self.string;
-    size_t at = find_from_side(in->box, s, value_need_string(in->box, in->args[0]), in->variant);
-    return value_integer(at == STRING_NOWHERE ? -1 : (int64_t)string_length(in->box, string_part(s, 0, at)));
+    sandbox *box = in->box;
+    int64_t length = (int64_t)string_length(box, in->self.string);
+    int64_t start = value_is_given(in->args[1]) ? value_need_index(box, in->args[1]) : 0;
+    if (start < 0) start = MAX(start + length, 0);
+    string s = operator_slice(box, in->self, value_none(), in->args[2], value_none()).string;
+    if (start > (int64_t)string_length(box, s)) return value_integer(-1);
+    s = string_part(s, string_offset(box, s, (size_t)start), s.size);
+    size_t at = find_from_side(box, s, value_need_string(box, in->args[0]), in->variant);
+    return value_integer(at == STRING_NOWHERE ? -1
+                                              : start + (int64_t)string_length(box, string_part(s, 0, at)));
 }
 
 static value count_substrings(const invocation *in) {
@@ -165,7 +174,7 @@ static const builtin string_methods[] = {
     {"capitalize", "", method_recase, CASE_CAPITALIZE},
     {"count", "sub", count_substrings, 0},
     {"endswith", "suffix", test_affix, AT_END},
-    {"find", "sub", find, AT_START},
+    {"find", "sub start? end?", find, AT_START},
     {"format", "*", format, 0},
     {"join", "iterable", join, 0},
     {"lower", "", method_recase, CASE_LOWER},
@@ -173,7 +182,7 @@ static const builtin string_methods[] = {
     {"removeprefix", "prefix", remove_affix, AT_START},
     {"removesuffix", "suffix", remove_affix, AT_END},
     {"replace", "old new count?", method_replace, 0},
-    {"rfind", "sub", find, AT_END},
+    {"rfind", "sub start? end?", find, AT_END},
     {"rsplit", "sep? maxsplit?", split, AT_END},
     {"rstrip", "chars?", method_strip, STRIP_RIGHT},
     {"split", "sep? maxsplit?", split, AT_START},
