@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 
+#define ALREADY_PACKED "%s is already packed; serve it as it is, or convert the plain model it came from"
+
 typedef struct convert_options {
     const char *source, *target; /* folders; the second must be absent or empty */
     int threads;                 /* 0 for one a core. The pack's bytes do not depend on it */

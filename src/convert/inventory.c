@@ -7,6 +7,7 @@
 
 #include "checkpoint/pack.h"
 #include "checkpoint/stored.h"
+#include "convert/convert.h"
 
 static const struct {
     const char *stem;
@@ -115,11 +116,7 @@ static bool extras_list(inventory *v, const folder *files, const char *prefix) {
 mach_status inventory_take(const checkpoint *c, inventory *out, mach_error *err) {
     *out = (inventory){.model = checkpoint_weights(c)};
     const folder *files = checkpoint_files(c);
-    if (pack_detect(files))
-        return FAIL(
-            err, MACH_ERR_UNSUPPORTED,
-            "%s is already packed; serve it as it is, or convert the BF16, F16 or F32 model it came from",
-            files->directory);
+    if (pack_detect(files)) return FAIL(err, MACH_ERR_UNSUPPORTED, ALREADY_PACKED, files->directory);
     const char *prefix = stored_prefix(files);
     out->layers = arena_alloc(&out->memory, (size_t)out->model->config.layers, sizeof(matrix_list));
     if (!out->layers || !extras_list(out, files, prefix)) return FAIL_MEMORY(err);

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
+from hub.mock_hub import MODEL, MockHub, User, read_folder
 from server.serving import COMPLETIONS, PATIENCE, Server, environment
 from support import (
     ARCHITECTURES,
@@ -44,10 +45,6 @@ def convert(build):
 @pytest.fixture
 def source(tmp_path):
     return write_plain(tmp_path / "source", SMALL)
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def packed(result):
@@ -126,7 +123,7 @@ def test_the_layout_is_the_published_one(convert, source, tmp_path):
     }
     stems = ["extras", *(f"packed/ne/{name}" for name in ("L00", "L01", "tlut", "embed_int4"))]
     stems += [f"packed/head/head_c{i}of8" for i in range(8)]
-    assert set(contents(out)) == copied | {f"{stem}.safetensors" for stem in stems}
+    assert set(read_folder(out)) == copied | {f"{stem}.safetensors" for stem in stems}
     assert all((out / name).read_bytes() == (source / name).read_bytes() for name in copied)
     assert not list(out.glob(".*"))
 
@@ -156,7 +153,7 @@ def test_threads_and_shards_change_no_byte(convert, tmp_path):
             tmp_path / f"out{threads}",
         )
         packed(convert(source, out, "--threads", str(threads)))
-        packs.append(contents(out))
+        packs.append(read_folder(out))
     assert packs[0] == packs[1] == packs[2]
 
 
@@ -168,14 +165,25 @@ def test_any_new_or_empty_folder_will_do(convert, source, tmp_path, out):
     assert (tmp_path / out / "config.json").is_file()
 
 
+def test_a_repository_is_downloaded_unless_it_is_packed(build, source, tmp_path):
+    with MockHub(read_folder(TINY_PACK)) as hub:
+        assert "already packed" in User(build, tmp_path, hub.url).fail("convert", MODEL, "--out", "out")
+        assert not [name for name in hub.downloads() if name.endswith(".safetensors")]
+    (home := tmp_path / "home").mkdir()
+    with MockHub(read_folder(source)) as hub:
+        User(build, home, hub.url).run("convert", MODEL, "--out", "out")
+    assert not (home / "out/config.json").is_symlink()
+    assert (home / "out/config.json").read_bytes() == (source / "config.json").read_bytes()
+
+
 def test_nothing_of_the_users_is_replaced(convert, source, tmp_path):
     (tmp_path / "dangling").symlink_to("nowhere")
-    before = contents(tmp_path)
+    before = read_folder(tmp_path)
     assert "is not empty" in complaint(convert(source, source))
     assert "is not a folder" in complaint(convert(source, source / "config.json"))
     assert "is not a folder" in complaint(convert(source, tmp_path / "dangling"))
     assert "cannot create the folder" in complaint(convert(source, source / "config.json/pack"))
-    assert contents(tmp_path) == before
+    assert read_folder(tmp_path) == before
 
 
 def test_the_wrong_input_is_refused(build, convert, source, tmp_path):
