@@ -51,7 +51,8 @@ MACH_API mach_status mach_request_add_message(mach_request *request, const char 
 MACH_API mach_status mach_request_set_prompt(mach_request *request, const char *text, mach_error *err);
 
 /* Sets "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty",
- * "repetition_penalty", "seed", "max_tokens", "n", "logprobs", "ignore_eos" or "enable_thinking". */
+ * "repetition_penalty", "seed", "max_tokens", "n", "logprobs", "score_prompt", "ignore_eos" or
+ * "enable_thinking". */
 MACH_API mach_status mach_request_set(mach_request *request, const char *name, double value, mach_error *err);
 
 /* The answer ends just before `text`, if that ever occurs in it. */
@@ -66,7 +67,7 @@ typedef enum mach_event_kind {
     MACH_EVENT_REASONING,    /* more of the model's thinking */
     MACH_EVENT_TEXT,         /* more of the answer */
     MACH_EVENT_TOKEN,        /* a token was generated; it follows the text that it completed */
-    MACH_EVENT_PROMPT_TOKEN, /* a token of the prompt was scored */
+    MACH_EVENT_PROMPT_TOKEN, /* with "score_prompt": each token of the prompt but the first */
     MACH_EVENT_FINISH,       /* the last event of one choice */
     MACH_EVENT_DONE,         /* every choice has finished */
 } mach_event_kind;

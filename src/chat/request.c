@@ -56,6 +56,7 @@ static const setting settings[] = {
     {"n", SETTING_COUNT, 1, MAX_CHOICES, AT(choices)},
     {"logprobs", SETTING_COUNT, 0, MAX_TOP_LOGPROBS, AT(logprobs)},
     {"ignore_eos", SETTING_FLAG, 0, 1, AT(ignore_eos)},
+    {"score_prompt", SETTING_FLAG, 0, 1, AT(score_prompt)},
     {"seed", SETTING_SEED, -0x1p53, 0x1p53, 0},
     {"enable_thinking", SETTING_THINKING, 0, 1, 0},
 };

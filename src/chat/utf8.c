@@ -39,14 +39,3 @@ size_t utf8_push(utf8_decoder *d, char byte, char out[UTF8_MAX_OUTPUT]) {
 size_t utf8_flush(utf8_decoder *d, char out[UTF8_MAX_OUTPUT]) {
     return drain(d, out);
 }
-
-bool utf8_is_valid(const char *text, size_t size) {
-    utf8_decoder d = {0};
-    for (size_t i = 0; i < size; i++) {
-        uint8_t byte = (uint8_t)text[i];
-        if (d.size ? !continues(&d, byte) : !character_size(byte)) return false;
-        d.bytes[d.size++] = byte;
-        if (d.size == character_size(d.bytes[0])) d.size = 0;
-    }
-    return !d.size;
-}

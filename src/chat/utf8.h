@@ -1,9 +1,7 @@
 /* Bytes that arrive in pieces, turned into whole, valid UTF-8. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "text/unicode.h"
 
 enum { UTF8_MAX_OUTPUT = 6 };
 
@@ -19,4 +17,6 @@ size_t utf8_push(utf8_decoder *d, char byte, char out[UTF8_MAX_OUTPUT]);
 /* Ends the input: an unfinished character gives U+FFFD. */
 size_t utf8_flush(utf8_decoder *d, char out[UTF8_MAX_OUTPUT]);
 
-bool utf8_is_valid(const char *text, size_t size);
+static inline bool utf8_is_valid(const char *text, size_t size) {
+    return utf8_valid_prefix(text, size) == size;
+}

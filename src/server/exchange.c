@@ -30,7 +30,8 @@ static mach_status parse_body(const buffer *body, json_object **out, api_error *
                     MAX_BODY_VALUES, MAX_BODY_CONTAINERS);
     }
     mach_status status = json_parse(text, body->size - mark, out, &e->cause);
-    if (status == MACH_ERR_FORMAT) error_prefix(&e->cause, "cannot read the request body");
+    if (status == MACH_ERR_FORMAT)
+        return FAIL(&e->cause, MACH_ERR_ARGUMENT, "cannot read the request body: %s", e->cause.message);
     if (status == MACH_OK && !json_object_is_type(*out, json_type_object))
         status = FAIL(&e->cause, MACH_ERR_ARGUMENT, "the request body must be a JSON object");
     return status;

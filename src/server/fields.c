@@ -12,7 +12,6 @@ unsigned api_error_status(const api_error *e) {
     if (e->http_status) return e->http_status;
     switch (e->cause.status) {
     case MACH_ERR_ARGUMENT:
-    case MACH_ERR_FORMAT:
     case MACH_ERR_UNSUPPORTED:
     case MACH_ERR_CONTEXT: return 400;
     case MACH_ERR_NOT_FOUND: return 404;

@@ -10,8 +10,7 @@ enum { COLUMN_TOKENS, COLUMN_LOGPROBS, COLUMN_TOP, COLUMN_OFFSETS };
 static void count_characters(openai_choice *c, const char *bytes, size_t size) {
     for (size_t i = 0; i < size; i++) {
         char whole[UTF8_MAX_OUTPUT];
-        size_t completed = utf8_push(&c->decoder, bytes[i], whole);
-        for (size_t j = 0; j < completed; j++) c->offset += (whole[j] & 0xC0) != 0x80;
+        c->offset += utf8_count(whole, utf8_push(&c->decoder, bytes[i], whole));
     }
 }
 

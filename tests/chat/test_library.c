@@ -136,6 +136,26 @@ static void a_reply_outlives_its_request(void **state) {
     mach_reply_close(reply);
 }
 
+static void a_prompt_is_scored(void **state) {
+    mach_request *request = seeded_request(*state);
+    OK(mach_request_set_prompt(request, "<|im_start|>~<|im_end|>", NULL));
+    OK(mach_request_set(request, "score_prompt", 1, NULL));
+    OK(mach_request_set(request, "logprobs", 0, NULL));
+    mach_reply *reply;
+    OK(mach_request_submit(request, &reply, NULL));
+    static const char *const scored[] = {"~", "<|im_end|>"};
+    for (int i = 0; i < 2; i++) {
+        const mach_event *e;
+        OK(mach_reply_next(reply, -1, &e, NULL));
+        assert_int_equal(e->kind, MACH_EVENT_PROMPT_TOKEN);
+        assert_int_equal(e->token.size, strlen(scored[i]));
+        assert_memory_equal(e->token.bytes, scored[i], e->token.size);
+        assert_true(e->token.logprob < 0);
+    }
+    mach_reply_close(reply);
+    mach_request_free(request);
+}
+
 static void check_failure(mach_status got, mach_status expected, const mach_error *err, const char *word) {
     assert_int_equal(got, expected);
     assert_int_equal(err->status, expected);
@@ -183,6 +203,7 @@ int main(void) {
         cmocka_unit_test(a_stop_string_ends_the_generation),
         cmocka_unit_test(threads_share_a_model),
         cmocka_unit_test(a_reply_outlives_its_request),
+        cmocka_unit_test(a_prompt_is_scored),
         cmocka_unit_test(mistakes_are_named),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

@@ -2,7 +2,8 @@
  * which everything from the scheduler up is the product's own code.
  *
  * Each new sequence reads the JSON file that MACH_TEST_SCRIPT names:
- *     tokens   what to say, one a step; the last repeats for ever, and -1 loses the device
+ *     tokens   what to say, one a step; the last repeats for ever. -1 loses the device, and -2 stands for
+ *              logits that are not finite
  *     step_ms  how long each step takes */
 #include <poll.h>
 #include <stdlib.h>
@@ -28,7 +29,7 @@ mach_status decoder_step(backend *b, const step *s, sample_result *results, mach
     json_object *tokens = json_member(script, "tokens");
     int32_t token = json_object_get_int(json_object_array_get_idx(tokens, said));
     said += said + 1 < json_object_array_length(tokens);
-    if (token < 0) return FAIL(err, MACH_ERR_DEVICE, "the scripted device is lost");
+    if (token == -1) return FAIL(err, MACH_ERR_DEVICE, "the scripted device is lost");
     for (int i = 0; i < s->output_count; i++) results[i] = (sample_result){.token = token};
     return MACH_OK;
 }

@@ -1,9 +1,11 @@
 """The server as a process: its log, its guards, clients that leave, and how it ends."""
 
 import json
+import resource
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -177,6 +179,23 @@ def test_a_signal_ends_the_server_cleanly(script, number):
         with pytest.raises(openai.APIError, match="the server is stopping"):
             list(chunks)
         assert server.finish() == 0
+
+
+def test_damaged_weights_are_the_servers_fault(scripted, script):
+    script.say("a", -2)
+    assert "not finite" in refusal(scripted.request("POST", COMPLETIONS, ENDLESS), 500)["message"]
+    assert scripted.request("GET", "/health").status == 200
+
+
+def test_connections_past_the_limit_are_closed(script):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 1024), hard))
+    with script.serve() as server, ExitStack() as stack:
+        address = ("127.0.0.1", server.port)
+        *held, extra = (stack.enter_context(socket.create_connection(address, PATIENCE)) for _ in range(513))
+        assert extra.recv(1) == b""
+        held[-1].sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        assert read_until(held[-1], b'"ok"').startswith(b"HTTP/1.1 200")
 
 
 def test_a_lost_device_ends_the_server(script):
