@@ -4,6 +4,7 @@ project(mach VERSION 0.1.0 LANGUAGES C)
 option(MACH_ENGINE_ONLY "Build only the engine, its benchmark and its tests, which need just json-c" OFF)
 option(MACH_TESTS "Build the tests" ON)
 option(MACH_WERROR "Treat warnings as errors" OFF)
+option(MACH_CUDA_EMULATOR "Build the CUDA back end for a slow software GPU, to test it without one" OFF)
 set(MACH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -26,6 +27,19 @@ if(MACH_SANITIZE)
 endif()
 add_compile_definitions(_GNU_SOURCE MACH_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
+
+# CUDA is built if nvcc is on the PATH or CUDACXX names it. Ampere's code also runs on Ada, and the driver
+# compiles Hopper's PTX for whatever is newer.
+if(MACH_CUDA_EMULATOR)
+  enable_language(CXX)
+else()
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for")
+    enable_language(CUDA)
+  endif()
+endif()
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)

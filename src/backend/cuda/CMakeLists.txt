@@ -1,0 +1,28 @@
+# Adds the CUDA back end to mach_backend if there is a CUDA compiler, or if the emulator is asked for.
+
+set(host cuda.c memory.c model.c pass.c plan.c upload.c)
+set(kernels attention.cu deltanet.cu embed.cu experts.cu matmul_few.cu matmul_many.cu rope.cu sample.cu stream.cu)
+
+if(MACH_CUDA_EMULATOR)
+  set(emulator ${PROJECT_SOURCE_DIR}/tests/cuda/emulator)
+  add_library(mach_cuda STATIC ${host} ${kernels} ${emulator}/emulator.cpp)
+  set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+  target_include_directories(mach_cuda BEFORE PRIVATE ${emulator})
+  target_compile_features(mach_cuda PRIVATE cxx_std_17)
+  target_compile_options(mach_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O2;-ffp-contract=off;-fno-strict-aliasing>")
+elseif(CMAKE_CUDA_COMPILER)
+  add_library(mach_cuda STATIC ${host} ${kernels})
+  set_target_properties(mach_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(mach_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  # -fmad=false: as for C, the source alone decides which multiply-adds are fused.
+  target_compile_options(mach_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+  if(MACH_WERROR)
+    target_compile_options(mach_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
+  endif()
+else()
+  return()
+endif()
+
+target_link_libraries(mach_cuda PUBLIC mach_checkpoint mach_base)
+target_link_libraries(mach_backend PRIVATE mach_cuda)
+target_compile_definitions(mach_backend PRIVATE MACH_CUDA)

@@ -1,0 +1,58 @@
+/* What every kernel shares: launching, and sums across a warp.
+ *
+ * Kernels overlap. Each calls await_previous_kernel before it writes anything or reads what the step computes,
+ * and until then fetches its weights. A product admits the next kernel only after that wait, so any kernel may
+ * also read, early, whatever was written before the latest product began. What a step computes is read past L1
+ * (__ldcg), which kernels that run side by side share. */
+#pragma once
+
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/ptx.cuh"
+
+#define UNROLL _Pragma("unroll")
+#define ARGUMENTS(type) const __grid_constant__ type
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFF;
+
+/* A kernel's `shared` must be the same at every launch, or below 48 KB. */
+template <auto KERNEL, class Args>
+void launch(const device_queue *q, dim3 grid, int threads, int shared, const Args &args) {
+    /* One split of L1 and shared memory for all: a processor must drain before it can change it. */
+    static const bool configured = [shared] {
+        if (shared > 48 << 10) cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, shared);
+        return cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout, 100) == cudaSuccess;
+    }();
+    if (!configured) return;
+
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {grid, dim3(threads), (size_t)shared, q->stream, &overlap, q->overlap ? 1U : 0U};
+    cudaLaunchKernelEx(&config, KERNEL, args);
+}
+
+DEVICE int lane_index() {
+    return threadIdx.x % WARP;
+}
+
+/* Through a shuffle, which tells the compiler that the lanes agree. */
+DEVICE int warp_index() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+}
+
+/* The sum over each aligned group of `lanes` lanes, a power of two. Every lane gets the same bits. */
+template <class T> DEVICE T warp_sum(T x, int lanes = WARP) {
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+        if (distance < lanes) x += __shfl_xor_sync(ALL_LANES, x, distance);
+    }
+    return x;
+}
+
+DEVICE float sigmoid(float x) {
+    return __fdividef(1.0F, 1.0F + __expf(-x));
+}
+
+DEVICE float silu(float x) {
+    return x * sigmoid(x);
+}

@@ -1,0 +1,63 @@
+/* Starts the residual stream from the embedding, in whichever form it is stored. */
+#include "backend/cuda/codec.cuh"
+
+namespace {
+
+constexpr int THREADS = 256;
+
+DEVICE float half_value(uint32_t bits) {
+    return pair_to_floats(bits).x;
+}
+
+/* A tied embedding is the head, as the products read it: decode the token's strip and keep one row. */
+DEVICE void embed_int5(const device_matrix &w, int token, int hidden, float *out) {
+    const float scale = __ldg(w.scale);
+    for (int quad = warp_index(); quad < hidden / QUAD; quad += THREADS / WARP) {
+        const Fragment f = Int5::decode(w, Int5::load(cursor_at<Int5>(w, 0, token / TILE, quad), 0));
+        if (lane_index() / 4 != token % TILE / 2) continue;
+        UNROLL for (int i = 0; i < 8; i++) {
+            float2 pair = pair_to_floats(token % 2 ? f.row[1].at[i] : f.row[0].at[i]);
+            ((float2 *)out)[(quad * 4 + lane_index() % 4) * 8 + i] = {pair.x * scale, pair.y * scale};
+        }
+    }
+}
+
+DEVICE float embedding_value(const device_embedding &e, int token, int column, int hidden) {
+    if (e.format == MATRIX_PLAIN) {
+        const f16 *strip = (const f16 *)strip_data(e.matrix, 0, token / TILE);
+        return half_value(__ldg(strip + plain_offset(token % TILE, column)));
+    }
+    const size_t at = (size_t)token * hidden + column;
+    const uint32_t codes = __ldg(e.codes + at / 2);
+    if (e.format == MATRIX_LUT4) return bf16_to_float(__ldg(e.tables + at / e.group * 16 + (codes >> at % 2 * 4 & 15)));
+    const float low = half_value(__ldg(e.low + at / QUANT_GROUP)), high = half_value(__ldg(e.high + at / QUANT_GROUP));
+    return low + (float)(at % 2 ? codes & 15 : codes >> 4) * (fmaxf(high - low, 1e-8F) / 15);
+}
+
+/* Grid: rows. The first kernel of a step, so it has nothing to wait for. */
+__global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
+    admit_next_kernel();
+    const device_embedding &e = a.table;
+    const int token = a.rows[blockIdx.x].token;
+    const int first = e.first_exception ? __ldg(e.first_exception + token) : 0;
+    const int end = e.first_exception ? __ldg(e.first_exception + token + 1) : 0;
+    float *out = a.stream + (size_t)blockIdx.x * a.hidden;
+
+    if (e.format == MATRIX_INT5) {
+        embed_int5(e.matrix, token, a.hidden, out);
+    } else {
+        _Pragma("unroll 8") for (int i = threadIdx.x; i < a.hidden; i += THREADS) {
+            out[i] = embedding_value(e, token, i, a.hidden);
+        }
+    }
+    __syncthreads();
+    for (int i = first + threadIdx.x; i < end; i += THREADS) out[__ldg(e.exception_column + i)] = __ldg(e.exception_value + i);
+}
+
+} // namespace
+
+void launch_embed(const device_queue *q, int rows, const embed_args *a) {
+    device_queue alone = *q;
+    alone.overlap = false;
+    launch<embed>(&alone, rows, THREADS, 0, *a);
+}

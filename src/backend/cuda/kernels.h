@@ -1,0 +1,312 @@
+/* The CUDA kernels, as C sees them: their arguments, and a function that enqueues each. Every pointer in an
+ * argument is device memory. Launch failures are left for cudaGetLastError. docs/cuda.md has the plan. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <stdbool.h>
+
+#include "backend/sampling.h"
+#include "checkpoint/weights.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { PAGE_KEYS = 64 };
+
+typedef struct device_queue {
+    cudaStream_t stream;
+    int processors;
+    int shared_limit; /* bytes of shared memory that a block may have */
+    bool overlap;         /* a kernel may start before the last one ends (Hopper and later) */
+} device_queue;
+
+/* ---- Weights ---- */
+
+enum { QUAD = 4 * TILE };      /* columns that a warp decodes at once */
+enum { CHUNK = 4 * QUAD };     /* rows are padded with zeros to whole chunks */
+enum { MAX_TRANSFORM = 8192 }; /* the longest vector that one block holds in registers */
+enum { PLAIN_QUAD_BYTES = TILE * QUAD * 2, INT5_QUAD_BYTES = 672 };
+
+typedef enum { CODEC_PLAIN, CODEC_SPINE, CODEC_LATTICE, CODEC_EXPERT, CODEC_INT5 } codec_kind;
+
+/* One matrix, or a stack of experts: each array then has one part for each. See codec.cuh for the layouts. */
+typedef struct device_matrix {
+    const uint8_t *data;
+    const void *table;  /* the codebook, in the codec's form */
+    const f16 *su, *sv; /* [n], [m], zero in the padding; NULL if the matrix is not rotated */
+    const f16 *gamma;   /* [(m + width) / TILE], by the diagonal that a tile lies on */
+    const float *scale; /* of the product; undoes whatever was done to fit FP16 */
+    int strip_bytes;    /* of TILE rows */
+    int m, n;           /* multiples of TILE */
+    int width;          /* n, padded */
+    codec_kind codec;
+} device_matrix;
+
+/* Where a column lies in a row of FP16 operands: within a quad, the runs of 8 are ordered so that both of a
+ * lane's 16-byte loads are contiguous with its neighbours'. */
+SHARED_INLINE int operand_offset(int column) {
+    return (column & ~56) | (column & 8) << 2 | (column & 48) >> 1;
+}
+
+/* Where a weight lies in its strip of a plain matrix. */
+SHARED_INLINE int plain_offset(int row, int column) {
+    int operand = column / QUAD * 4 + column % TILE / 4, lane = row / 2 * 4 + column % QUAD / TILE;
+    return (operand * 32 + lane) * 8 + column % 4 / 2 * 4 + row % 2 * 2 + column % 2;
+}
+
+typedef struct device_embedding {
+    matrix_format format; /* PLAIN and INT5 are in `matrix`; INT4 and LUT4 are as stored, in the rest */
+    device_matrix matrix;
+    const uint8_t *codes;
+    const uint16_t *low, *high, *tables;
+    int group;
+    const int32_t *first_exception; /* [vocab + 1], into the two below; NULL if there are none */
+    const int32_t *exception_column;
+    const float *exception_value;
+} device_embedding;
+
+/* ---- A step ---- */
+
+typedef struct device_span {
+    uint8_t *state;
+    uint8_t *const *pages;
+    int first_row, rows, position;
+} device_span;
+
+typedef struct device_row {
+    int32_t token, span, position;
+    int32_t partial; /* the slot of its first attention split, or -1 if it attends in one go */
+} device_row;
+
+typedef struct device_output {
+    sampling_params sampling;
+    int32_t row;
+    uint64_t draw;
+    const token_adjustment *adjustments;
+    int32_t adjustment_count, forced, logprobs;
+} device_output;
+
+/* Queries of one span, counted through its rows and the heads that share a KV head, against a range of keys. */
+typedef struct attention_task {
+    int32_t span, first_query, queries, first_key, end_key;
+} attention_task;
+
+typedef enum { ATTEND_NARROW, ATTEND_WIDE, ATTEND_WIDTHS } attention_width;
+enum { NARROW_QUERIES = 8, WIDE_QUERIES = 64 };
+
+typedef struct attention_tasks {
+    const attention_task *tasks;
+    int count;
+} attention_tasks;
+
+/* Keys are summed in splits that depend on position alone: short ones first, so that a short context still
+ * fills the GPU, and longer ones later, so that a long one leaves few partial sums. */
+enum { SPLIT_MEDIUM_FROM = 2048, SPLIT_LONG_FROM = 2048 + 32768 };
+
+SHARED_INLINE int split_length(int key) {
+    return key < SPLIT_MEDIUM_FROM ? 64 : key < SPLIT_LONG_FROM ? 256 : 1024;
+}
+
+SHARED_INLINE int split_index(int key) {
+    return MIN(key, SPLIT_MEDIUM_FROM) / 64 + MAX(MIN(key, SPLIT_LONG_FROM) - SPLIT_MEDIUM_FROM, 0) / 256 +
+           MAX(key - SPLIT_LONG_FROM, 0) / 1024;
+}
+
+/* ---- Products (matmul_few.cu, matmul_many.cu) ---- */
+
+enum { MAX_JOBS = 4, MANY_GROUP = 64 };
+
+/* Which expert each pair (row * active + choice) goes to. With a group size above 1, pairs that share an
+ * expert are gathered, in no particular order, so that its weights are decoded once for the group. */
+typedef struct routing {
+    int32_t *chosen;  /* [pairs] */
+    float *weight;    /* [pairs] */
+    int32_t *counts;  /* [experts + 1]: pairs of each expert, then the number of groups. Zero between layers */
+    int32_t *members; /* [experts][capacity] */
+    int32_t *groups;  /* part of the expert's members << 16 | expert */
+    int experts, active, capacity, group_size;
+} routing;
+
+typedef enum {
+    JOB_DENSE,        /* one input for each row */
+    JOB_ROUTED,       /* one for each pair */
+    JOB_ROUTED_AGAIN, /* likewise, and an earlier product has used the routing, so it can be read early */
+} job_kind;
+
+typedef struct matmul_job {
+    device_matrix w;
+    const f16 *in; /* [inputs][w.width], in operand order */
+    float *out;    /* [inputs][w.m] */
+    job_kind kind;
+} matmul_job;
+
+typedef struct matmul_args {
+    matmul_job jobs[MAX_JOBS];
+    routing route;
+    int job_count, rows;
+} matmul_args;
+
+/* Both give the same bits. For routed jobs, the first takes groups of at most 16, the second of MANY_GROUP. */
+void launch_matmul_few(const device_queue *q, const matmul_args *a);
+void launch_matmul_many(const device_queue *q, const matmul_args *a);
+
+/* ---- The residual stream (embed.cu, stream.cu) ---- */
+
+/* A product that still needs its output transform. */
+typedef struct product {
+    const float *values; /* [rows][stride] */
+    const f16 *sv;       /* [m], or NULL for no transform */
+    int m, stride;
+} product;
+
+/* Where a vector goes to become a matrix's input. */
+typedef struct operand {
+    f16 *values;   /* [rows][width] */
+    const f16 *su; /* [n], or NULL for no transform */
+    int n, width;
+} operand;
+
+typedef struct embed_args {
+    device_embedding table;
+    const device_row *rows;
+    float *stream; /* [rows][hidden] */
+    int hidden;
+} embed_args;
+void launch_embed(const device_queue *q, int rows, const embed_args *a);
+
+/* Ends one sublayer and starts the next: adds the pending terms to the stream, normalises, makes operands. */
+typedef struct enter_args {
+    const float *stream;
+    product pending; /* `terms` vectors of m values in each row */
+    const float *norm;
+    float *next_stream, *normed;  /* either may be NULL */
+    const device_output *outputs; /* if not NULL, row i is taken from outputs[i].row */
+    operand targets[MAX_JOBS];
+    int terms, target_count, hidden;
+    float eps;
+} enter_args;
+void launch_enter(const device_queue *q, int rows, const enter_args *a);
+
+/* Ends a mixer: attention's heads times their gates, or DeltaNet's normalised heads times theirs. */
+typedef struct gate_args {
+    const float *mixed; /* [rows][width] */
+    const float *gates; /* [rows][gate_stride], or NULL */
+    const float *norm;  /* [head_dim] for DeltaNet, else NULL */
+    operand target;
+    int width, head_dim, gate_stride;
+    float eps;
+} gate_args;
+void launch_gate(const device_queue *q, int rows, const gate_args *a);
+
+/* ---- MLPs and experts (experts.cu) ---- */
+
+typedef struct route_args {
+    routing route;
+    product logits; /* the experts', then the shared expert's gate */
+    const float *normed;
+    operand gate, up; /* stacks */
+    float *shared_weight;
+    int hidden;
+} route_args;
+void launch_route(const device_queue *q, int rows, const route_args *a);
+
+typedef struct mlp_middle {
+    product gate, up;
+    operand down;
+} mlp_middle;
+
+/* SiLU(gate) * up, for each row's dense or shared MLP and its `route.active` experts. */
+typedef struct activate_args {
+    routing route;
+    mlp_middle dense, routed;
+} activate_args;
+void launch_activate(const device_queue *q, int rows, const activate_args *a);
+
+typedef struct combine_args {
+    routing route;
+    product routed, shared;
+    const float *shared_weight;
+    float *terms; /* [rows][combine_terms(rows, active)][hidden], to be added in order */
+    int hidden;
+} combine_args;
+void launch_combine(const device_queue *q, int rows, const combine_args *a);
+
+/* With this few rows, each of a row's transforms gets a block of its own; with more, one block does them all. */
+enum { SPREAD_ROWS = 32 };
+
+SHARED_INLINE int combine_terms(int rows, int active) {
+    return rows <= SPREAD_ROWS ? active + 1 : 1;
+}
+
+/* ---- DeltaNet (deltanet.cu) ---- */
+
+enum { STATE_KEYS = 128 }; /* a state's columns are padded to this many keys */
+
+typedef struct deltanet_args {
+    const device_row *rows;
+    const device_span *spans;
+    product qkv, z, ab;
+    const float *conv, *decay, *dt_bias;
+    float *unconvolved, *convolved; /* [rows][channels] */
+    float *z_out, *mixed;           /* [rows][value_heads * value_dim] */
+    float *rates;                   /* [rows][value_heads][4]: the decay, beta, and padding */
+    size_t state_offset;            /* to [value_heads][value_dim][STATE_KEYS], then [CONV_TAPS - 1][channels] */
+    int key_heads, value_heads, key_dim, value_dim, channels;
+} deltanet_args;
+void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a);
+
+/* ---- Attention (rope.cu, attention.cu) ---- */
+
+typedef struct attention_shape {
+    size_t page_offset; /* to this layer's [keys, values][kv_heads][PAGE_KEYS][padded_dim] in FP16 */
+    int heads, kv_heads, head_dim;
+    int padded_dim; /* 64, 128 or 256 */
+} attention_shape;
+
+typedef struct rope_args {
+    attention_shape shape;
+    const device_row *rows;
+    const device_span *spans;
+    product qkv[3];
+    float *projected[3]; /* [rows][qkv[i].m] */
+    const float *q_norm, *k_norm, *frequency;
+    f16 *queries; /* [rows][heads][padded_dim] */
+    int rotary_dim, query_stride;
+    float eps;
+} rope_args;
+void launch_rope(const device_queue *q, int rows, const rope_args *a);
+
+typedef struct attention_args {
+    attention_shape shape;
+    const device_row *rows;
+    const device_span *spans;
+    const attention_tasks *lists; /* [ATTEND_WIDTHS] */
+    const f16 *queries;
+    float *partial_sums;  /* [slots][heads][padded_dim] */
+    float *partial_norms; /* [slots][heads][2]: the greatest score, and the sum of weights */
+    float *mixed;         /* [rows][heads][head_dim] */
+} attention_args;
+/* Any number of blocks runs all the list's tasks. */
+void launch_attention(const device_queue *q, attention_width width, int blocks, const attention_args *a);
+void launch_attention_merge(const device_queue *q, int rows, const attention_args *a);
+
+/* ---- Sampling (sample.cu) ---- */
+
+enum { SAMPLE_CHUNK = 1024 };
+
+typedef struct sample_args {
+    const device_output *outputs;
+    float *logits, *adjusted; /* [outputs][stride] */
+    product exact;            /* the logits of the head's protected rows ... */
+    const int32_t *exact_ids; /* ... which replace these */
+    uint64_t *chunk_best;     /* [outputs][adjusted, unadjusted][chunks] */
+    uint64_t *candidates;     /* [outputs][stride] */
+    sample_result *results;
+    int vocab, stride, exact_count;
+} sample_args;
+void launch_sample(const device_queue *q, int outputs, const sample_args *a);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,45 @@
+/* The device arena, and CUDA's errors as Mach's. */
+#include "backend/cuda/memory.h"
+
+#include <stdlib.h>
+
+#include "base/number.h"
+
+mach_status device_check(cudaError_t result, const char *action, mach_error *err) {
+    if (result == cudaSuccess) return MACH_OK;
+    if (result != cudaErrorMemoryAllocation)
+        return FAIL(err, MACH_ERR_DEVICE, "the GPU could not %s: %s", action, cudaGetErrorString(result));
+    cudaGetLastError(); /* or the next step would take this failure for its own */
+    return FAIL(err, MACH_ERR_MEMORY, "the GPU has too little memory to %s; close other programs that use it",
+                action);
+}
+
+bool device_filling(const device_arena *a) {
+    return a->base && a->status == MACH_OK;
+}
+
+void *device_carve(device_arena *a, size_t count, size_t item_size) {
+    size_t at = a->used;
+    a->used += ROUND_UP(count * item_size, 256);
+    return a->base ? a->base + at : NULL;
+}
+
+void device_write(device_arena *a, const void *to, size_t offset, const void *from, size_t bytes) {
+    if (!device_filling(a) || bytes == 0) return;
+    cudaError_t result = cudaMemcpy((uint8_t *)to + offset, from, bytes, cudaMemcpyHostToDevice);
+    a->status = device_check(result, "load the model", a->err);
+}
+
+void *device_clone(device_arena *a, const void *from, size_t count, size_t item_size) {
+    if (!from) return NULL;
+    void *to = device_carve(a, count, item_size);
+    device_write(a, to, 0, from, count * item_size);
+    return to;
+}
+
+void *device_staging(device_arena *a, size_t count, size_t item_size) {
+    if (!device_filling(a)) return NULL;
+    void *memory = calloc(MAX(count, 1), item_size);
+    if (!memory) a->status = FAIL_MEMORY(a->err);
+    return memory;
+}

@@ -1,0 +1,193 @@
+/* Measures a model, then loads it into one allocation together with its scratch. */
+#include "backend/cuda/model.h"
+
+#include <stdlib.h>
+
+enum { MAX_PARTIAL_SLOTS = 8192 };
+
+static bool fits_a_warp(int dim) {
+    return dim >= 4 && dim <= STATE_KEYS && hadamard_block(dim) == dim;
+}
+
+static mach_status check_shape(const model_config *c, mach_error *err) {
+    const char *need = NULL;
+    if (c->hidden % 4 || c->hidden > MAX_TRANSFORM) need = "a hidden size that is a multiple of 4, up to 8192";
+    if (c->attention_layers && c->head_dim % 4) need = "attention heads whose size is a multiple of 4";
+    if (c->deltanet_layers && !(fits_a_warp(c->key_dim) && fits_a_warp(c->value_dim)))
+        need = "DeltaNet heads whose size is a power of two from 4 to 128";
+    return need ? FAIL(err, MACH_ERR_UNSUPPORTED, "the CUDA back end needs %s; use --device cpu", need) : MACH_OK;
+}
+
+static const float *upload_floats(uploader *u, const float *values, size_t count) {
+    return device_clone(u->arena, values, count, sizeof(float));
+}
+
+static device_mlp upload_mlp(uploader *u, const mlp_weights *w, int count) {
+    device_mlp to;
+    to.gate = upload_stack(u, &w->gate, count, sizeof *w);
+    to.up = upload_stack(u, &w->up, count, sizeof *w);
+    to.down = upload_stack(u, &w->down, count, sizeof *w);
+    return to;
+}
+
+static device_layer upload_layer(uploader *u, const model_config *c, const layer_weights *w) {
+    device_layer to = {0};
+    to.mixer_norm = upload_floats(u, w->mixer_norm, c->hidden);
+    to.mlp_norm = upload_floats(u, w->mlp_norm, c->hidden);
+    if (w->mixer == MIXER_ATTENTION) {
+        const attention_weights *a = &w->attention;
+        to.in[0] = upload_matrix(u, &a->q);
+        to.in[1] = upload_matrix(u, &a->k);
+        to.in[2] = upload_matrix(u, &a->v);
+        to.out = upload_matrix(u, &a->out);
+        to.q_norm = upload_floats(u, a->q_norm, c->head_dim);
+        to.k_norm = upload_floats(u, a->k_norm, c->head_dim);
+    } else {
+        const deltanet_weights *d = &w->deltanet;
+        to.in[0] = upload_matrix(u, &d->qkv);
+        to.in[1] = upload_matrix(u, &d->z);
+        to.in[2] = upload_joined(u, &d->a, &d->b);
+        to.out = upload_matrix(u, &d->out);
+        to.conv = upload_floats(u, d->conv, (size_t)d->qkv.rows * CONV_TAPS);
+        to.decay = upload_floats(u, d->decay, c->value_heads);
+        to.dt_bias = upload_floats(u, d->dt_bias, c->value_heads);
+        to.head_norm = upload_floats(u, d->norm, c->value_dim);
+    }
+    to.dense = upload_mlp(u, c->experts ? &w->moe.shared : &w->mlp, 1);
+    if (c->experts) {
+        to.routed = upload_mlp(u, w->moe.experts, c->experts);
+        to.router = upload_joined(u, &w->moe.router, &w->moe.shared_gate);
+    }
+    return to;
+}
+
+static void upload_weights(device_model *m, const weights *w, uploader *u) {
+    const model_config *c = &w->config;
+    for (int i = 0; i < c->layers; i++) m->layers[i] = upload_layer(u, c, &w->layers[i]);
+    m->final_norm = upload_floats(u, w->final_norm, c->hidden);
+    m->rope_frequency = upload_floats(u, c->rope_frequency, COUNT_OF(c->rope_frequency));
+    m->head = upload_matrix(u, &w->head);
+    m->embedding = upload_embedding(u, w, &m->head);
+    m->exact_count = w->head.format == MATRIX_INT5 ? w->head.coded.exact_count : 0;
+    if (m->exact_count) {
+        const run_matrix *head = &w->head.coded;
+        matrix rows = {MATRIX_PLAIN, m->exact_count, c->hidden, .plain = {head->exact_values, FLOAT_F32}};
+        m->exact = upload_matrix(u, &rows);
+        m->exact_ids = device_clone(u->arena, head->exact_rows, m->exact_count, sizeof(int32_t));
+    }
+}
+
+/* The largest shape among the matrices that share a job's buffers. */
+typedef struct extent {
+    size_t m, n;
+} extent;
+
+static void widen(extent *e, const device_matrix *w) {
+    *e = (extent){MAX(e->m, (size_t)w->m), MAX(e->n, (size_t)w->width)};
+}
+
+static void widen_mlp(extent extents[BUFFERS], const device_mlp *mlp) {
+    widen(&extents[BUFFER_GATE], &mlp->gate);
+    widen(&extents[BUFFER_UP], &mlp->up);
+    widen(&extents[BUFFER_DOWN], &mlp->down);
+}
+
+static float *carve_floats(device_arena *arena, size_t count) {
+    return device_carve(arena, count, sizeof(float));
+}
+
+static job_buffers carve_job(device_arena *arena, size_t inputs, extent e) {
+    f16 *in = device_carve(arena, inputs * e.n, sizeof(f16));
+    return (job_buffers){in, carve_floats(arena, inputs * e.m)};
+}
+
+static void carve_workspace(device_model *m, const backend_options *options, device_arena *arena) {
+    const model_config *c = m->config;
+    const size_t rows = STEP_ROWS, pairs = rows * c->active_experts, outputs = options->max_outputs;
+    workspace *w = &m->work;
+    extent dense[BUFFERS] = {0}, routed[BUFFERS] = {0}, mixer = {0};
+    for (const device_layer *l = m->layers; l < m->layers + c->layers; l++) {
+        for (int i = 0; i < 3; i++) widen(&dense[i], &l->in[i]);
+        widen(&mixer, &l->in[0]);
+        widen(&dense[BUFFER_DOWN], &l->out);
+        widen(&dense[BUFFER_ROUTER], &l->router);
+        widen_mlp(dense, &l->dense);
+        widen_mlp(routed, &l->routed);
+    }
+    for (int i = 0; i < BUFFERS; i++) {
+        w->dense[i] = carve_job(arena, rows, dense[i]);
+        w->routed[i] = carve_job(arena, pairs, routed[i]);
+    }
+    for (int i = 0; i < 2; i++) w->stream[i] = carve_floats(arena, rows * c->hidden);
+    for (int i = 0; i < 3; i++) w->projected[i] = carve_floats(arena, rows * mixer.m);
+    w->mixed = carve_floats(arena, rows * dense[BUFFER_DOWN].n);
+    w->rates = carve_floats(arena, rows * c->value_heads * 4);
+
+    const size_t head_values = (size_t)c->heads * m->padded_dim;
+    w->queries = device_carve(arena, rows * head_values, sizeof(f16));
+    w->partial_slots = MIN(MAX(options->max_outputs, SPLIT_ROWS) * (split_index(options->context) + 1), MAX_PARTIAL_SLOTS);
+    w->partial_sums = carve_floats(arena, w->partial_slots * head_values);
+    w->partial_norms = carve_floats(arena, (size_t)w->partial_slots * c->heads * 2);
+
+    w->route = (routing){.experts = c->experts, .active = c->active_experts, .capacity = STEP_ROWS};
+    w->route.chosen = device_carve(arena, pairs, sizeof(int32_t));
+    w->route.weight = carve_floats(arena, pairs);
+    w->route.counts = device_carve(arena, c->experts + 1, sizeof(int32_t));
+    w->route.members = device_carve(arena, c->experts * rows, sizeof(int32_t));
+    w->route.groups = device_carve(arena, pairs, sizeof(int32_t));
+    w->normed = carve_floats(arena, rows * c->hidden);
+    w->shared_weight = carve_floats(arena, rows);
+    w->terms = carve_floats(arena, MAX(rows, (size_t)SPREAD_ROWS * (c->active_experts + 1)) * c->hidden);
+
+    w->head = carve_job(arena, outputs, (extent){m->head.m, m->head.width});
+    w->exact = (job_buffers){w->head.in, carve_floats(arena, outputs * m->exact.m)};
+    w->adjusted = carve_floats(arena, outputs * m->head.m);
+    w->chunk_best = device_carve(arena, outputs * 2 * CEIL_DIV(m->head.m, SAMPLE_CHUNK), sizeof(uint64_t));
+    w->candidates = device_carve(arena, outputs * m->head.m, sizeof(uint64_t));
+}
+
+/* Measures if there is no memory yet, and fills it if there is. */
+static mach_status lay_out(device_model *m, const weights *w, const backend_options *options, pool *threads,
+                           mach_error *err) {
+    device_arena arena = {.base = m->memory, .err = err};
+    uploader u = {.arena = &arena, .pool = threads, .mapped = w->mapped};
+    upload_weights(m, w, &u);
+    carve_workspace(m, options, &arena);
+    m->bytes = arena.used;
+    return arena.status;
+}
+
+static mach_status allocate(device_model *m, size_t memory_free, mach_error *err) {
+    if (m->bytes > memory_free)
+        return FAIL(err, MACH_ERR_MEMORY,
+                    "the model needs %.1f GiB of GPU memory and %.1f GiB is free; close other programs that use "
+                    "the GPU, or use --device cpu",
+                    (double)m->bytes * 0x1p-30, (double)memory_free * 0x1p-30);
+    TRY(device_check(cudaMalloc((void **)&m->memory, m->bytes), "hold the model", err));
+    return device_check(cudaMemset(m->memory, 0, m->bytes), "load the model", err);
+}
+
+mach_status device_model_load(device_model *m, const weights *w, const backend_options *options,
+                              size_t memory_free, mach_error *err) {
+    const model_config *c = &w->config;
+    TRY(check_shape(c, err));
+    *m = (device_model){.config = c, .layers = calloc(c->layers, sizeof(device_layer))};
+    if (!m->layers) return FAIL_MEMORY(err);
+    m->padded_dim = c->head_dim <= 64 ? 64 : c->head_dim <= 128 ? 128 : 256;
+    m->channels = 2 * c->key_heads * c->key_dim + c->value_heads * c->value_dim;
+    m->layer_page_bytes = sizeof(f16) * 2 * c->kv_heads * PAGE_KEYS * m->padded_dim;
+    m->layer_state_bytes = sizeof(float) * (c->value_heads * c->value_dim * STATE_KEYS + (CONV_TAPS - 1) * m->channels);
+
+    pool *threads;
+    TRY(pool_open(options->threads, &threads, err));
+    mach_status status = lay_out(m, w, options, threads, err);
+    if (status == MACH_OK) status = allocate(m, memory_free, err);
+    if (status == MACH_OK) status = lay_out(m, w, options, threads, err);
+    pool_close(threads);
+    return status == MACH_OK ? device_check(cudaDeviceSynchronize(), "load the model", err) : status;
+}
+
+void device_model_free(device_model *m) {
+    cudaFree(m->memory);
+    free(m->layers);
+}

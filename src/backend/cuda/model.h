@@ -1,0 +1,65 @@
+/* A model on the GPU: its weights, the layout of its blocks, and the scratch that one step needs. */
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cuda/upload.h"
+
+enum { STEP_ROWS = 2048 };
+enum { SPLIT_ROWS = 64 }; /* the longest span whose attention is spread over its splits */
+
+typedef struct device_mlp {
+    device_matrix gate, up, down;
+} device_mlp;
+
+typedef struct device_layer {
+    const float *mixer_norm, *mlp_norm;
+    device_matrix in[3], out; /* q, k and v; or DeltaNet's qkv, z, and a over b */
+    const float *q_norm, *k_norm;
+    const float *conv, *decay, *dt_bias, *head_norm;
+    device_mlp dense, routed; /* `dense` is also the shared expert */
+    device_matrix router;     /* over the shared expert's gate */
+} device_layer;
+
+/* What a job reads and writes. */
+typedef struct job_buffers {
+    f16 *in;
+    float *out;
+} job_buffers;
+
+/* Named for their use in a layer with experts; a mixer uses the first three for its inputs. */
+enum { BUFFER_GATE, BUFFER_UP, BUFFER_ROUTER, BUFFER_DOWN, BUFFERS };
+
+/* Arrays have STEP_ROWS rows, or as many pairs. kernels.h gives their shapes. */
+typedef struct workspace {
+    float *stream[2]; /* a sublayer reads one and writes the other */
+    job_buffers dense[BUFFERS], routed[BUFFERS];
+    float *projected[3], *mixed, *rates;
+    f16 *queries;
+    float *partial_sums, *partial_norms;
+    int partial_slots;
+    routing route;
+    float *normed, *shared_weight, *terms;
+    job_buffers head, exact;
+    float *adjusted;
+    uint64_t *chunk_best, *candidates;
+} workspace;
+
+typedef struct device_model {
+    const model_config *config;
+    device_layer *layers; /* on the host */
+    device_embedding embedding;
+    const float *final_norm, *rope_frequency;
+    device_matrix head, exact; /* the second is the head's protected rows */
+    const int32_t *exact_ids;
+    int exact_count;
+    int padded_dim, channels;               /* of an attention head; of DeltaNet's convolution */
+    size_t layer_page_bytes, layer_state_bytes; /* one layer's share of a block */
+    workspace work;
+    uint8_t *memory;
+    size_t bytes;
+} device_model;
+
+/* `w` must outlive the model. After a failure, device_model_free is still due. */
+mach_status device_model_load(device_model *m, const weights *w, const backend_options *options,
+                              size_t memory_free, mach_error *err);
+void device_model_free(device_model *m);

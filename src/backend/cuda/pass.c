@@ -1,0 +1,196 @@
+/* A sublayer alternates products with small kernels, which end one product's transform and begin the next's.
+ * The number of rows chooses among kernels here, but never what they compute. */
+#include "backend/cuda/pass.h"
+
+enum { FEW_ROWS = 192 }; /* up to here, splitting rows among warps beats sharing weights among inputs */
+
+static matmul_job job_of(const device_matrix *w, const job_buffers *buffers, job_kind kind) {
+    return (matmul_job){*w, buffers->in, buffers->out, kind};
+}
+
+static operand input_of(const matmul_job *job) {
+    return (operand){(f16 *)job->in, job->w.su, job->w.n, job->w.width};
+}
+
+static product output_of(const matmul_job *job) {
+    return (product){job->out, job->w.sv, job->w.m, job->w.m};
+}
+
+static routing routing_of(const pass *p) {
+    const int rows = p->plan->row_count;
+    routing r = p->model->work.route;
+    r.group_size = rows <= 8 ? 1 : rows <= 64 ? 8 : rows <= FEW_ROWS ? 16 : MANY_GROUP;
+    return r;
+}
+
+static void multiply(const pass *p, const matmul_job *jobs, int count) {
+    matmul_args a = {.route = routing_of(p), .job_count = count, .rows = p->plan->row_count};
+    memcpy(a.jobs, jobs, count * sizeof *jobs);
+    (a.rows <= FEW_ROWS ? launch_matmul_few : launch_matmul_many)(p->queue, &a);
+}
+
+static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count) {
+    const device_model *m = p->model;
+    enter_args a = {.stream = m->work.stream[p->stream], .pending = p->pending, .terms = p->terms, .norm = norm,
+                    .target_count = count, .hidden = m->config->hidden, .eps = m->config->norm_eps};
+    for (int i = 0; i < count; i++) a.targets[i] = input_of(&jobs[i]);
+    return a;
+}
+
+/* Starts a sublayer, as far as its first products. */
+static void enter(pass *p, const float *norm, const matmul_job *jobs, int count, float *normed) {
+    enter_args a = entry_to(p, norm, jobs, count);
+    p->stream ^= 1;
+    a.next_stream = p->model->work.stream[p->stream];
+    a.normed = normed;
+    launch_enter(p->queue, p->plan->row_count, &a);
+    multiply(p, jobs, count);
+}
+
+/* Ends a sublayer with one product. */
+static void leave(pass *p, const matmul_job *job) {
+    multiply(p, job, 1);
+    p->pending = output_of(job);
+    p->terms = 1;
+}
+
+void pass_embed(pass *p) {
+    const device_model *m = p->model;
+    embed_args a = {m->embedding, p->plan->rows, m->work.stream[p->stream], m->config->hidden};
+    launch_embed(p->queue, p->plan->row_count, &a);
+}
+
+/* ---- Mixers ---- */
+
+static void enter_mixer(pass *p, const device_layer *l, product products[3]) {
+    matmul_job jobs[3];
+    for (int i = 0; i < 3; i++) {
+        jobs[i] = job_of(&l->in[i], &p->model->work.dense[i], JOB_DENSE);
+        products[i] = output_of(&jobs[i]);
+    }
+    enter(p, l->mixer_norm, jobs, 3, NULL);
+}
+
+static void leave_mixer(pass *p, const device_layer *l, gate_args gate) {
+    const matmul_job out = job_of(&l->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
+    gate.mixed = p->model->work.mixed;
+    gate.target = input_of(&out);
+    gate.eps = p->model->config->norm_eps;
+    launch_gate(p->queue, p->plan->row_count, &gate);
+    leave(p, &out);
+}
+
+void pass_deltanet(pass *p, int layer, int mixer_index) {
+    const device_model *m = p->model;
+    const model_config *c = m->config;
+    const device_layer *l = &m->layers[layer];
+    const workspace *w = &m->work;
+    const int width = c->value_heads * c->value_dim;
+    product in[3];
+    enter_mixer(p, l, in);
+
+    deltanet_args a = {
+        .rows = p->plan->rows, .spans = p->plan->spans, .qkv = in[0], .z = in[1], .ab = in[2],
+        .conv = l->conv, .decay = l->decay, .dt_bias = l->dt_bias,
+        .unconvolved = w->projected[0], .convolved = w->projected[1], .z_out = w->projected[2],
+        .mixed = w->mixed, .rates = w->rates, .state_offset = mixer_index * m->layer_state_bytes,
+        .key_heads = c->key_heads, .value_heads = c->value_heads, .key_dim = c->key_dim,
+        .value_dim = c->value_dim, .channels = m->channels};
+    launch_deltanet(p->queue, p->plan->row_count, p->plan->span_count, &a);
+    leave_mixer(p, l, (gate_args){.gates = a.z_out, .gate_stride = width, .norm = l->head_norm, .width = width, .head_dim = c->value_dim});
+}
+
+static void attend(const pass *p, const attention_shape *shape) {
+    const workspace *w = &p->model->work;
+    const plan *s = p->plan;
+    attention_args a = {*shape, s->rows, s->spans, s->lists, w->queries, w->partial_sums, w->partial_norms, w->mixed};
+    for (int width = 0; width < ATTEND_WIDTHS; width++) {
+        if (s->tasks[width] == 0) continue;
+        int blocks = p->replayable ? 2 * p->queue->processors : s->tasks[width] * shape->kv_heads;
+        launch_attention(p->queue, width, blocks, &a);
+    }
+    if (s->splits || p->replayable) launch_attention_merge(p->queue, s->row_count, &a);
+}
+
+void pass_attention(pass *p, int layer, int mixer_index) {
+    const device_model *m = p->model;
+    const model_config *c = m->config;
+    const device_layer *l = &m->layers[layer];
+    const workspace *w = &m->work;
+    rope_args a = {
+        .shape = {mixer_index * m->layer_page_bytes, c->heads, c->kv_heads, c->head_dim, m->padded_dim},
+        .rows = p->plan->rows, .spans = p->plan->spans,
+        .projected = {w->projected[0], w->projected[1], w->projected[2]},
+        .q_norm = l->q_norm, .k_norm = l->k_norm, .frequency = m->rope_frequency, .queries = w->queries,
+        .rotary_dim = c->rotary_dim, .query_stride = c->head_dim * (c->attention_gate ? 2 : 1), .eps = c->norm_eps};
+    enter_mixer(p, l, a.qkv);
+    launch_rope(p->queue, p->plan->row_count, &a);
+    attend(p, &a.shape);
+    leave_mixer(p, l, (gate_args){.gates = c->attention_gate ? w->projected[0] : NULL, .gate_stride = a.qkv[0].m,
+                                  .width = c->heads * c->head_dim, .head_dim = c->head_dim});
+}
+
+/* ---- MLPs ---- */
+
+typedef struct mlp_jobs {
+    matmul_job gate, up, down;
+} mlp_jobs;
+
+static mlp_jobs jobs_of(const device_mlp *mlp, const job_buffers buffers[BUFFERS], bool routed) {
+    return (mlp_jobs){job_of(&mlp->gate, &buffers[BUFFER_GATE], routed ? JOB_ROUTED : JOB_DENSE),
+                      job_of(&mlp->up, &buffers[BUFFER_UP], routed ? JOB_ROUTED : JOB_DENSE),
+                      job_of(&mlp->down, &buffers[BUFFER_DOWN], routed ? JOB_ROUTED_AGAIN : JOB_DENSE)};
+}
+
+static mlp_middle middle_of(const mlp_jobs *jobs) {
+    return (mlp_middle){output_of(&jobs->gate), output_of(&jobs->up), input_of(&jobs->down)};
+}
+
+void pass_mlp(pass *p, int layer) {
+    const device_layer *l = &p->model->layers[layer];
+    const mlp_jobs mlp = jobs_of(&l->dense, p->model->work.dense, false);
+    enter(p, l->mlp_norm, (matmul_job[]){mlp.gate, mlp.up}, 2, NULL);
+    launch_activate(p->queue, p->plan->row_count, &(activate_args){.dense = middle_of(&mlp)});
+    leave(p, &mlp.down);
+}
+
+void pass_experts(pass *p, int layer) {
+    const device_layer *l = &p->model->layers[layer];
+    const workspace *w = &p->model->work;
+    const int rows = p->plan->row_count, hidden = p->model->config->hidden;
+    const routing route = routing_of(p);
+    const matmul_job router = job_of(&l->router, &w->dense[BUFFER_ROUTER], JOB_DENSE);
+    const mlp_jobs shared = jobs_of(&l->dense, w->dense, false), routed = jobs_of(&l->routed, w->routed, true);
+
+    enter(p, l->mlp_norm, (matmul_job[]){router, shared.gate, shared.up}, 3, w->normed);
+    launch_route(p->queue, rows, &(route_args){route, output_of(&router), w->normed, input_of(&routed.gate), input_of(&routed.up), w->shared_weight, hidden});
+    multiply(p, (matmul_job[]){routed.gate, routed.up}, 2);
+    launch_activate(p->queue, rows, &(activate_args){route, middle_of(&shared), middle_of(&routed)});
+    multiply(p, (matmul_job[]){routed.down, shared.down}, 2);
+    launch_combine(p->queue, rows, &(combine_args){route, output_of(&routed.down), output_of(&shared.down), w->shared_weight, w->terms, hidden});
+    p->terms = combine_terms(rows, route.active);
+    p->pending = (product){.values = w->terms, .m = hidden, .stride = p->terms * hidden};
+}
+
+/* ---- The outputs ---- */
+
+void pass_logits(pass *p) {
+    const device_model *m = p->model;
+    matmul_args heads = {.jobs = {job_of(&m->head, &m->work.head, JOB_DENSE), job_of(&m->exact, &m->work.exact, JOB_DENSE)},
+                         .job_count = m->exact_count ? 2 : 1, .rows = p->plan->output_count};
+    if (heads.rows == 0) return;
+    enter_args a = entry_to(p, m->final_norm, heads.jobs, 1);
+    a.outputs = p->plan->outputs;
+    launch_enter(p->queue, heads.rows, &a);
+    launch_matmul_few(p->queue, &heads);
+}
+
+void pass_sample(pass *p, int vocab, sample_result *results) {
+    const device_model *m = p->model;
+    const workspace *w = &m->work;
+    sample_args a = {.outputs = p->plan->outputs, .logits = w->head.out, .adjusted = w->adjusted,
+                     .exact = {.values = w->exact.out, .stride = m->exact.m}, .exact_ids = m->exact_ids,
+                     .chunk_best = w->chunk_best, .candidates = w->candidates, .results = results,
+                     .vocab = vocab, .stride = m->head.m, .exact_count = m->exact_count};
+    if (p->plan->output_count) launch_sample(p->queue, p->plan->output_count, &a);
+}

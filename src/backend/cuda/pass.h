@@ -1,0 +1,24 @@
+/* One forward pass: each sublayer as the kernels that it enqueues. */
+#pragma once
+
+#include "backend/cuda/plan.h"
+
+typedef struct pass {
+    const device_queue *queue;
+    const device_model *model;
+    const plan *plan;
+    bool replayable; /* launches must suit every later step with these counts */
+
+    /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel of its own. */
+    product pending;
+    int terms;
+    int stream; /* which of the two is current */
+} pass;
+
+void pass_embed(pass *p);
+void pass_deltanet(pass *p, int layer, int mixer_index);
+void pass_attention(pass *p, int layer, int mixer_index);
+void pass_mlp(pass *p, int layer);
+void pass_experts(pass *p, int layer);
+void pass_logits(pass *p);
+void pass_sample(pass *p, int vocab, sample_result *results); /* `results` is memory that the GPU can write */

@@ -1,0 +1,123 @@
+/* Turns a step's ids into addresses, and cuts its attention into tasks. */
+#include "backend/cuda/plan.h"
+
+enum { ALIGNMENT = 16, FIRST_CAPACITY = 1 << 20 };
+
+_Static_assert((int)PAGE_KEYS == (int)PAGE_TOKENS, "attention takes one page at a time");
+
+/* Room for an array, to be written on the host; `*device` is where the kernels will find it. */
+static void *claim(plan *p, size_t count, size_t item_size, void *device) {
+    const uint8_t *address = p->device + p->size;
+    memcpy(device, (const void *)&address, sizeof address);
+    p->size += ROUND_UP(count * item_size, ALIGNMENT);
+    return p->host + (address - p->device);
+}
+
+static int span_pages(const step_span *span) {
+    return CEIL_DIV(span->position + span->rows, PAGE_TOKENS);
+}
+
+static int span_splits(const step_span *span) {
+    return split_index(span->position + span->rows - 1) + 1;
+}
+
+static int span_queries(const step_span *span, const model_config *c) {
+    return c->attention_layers ? span->rows * (c->heads / c->kv_heads) : 0;
+}
+
+static size_t size_bound(const step *s, const model_config *c) {
+    size_t size = sizeof(attention_tasks[ATTEND_WIDTHS]) + s->rows * sizeof(device_row) + (size_t)8 * ALIGNMENT;
+    for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
+        size_t tasks = (size_t)CEIL_DIV(span_queries(span, c), WIDE_QUERIES) * (span->rows <= SPLIT_ROWS ? span_splits(span) : 1);
+        size += sizeof(device_span) + span_pages(span) * sizeof(uint8_t *) + tasks * sizeof(attention_task) + ALIGNMENT;
+    }
+    for (int i = 0; i < s->output_count; i++)
+        size += sizeof(device_output) + s->outputs[i].adjustment_count * sizeof(token_adjustment) + ALIGNMENT;
+    return size;
+}
+
+static mach_status reserve(plan *p, size_t size, mach_error *err) {
+    if (size <= p->capacity) return MACH_OK;
+    size_t capacity = MAX(2 * size, FIRST_CAPACITY);
+    plan_free(p);
+    TRY(device_check(cudaMallocHost((void **)&p->host, capacity), "hold a step", err));
+    TRY(device_check(cudaMalloc((void **)&p->device, capacity), "hold a step", err));
+    p->capacity = capacity;
+    return MACH_OK;
+}
+
+/* A short span has too few queries to fill the GPU, so each of its splits is a task, while slots last. */
+static void place_spans(plan *p, const step *s, const device_model *m, const block_table blocks[BLOCK_KINDS],
+                        device_row *rows, device_span *spans) {
+    int first_row = 0, slots = 0;
+    for (int i = 0; i < s->span_count; i++) {
+        const step_span *span = &s->spans[i];
+        spans[i] = (device_span){.first_row = first_row, .rows = span->rows, .position = span->position};
+        if (m->config->deltanet_layers) spans[i].state = blocks[BLOCK_STATE].at[span->state];
+        uint8_t **pages = claim(p, span_pages(span), sizeof *pages, (void *)&spans[i].pages);
+        for (int k = 0; m->config->attention_layers && k < span_pages(span); k++)
+            pages[k] = blocks[BLOCK_PAGE].at[span->pages[k]];
+
+        const int splits = span_splits(span);
+        const bool split = span->rows <= SPLIT_ROWS && slots + span->rows * splits <= m->work.partial_slots;
+        for (int k = 0; k < span->rows; k++, first_row++) {
+            rows[first_row] = (device_row){s->tokens[first_row], i, span->position + k, split ? slots : -1};
+            if (split) slots += splits;
+        }
+    }
+    p->splits = slots > 0;
+}
+
+/* Later queries and later splits have more keys. They go first, so that short tasks fill the last gaps. */
+static attention_tasks list_tasks(plan *p, const step *s, const model_config *c, const device_row *rows,
+                                  attention_width width) {
+    attention_tasks list = {0};
+    attention_task *tasks = claim(p, 0, sizeof *tasks, (void *)&list.tasks);
+    for (int i = 0; i < s->span_count; rows += s->spans[i++].rows) {
+        const step_span *span = &s->spans[i];
+        const int queries = span_queries(span, c);
+        if ((queries <= NARROW_QUERIES) != (width == ATTEND_NARROW)) continue;
+        for (int end = queries; end > 0; end -= WIDE_QUERIES) {
+            const int first = MAX(end - WIDE_QUERIES, 0);
+            for (int end_key = span->position + (end - 1) / (c->heads / c->kv_heads) + 1; end_key > 0;) {
+                const int first_key = rows->partial < 0 ? 0 : (end_key - 1) & -split_length(end_key - 1);
+                tasks[list.count++] = (attention_task){i, first, end - first, first_key, end_key};
+                end_key = first_key;
+            }
+        }
+    }
+    p->size += ROUND_UP(list.count * sizeof *tasks, ALIGNMENT);
+    p->tasks[width] = list.count;
+    return list;
+}
+
+static device_output place_output(plan *p, const step_output *o) {
+    device_output to = {o->sampling, o->row, o->draw, NULL, o->adjustment_count, o->forced, o->logprobs};
+    token_adjustment *adjustments = claim(p, o->adjustment_count, sizeof *adjustments, (void *)&to.adjustments);
+    if (o->adjustment_count) memcpy(adjustments, o->adjustments, o->adjustment_count * sizeof *adjustments);
+    return to;
+}
+
+mach_status plan_step(plan *p, const step *s, const device_model *m, const block_table blocks[BLOCK_KINDS],
+                      cudaStream_t stream, mach_error *err) {
+    TRY(reserve(p, size_bound(s, m->config), err));
+    p->size = 0;
+    p->row_count = s->rows;
+    p->span_count = s->span_count;
+    p->output_count = s->output_count;
+    attention_tasks *lists = claim(p, ATTEND_WIDTHS, sizeof *lists, (void *)&p->lists);
+    device_row *rows = claim(p, s->rows, sizeof *rows, (void *)&p->rows);
+    device_span *spans = claim(p, s->span_count, sizeof *spans, (void *)&p->spans);
+    device_output *outputs = claim(p, s->output_count, sizeof *outputs, (void *)&p->outputs);
+
+    place_spans(p, s, m, blocks, rows, spans);
+    for (int width = 0; width < ATTEND_WIDTHS; width++) lists[width] = list_tasks(p, s, m->config, rows, width);
+    for (int i = 0; i < s->output_count; i++) outputs[i] = place_output(p, &s->outputs[i]);
+    return device_check(cudaMemcpyAsync(p->device, p->host, p->size, cudaMemcpyHostToDevice, stream), "take a step", err);
+}
+
+void plan_free(plan *p) {
+    cudaFree(p->device);
+    cudaFreeHost(p->host);
+    *p = (plan){0};
+}

@@ -1,0 +1,30 @@
+/* A step as the kernels read it: one block of memory, written on the host and sent in one copy. */
+#pragma once
+
+#include "backend/cuda/model.h"
+
+/* Where each block id lies on the device. */
+typedef struct block_table {
+    uint8_t **at;
+    size_t count, capacity;
+} block_table;
+
+/* Starts as {0}. The arrays' addresses follow from `device` and the step's three counts alone, so a recorded
+ * step can be replayed on new contents. */
+typedef struct plan {
+    uint8_t *host, *device;
+    size_t capacity, size;
+
+    int row_count, span_count, output_count;
+    const device_row *rows;
+    const device_span *spans;
+    const device_output *outputs;
+    const attention_tasks *lists;
+    int tasks[ATTEND_WIDTHS];
+    bool splits; /* some row's attention is left in partial sums */
+} plan;
+
+/* Lays the step out, and enqueues its copy. A larger step than any before may move `device`. */
+mach_status plan_step(plan *p, const step *s, const device_model *m, const block_table blocks[BLOCK_KINDS],
+                      cudaStream_t stream, mach_error *err);
+void plan_free(plan *p);

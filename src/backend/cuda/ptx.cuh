@@ -1,0 +1,129 @@
+/* The instructions that plain CUDA C++ does not reach. Nothing else in the back end holds PTX. */
+#pragma once
+
+#include <stdint.h>
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE uint8_t *shared_memory() {
+    extern __shared__ __align__(128) uint8_t dynamic_shared[];
+    return dynamic_shared;
+}
+
+/* ---- Overlapping kernels: nothing before Hopper, where a kernel starts when the last one has ended ---- */
+
+/* Lets the next kernel start, once every block of this one has said so. */
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* Waits until the previous kernel has ended and its writes can be seen. */
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* ---- Memory ---- */
+
+/* Starts bringing a 16-byte-aligned range into L2. The whole block calls it. */
+DEVICE void prefetch(const void *start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#else
+    for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const uint8_t *)start + at));
+#endif
+}
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* Starts copying 16 bytes to shared memory; or zeros, without reading, if not `valid`. */
+DEVICE void copy_async(void *to, const void *from, bool valid = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void copy_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits until at most `PENDING` of this thread's committed groups of copies are unfinished. */
+template <int PENDING> DEVICE void copy_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* x & mask | bits, as the one instruction that the compiler does not always find. */
+DEVICE uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(bits));
+    return x;
+}
+
+/* ---- Pairs of FP16, the first in the low bits ---- */
+
+DEVICE uint32_t pair_from_floats(float first, float second) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
+DEVICE float2 pair_to_floats(uint32_t pair) {
+    float2 x;
+    asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(x.x), "=f"(x.y)
+        : "r"(pair));
+    return x;
+}
+
+DEVICE uint32_t pair_multiply(uint32_t a, uint32_t b) {
+    uint32_t pair;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+}
+
+DEVICE uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t pair;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+DEVICE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* ---- Tensor cores ---- */
+
+/* c[16 x 8] += a[16 x 16] b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds the pairs a(g, 2t),
+ * a(g + 8, 2t), a(g, 2t + 8), a(g + 8, 2t + 8); b(2t, g), b(2t + 8, g); and c(g, 2t), c(g + 8, 2t). */
+DEVICE void mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+/* Four 8 x 8 matrices from shared memory. Lane 8i + r names row r of matrix i, and gets pair (g, 2t) of each. */
+DEVICE uint4 load_matrices(const void *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+DEVICE uint4 load_matrices_transposed(const void *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}

@@ -1,0 +1,253 @@
+/* Sampling, by the rule in backend/sampling.h.
+ *
+ * A first kernel adjusts the logits and finds the best of each chunk. The k best tokens then lie in the k best
+ * chunks, so one block for each output gathers a short list of candidates and cuts it down. Nothing is sorted. */
+#include "backend/cuda/device.cuh"
+
+namespace {
+
+using Rank = unsigned long long; /* a sampling_rank, as the atomics spell it */
+constexpr Rank NOT_FINITE = ~0ULL;
+constexpr int THREADS = SAMPLE_CHUNK, SURVEY_THREADS = 256;
+
+template <class Combine> DEVICE Rank block_reduce(Rank x, Combine combine) {
+    __shared__ Rank warps[WARP];
+    auto warp_reduce = [&] {
+        UNROLL for (int distance = 1; distance < WARP; distance *= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    };
+    warp_reduce();
+    __syncthreads();
+    if (lane_index() == 0) warps[threadIdx.x / WARP] = x;
+    __syncthreads();
+    x = lane_index() < (int)blockDim.x / WARP ? warps[lane_index()] : 0;
+    warp_reduce();
+    return x;
+}
+
+DEVICE Rank block_max(Rank x) {
+    return block_reduce(x, [](Rank a, Rank b) { return MAX(a, b); });
+}
+
+DEVICE Rank block_sum(Rank x) {
+    return block_reduce(x, [](Rank a, Rank b) { return a + b; });
+}
+
+/* Grid: chunks of the padded vocabulary, outputs. */
+__global__ void __launch_bounds__(SURVEY_THREADS) survey(ARGUMENTS(sample_args) a) {
+    __shared__ float chunk[SAMPLE_CHUNK];
+    admit_next_kernel();
+    const device_output &o = a.outputs[blockIdx.y];
+    const int first = blockIdx.x * SAMPLE_CHUNK, count = MIN(SAMPLE_CHUNK, a.vocab - first);
+    const int adjustments = o.adjustment_count;
+    float *logits = a.logits + (size_t)blockIdx.y * a.stride + first;
+    await_previous_kernel();
+
+    for (int i = threadIdx.x; i < a.exact_count; i += SURVEY_THREADS) {
+        const unsigned at = __ldg(a.exact_ids + i) - first;
+        if (at < SAMPLE_CHUNK) logits[at] = __ldcg(a.exact.values + (size_t)blockIdx.y * a.exact.stride + i);
+    }
+    __syncthreads();
+
+    Rank best = 0;
+    UNROLL for (int turn = 0; turn < SAMPLE_CHUNK / SURVEY_THREADS; turn++) {
+        const int i = turn * SURVEY_THREADS + threadIdx.x;
+        const float logit = chunk[i] = i < count ? __ldcg(logits + i) : 0.0F;
+        if (i < count) best = MAX(best, isfinite(logit) ? sampling_rank(logit, first + i) : NOT_FINITE);
+    }
+    Rank *chunk_best = (Rank *)a.chunk_best + blockIdx.y * 2 * gridDim.x + blockIdx.x;
+    chunk_best[gridDim.x] = best = block_max(best);
+
+    if (adjustments) {
+        for (int i = threadIdx.x; i < adjustments; i += SURVEY_THREADS) {
+            const unsigned at = o.adjustments[i].token - first;
+            if (at < SAMPLE_CHUNK) chunk[at] = sampling_adjust(chunk[at], o.adjustments + i, &o.sampling);
+        }
+        __syncthreads();
+        best = 0;
+        for (int i = threadIdx.x; i < count; i += SURVEY_THREADS) {
+            a.adjusted[(size_t)blockIdx.y * a.stride + first + i] = chunk[i];
+            best = MAX(best, sampling_rank(chunk[i], first + i));
+        }
+        best = block_max(best);
+    }
+    chunk_best[0] = best;
+}
+
+/* Ranks in device memory, in no order. */
+struct List {
+    Rank *ranks;
+    int count;
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+        for (int i = threadIdx.x; i < count; i += THREADS) visit(__ldcg(ranks + i));
+    }
+
+    /* A floor that keeps the shortest run of the best whose weights reach `target`, which must be above zero and
+     * within reach. Narrows the rank a byte at a time, until one candidate is left on the edge. */
+    template <class Weigh> DEVICE Rank cut(Rank target, Weigh weigh) const {
+        constexpr int BINS = 256, LANE_BINS = BINS / WARP;
+        __shared__ Rank weights[BINS], above;
+        __shared__ int members[BINS], edge, edge_members;
+        Rank floor = 0;
+        for (int shift = 56; shift >= 0; shift -= 8) {
+            if (threadIdx.x < BINS) weights[threadIdx.x] = 0, members[threadIdx.x] = 0;
+            __syncthreads();
+            each([&](Rank rank) {
+                Rank bin = (rank ^ floor) >> shift;
+                if (bin < BINS) atomicAdd(weights + bin, weigh(rank)), atomicAdd(members + bin, 1);
+            });
+            __syncthreads();
+            if (threadIdx.x < WARP) {
+                const int top = BINS - 1 - threadIdx.x * LANE_BINS;
+                Rank own = 0;
+                UNROLL for (int i = 0; i < LANE_BINS; i++) own += weights[top - i];
+                Rank sum = own;
+                UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+                    Rank before = __shfl_up_sync(ALL_LANES, sum, distance);
+                    if ((int)threadIdx.x >= distance) sum += before;
+                }
+                sum -= own;
+                UNROLL for (int i = 0; i < LANE_BINS; i++) {
+                    if (sum < target && sum + weights[top - i] >= target) edge = top - i, edge_members = members[top - i], above = sum;
+                    sum += weights[top - i];
+                }
+            }
+            __syncthreads();
+            floor |= (Rank)edge << shift;
+            target -= above;
+            if (edge_members == 1) break;
+        }
+        return floor;
+    }
+
+    DEVICE Rank floor_of_best(int k) const {
+        return k >= count ? 0 : cut(k, [](Rank) { return 1ULL; });
+    }
+};
+
+/* One output's logits, adjusted or not, with the best of each chunk. */
+struct Logits {
+    const float *values;
+    List chunks;
+    int vocab;
+
+    DEVICE Rank best() const {
+        Rank top = 0;
+        chunks.each([&](Rank rank) { top = MAX(top, rank); });
+        return block_max(top);
+    }
+
+    DEVICE Rank total_mass(float top, float temperature) const {
+        Rank sum = 0;
+        _Pragma("unroll 8") for (int i = threadIdx.x; i < vocab; i += THREADS) {
+            sum += sampling_mass(__ldcg(values + i), top, temperature);
+        }
+        return block_sum(sum);
+    }
+
+    /* Every token at or above `floor`. A warp searches each chunk that has any. */
+    DEVICE List gather(Rank floor, Rank *storage) const {
+        __shared__ int count;
+        __syncthreads();
+        if (threadIdx.x == 0) count = 0;
+        __syncthreads();
+        const int warp = warp_index(), lane = lane_index();
+        for (int base = 0; base < chunks.count; base += THREADS) {
+            const int own = base + lane * WARP + warp;
+            unsigned live = __ballot_sync(ALL_LANES, own < chunks.count && __ldcg(chunks.ranks + own) >= floor);
+            for (; live; live &= live - 1) {
+                const int first = (base + (__ffs(live) - 1) * WARP + warp) * SAMPLE_CHUNK + lane;
+                float logits[SAMPLE_CHUNK / WARP];
+                UNROLL for (int i = 0; i < SAMPLE_CHUNK / WARP; i++) logits[i] = __ldcg(values + min(first + i * WARP, vocab - 1));
+                UNROLL for (int i = 0; i < SAMPLE_CHUNK / WARP; i++) {
+                    const Rank rank = sampling_rank(logits[i], first + i * WARP);
+                    if (rank >= floor && first + i * WARP < vocab) storage[atomicAdd(&count, 1)] = rank;
+                }
+            }
+        }
+        __syncthreads();
+        return {storage, count};
+    }
+};
+
+DEVICE int32_t draw(const Logits &logits, const device_output &o, Rank *storage) {
+    const sampling_params p = o.sampling;
+    const Rank first = logits.best();
+    const float top = sampling_rank_value(first);
+    if (p.temperature == 0 || !isfinite(top)) return sampling_rank_token(first);
+    auto mass = [&](Rank rank) -> Rank { return sampling_mass(sampling_rank_value(rank), top, p.temperature); };
+    auto floor_at = [&](float log_mass) {
+        return (Rank)sampling_rank(nextafterf(top + log_mass * p.temperature, -INFINITY), INT32_MAX);
+    };
+
+    /* Below e^-28 of the best, a token has no mass, and no noise can make it win. */
+    Rank floor = floor_at(-28), total = 0;
+    if (p.top_k > 0) {
+        const Rank chunk_floor = logits.chunks.floor_of_best(p.top_k);
+        floor = MAX(floor, chunk_floor);
+    } else if (p.top_p < 1) {
+        /* Tokens this light cannot, all together, make up what top_p leaves out. */
+        total = logits.total_mass(top, p.temperature);
+        const Rank light = floor_at(logf((1 - p.top_p) / logits.vocab) - 1);
+        floor = MAX(floor, light);
+    }
+    const List list = logits.gather(floor, storage);
+    if (p.top_k > 0) floor = list.floor_of_best(p.top_k);
+    if (p.top_p < 1) {
+        if (p.top_k > 0) {
+            list.each([&](Rank rank) { total += rank >= floor ? mass(rank) : 0; });
+            total = block_sum(total);
+        }
+        const Rank nucleus = list.cut(MAX(sampling_share(total, p.top_p), 1), mass);
+        floor = MAX(floor, nucleus);
+    }
+
+    const Rank least = sampling_share(SAMPLING_FULL_MASS, p.min_p);
+    Rank winner = 0;
+    list.each([&](Rank rank) {
+        if (rank < floor || mass(rank) < least) return;
+        const int32_t token = sampling_rank_token(rank);
+        const Rank score = sampling_rank(sampling_score(sampling_rank_value(rank), top, p.temperature, o.draw, token), token);
+        winner = MAX(winner, score);
+    });
+    return sampling_rank_token(block_max(winner));
+}
+
+DEVICE void report_logprobs(const Logits &logits, float top, int32_t token, int count, Rank *storage, sample_result *result) {
+    const Rank total = logits.total_mass(top, 1);
+    if (threadIdx.x == 0) result->logprob = sampling_logprob(__ldcg(logits.values + token), top, total);
+    if (count == 0) return;
+
+    const List list = logits.gather(logits.chunks.floor_of_best(count), storage);
+    Rank last = NOT_FINITE;
+    for (int i = 0; i < min(count, list.count); i++) {
+        Rank next = 0;
+        list.each([&](Rank rank) { next = rank < last ? MAX(next, rank) : next; });
+        last = block_max(next);
+        if (threadIdx.x == 0) result->top[i] = {sampling_rank_token(last), sampling_logprob(sampling_rank_value(last), top, total)};
+    }
+}
+
+/* Grid: outputs. */
+__global__ void __launch_bounds__(THREADS) sample(ARGUMENTS(sample_args) a) {
+    const device_output o = a.outputs[blockIdx.x];
+    const size_t offset = (size_t)blockIdx.x * a.stride;
+    const int chunks = CEIL_DIV(a.stride, SAMPLE_CHUNK), used = CEIL_DIV(a.vocab, SAMPLE_CHUNK);
+    Rank *chunk_best = (Rank *)a.chunk_best + blockIdx.x * 2 * chunks, *storage = (Rank *)a.candidates + offset;
+    const Logits adjusted = {(o.adjustment_count ? a.adjusted : a.logits) + offset, {chunk_best, used}, a.vocab};
+    const Logits unadjusted = {a.logits + offset, {chunk_best + chunks, used}, a.vocab};
+    sample_result *result = a.results + blockIdx.x;
+    await_previous_kernel();
+
+    const Rank best = unadjusted.best();
+    const int32_t token = best == NOT_FINITE ? -1 : o.forced >= 0 ? o.forced : draw(adjusted, o, storage);
+    if (threadIdx.x == 0) result->token = token;
+    if (token >= 0 && o.logprobs >= 0) report_logprobs(unadjusted, sampling_rank_value(best), token, o.logprobs, storage, result);
+}
+
+} // namespace
+
+void launch_sample(const device_queue *q, int outputs, const sample_args *a) {
+    launch<survey>(q, dim3(CEIL_DIV(a->stride, SAMPLE_CHUNK), outputs), SURVEY_THREADS, 0, *a);
+    launch<sample>(q, outputs, THREADS, 0, *a);
+}

@@ -1,0 +1,26 @@
+/* Copying matrices to the GPU, in the layouts that codec.cuh reads. Codes stay codes. */
+#pragma once
+
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/memory.h"
+#include "base/pool.h"
+
+typedef struct uploader {
+    device_arena *arena;
+    pool *pool;
+    bool mapped; /* as in `weights`: what has been copied leaves the host's memory */
+    struct {
+        const codebook *book;
+        const void *table;
+    } tables[2]; /* the spine's and the experts' */
+} uploader;
+
+/* `count` like matrices that lie `stride` bytes apart. */
+device_matrix upload_stack(uploader *u, const matrix *first, int count, size_t stride);
+device_matrix upload_matrix(uploader *u, const matrix *w);
+
+/* Two plain matrices as one, with the rows of `lower` after those of `upper`. */
+device_matrix upload_joined(uploader *u, const matrix *upper, const matrix *lower);
+
+/* `head` is the uploaded head, which a tied embedding shares. */
+device_embedding upload_embedding(uploader *u, const weights *w, const device_matrix *head);

@@ -1,0 +1,63 @@
+/* The plain twin of src/backend/cuda/ptx.cuh, which it shadows. */
+#pragma once
+
+#include "base/number.h"
+#include "language.h"
+
+#define DEVICE inline
+
+uint8_t *shared_memory();
+
+/* A copy poisons its target at once, and lands only when it is waited for. */
+void copy_async(void *to, const void *from, bool valid = true);
+void copy_commit();
+void emulate_copy_wait(size_t pending);
+
+template <int PENDING> void copy_wait() {
+    emulate_copy_wait(PENDING);
+}
+
+inline void admit_next_kernel() {}
+inline void await_previous_kernel() {}
+inline void prefetch(const void *, int) {}
+
+inline uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
+    return (x & mask) | bits;
+}
+
+inline uint32_t pair_from_floats(float first, float second) {
+    return f16_from_float(first) | (uint32_t)f16_from_float(second) << 16;
+}
+
+inline float2 pair_to_floats(uint32_t pair) {
+    return {f16_to_float((f16)pair), f16_to_float((f16)(pair >> 16))};
+}
+
+inline uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
+    float2 x = pair_to_floats(a), y = pair_to_floats(b), z = pair_to_floats(c);
+    return pair_from_floats(x.x * y.x + z.x, x.y * y.y + z.y);
+}
+
+inline uint32_t pair_multiply(uint32_t a, uint32_t b) {
+    return pair_fma(a, b, 0x80008000);
+}
+
+inline float fast_exp2(float x) {
+    return x < -126 ? 0 : exp2f(x);
+}
+
+void mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1);
+
+template <bool TRANSPOSED> uint4 emulate_matrices(const void *row) {
+    Exchange<const uint16_t *> rows((const uint16_t *)row);
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    uint32_t m[4] = {};
+    for (int i = 0; i < 8; i++) {
+        const int column = t * 2 + i % 2;
+        m[i / 2] |= (uint32_t)(TRANSPOSED ? rows[i / 2 * 8 + column][g] : rows[i / 2 * 8 + g][column])
+                    << i % 2 * 16;
+    }
+    return {m[0], m[1], m[2], m[3]};
+}
+
+constexpr auto load_matrices = emulate_matrices<false>, load_matrices_transposed = emulate_matrices<true>;

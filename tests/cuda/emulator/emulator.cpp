@@ -1,0 +1,304 @@
+/* A small GPU in software, so that the CUDA back end's own sources can be tested where there is no GPU.
+ *
+ * Blocks run one at a time, and their threads are coroutines. Each warp runs as far ahead of the others as
+ * the barriers allow, and fresh memory holds NaN, so a missing barrier or a stale read spoils the results.
+ * Kernels never overlap and tensor cores round differently: a real GPU still has the last word. */
+#include <cstdio>
+#include <memory>
+#include <ucontext.h>
+#include <utility>
+#include <vector>
+
+#include "backend/cuda/ptx.cuh"
+
+struct emulated_graph {
+    std::vector<std::function<void()>> kernels;
+};
+
+struct emulated_stream {
+    emulated_graph *recording;
+};
+
+namespace {
+
+constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+constexpr size_t MAX_SHARED = 99 << 10; /* the least that an Ampere or Ada card has */
+constexpr size_t MEMORY = (size_t)8 << 30;
+
+struct Copy {
+    void *to;
+    const void *from; /* NULL for zeros */
+    size_t group;
+};
+
+struct Thread {
+    enum { RUNNING, AT_BARRIER, DONE } state;
+    void *resume[5];
+    std::unique_ptr<char[]> stack;
+    size_t exchanges, groups;
+    std::vector<Copy> copies;
+};
+
+struct Warp {
+    Offer offers[2][WARP]; /* a lane can be one exchange ahead of the others */
+    size_t completed;
+};
+
+Thread threads[MAX_THREADS];
+Warp warps[MAX_THREADS / WARP];
+void *scheduler[5];
+const std::function<void()> *kernel;
+std::vector<uint4> shared;
+cudaError_t last_error;
+
+[[gnu::noipa]] void jump(void **to) {
+    __builtin_longjmp(to, 1);
+}
+
+[[gnu::noipa]] void switch_to(void **to, void **from) {
+    if (!__builtin_setjmp(from)) jump(to);
+}
+
+void yield() {
+    switch_to(scheduler, threads[threadIdx.x].resume);
+}
+
+void thread_main() {
+    for (;;) {
+        yield();
+        (*kernel)();
+        threads[threadIdx.x].state = Thread::DONE;
+    }
+}
+
+[[gnu::noipa]] void start_thread(Thread &thread) {
+    ucontext_t context;
+    thread.stack.reset(new char[STACK_BYTES]);
+    getcontext(&context);
+    context.uc_stack = {thread.stack.get(), 0, STACK_BYTES};
+    makecontext(&context, thread_main, 0);
+    if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+/* Until every lane is at a barrier or done. */
+void run_warp(unsigned warp) {
+    for (unsigned running = WARP; running;) {
+        running = 0;
+        for (threadIdx.x = warp * WARP; threadIdx.x < (warp + 1) * WARP; threadIdx.x++) {
+            Thread &thread = threads[threadIdx.x];
+            if (thread.state == Thread::RUNNING) switch_to(thread.resume, scheduler);
+            running += thread.state == Thread::RUNNING;
+        }
+        if (running % WARP) {
+            fprintf(stderr, "emulator: only %u lanes of a warp reached an exchange\n", running);
+            abort();
+        }
+    }
+}
+
+void run_block(size_t shared_bytes) {
+    shared.assign(CEIL_DIV(shared_bytes, 16), {~0U, ~0U, ~0U, ~0U});
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) {
+        Thread &thread = threads[threadIdx.x];
+        if (!thread.stack) start_thread(thread);
+        thread.state = Thread::RUNNING;
+        thread.exchanges = warps[threadIdx.x / WARP].completed = 0;
+        thread.copies.clear();
+    }
+    const unsigned count = blockDim.x / WARP;
+    for (bool waiting = true, backwards = blockIdx.x % 2; waiting; backwards = !backwards) {
+        for (unsigned i = 0; i < count; i++) run_warp(backwards ? count - 1 - i : i);
+        waiting = false;
+        for (Thread *thread = threads; thread < threads + blockDim.x; thread++) {
+            if (thread->state == Thread::AT_BARRIER) thread->state = Thread::RUNNING, waiting = true;
+        }
+    }
+}
+
+} // namespace
+
+/* ---- What kernels call ---- */
+
+void __syncthreads() {
+    threads[threadIdx.x].state = Thread::AT_BARRIER;
+    yield();
+}
+
+const Offer *emulate_exchange(const Offer &own, bool *first) {
+    Warp &warp = warps[threadIdx.x / WARP];
+    const size_t turn = ++threads[threadIdx.x].exchanges;
+    warp.offers[turn % 2][threadIdx.x % WARP] = own;
+    yield();
+    if (first) *first = warp.completed < turn;
+    warp.completed = turn;
+    return warp.offers[turn % 2];
+}
+
+uint8_t *shared_memory() {
+    return (uint8_t *)shared.data();
+}
+
+void copy_async(void *to, const void *from, bool valid) {
+    memset(to, 0xFF, 16);
+    threads[threadIdx.x].copies.push_back({to, valid ? from : nullptr, threads[threadIdx.x].groups});
+}
+
+void copy_commit() {
+    threads[threadIdx.x].groups++;
+}
+
+void emulate_copy_wait(size_t pending) {
+    Thread &thread = threads[threadIdx.x];
+    auto copy = thread.copies.begin();
+    for (; copy != thread.copies.end() && copy->group + pending < thread.groups; ++copy)
+        *(uint4 *)copy->to = copy->from ? *(const uint4 *)copy->from : uint4{};
+    thread.copies.erase(thread.copies.begin(), copy);
+}
+
+/* The first lane to go on multiplies for the whole warp. */
+void mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    struct Operands {
+        uint32_t pairs[6];
+    };
+    static float product[16][8];
+    Exchange<Operands> all(Operands{{a.x, a.y, a.z, a.w, b0, b1}});
+    if (all.first) {
+        float left[16][16], right[16][8];
+        for (unsigned lane = 0; lane < WARP; lane++) {
+            const Operands operands = all[lane];
+            for (unsigned i = 0, g = lane / 4, k = lane % 4 * 2; i < 6; i++) {
+                const float2 pair = pair_to_floats(operands.pairs[i]);
+                if (i < 4)
+                    memcpy(&left[g + i % 2 * 8][k + i / 2 * 8], &pair, sizeof pair);
+                else
+                    right[k + i % 2 * 8][g] = pair.x, right[k + i % 2 * 8 + 1][g] = pair.y;
+            }
+        }
+        for (int row = 0; row < 16; row++) {
+            float sums[8] = {};
+            for (int k = 0; k < 16; k++)
+                for (int column = 0; column < 8; column++) sums[column] += left[row][k] * right[k][column];
+            memcpy(product[row], sums, sizeof sums);
+        }
+    }
+    for (int i = 0; i < 4; i++)
+        c[i] += product[threadIdx.x % WARP / 4 + i / 2 * 8][threadIdx.x % 4 * 2 + i % 2];
+}
+
+cudaError_t emulate_launch(const cudaLaunchConfig_t &config, std::function<void()> thread) {
+    const dim3 grid = config.gridDim, block = config.blockDim;
+    if (block.x % WARP || block.x > MAX_THREADS || config.dynamicSmemBytes > MAX_SHARED || !grid.x ||
+        !grid.y || !grid.z)
+        return last_error = cudaErrorInvalidValue;
+    auto run = [grid, block, bytes = config.dynamicSmemBytes, thread] {
+        kernel = &thread, gridDim = grid, blockDim = block;
+        for (unsigned i = 0; i < grid.x * grid.y * grid.z; i++) {
+            blockIdx = {i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y};
+            run_block(bytes);
+        }
+    };
+    if (config.stream->recording)
+        config.stream->recording->kernels.push_back(run);
+    else
+        run();
+    return cudaSuccess;
+}
+
+/* ---- What the host calls ---- */
+
+const char *cudaGetErrorString(cudaError_t) {
+    return "the emulator refused";
+}
+
+cudaError_t cudaGetLastError() {
+    return std::exchange(last_error, cudaSuccess);
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+    *properties = {"emulated GPU", 8, 5, MAX_SHARED};
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *unused, size_t *total) {
+    *unused = *total = MEMORY;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    *memory = malloc(bytes);
+    return *memory ? cudaMemset(*memory, 0xFF, bytes) : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaMallocHost(void **memory, size_t bytes) {
+    return cudaMalloc(memory, bytes);
+}
+
+cudaError_t cudaFree(void *memory) {
+    free(memory);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *memory) {
+    return cudaFree(memory);
+}
+
+cudaError_t cudaMemset(void *memory, int value, size_t bytes) {
+    memset(memory, value, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, int) {
+    memcpy(to, from, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind, cudaStream_t) {
+    return cudaMemcpy(to, from, bytes, kind);
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
+    *stream = new emulated_stream();
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) {
+    stream->recording = new emulated_graph();
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    *graph = std::exchange(stream->recording, nullptr);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *runnable, cudaGraph_t graph, unsigned long long) {
+    *runnable = new emulated_graph(*graph);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+    for (const auto &run : graph->kernels) run();
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+    return cudaGraphDestroy(graph);
+}

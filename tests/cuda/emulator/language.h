@@ -1,0 +1,158 @@
+/* As much of CUDA C++ as the kernels use, for a host compiler. */
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+
+#include "cuda_runtime_api.h"
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __maxnreg__(count)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __shared__ static /* blocks run one at a time */
+
+using std::isfinite;
+using std::max;
+using std::min;
+
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+struct dim3 {
+    unsigned x, y, z;
+    constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+/* ---- Launching ---- */
+
+enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributePreferredSharedMemoryCarveout };
+enum { cudaLaunchAttributeProgrammaticStreamSerialization };
+
+struct cudaLaunchAttribute {
+    int id;
+    struct {
+        int programmaticStreamSerializationAllowed;
+    } val;
+};
+
+struct cudaLaunchConfig_t {
+    dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
+};
+
+cudaError_t emulate_launch(const cudaLaunchConfig_t &config, std::function<void()> thread);
+
+template <class Args>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Args), const Args &args) {
+    return emulate_launch(*config, [kernel, args] { kernel(args); });
+}
+
+template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel, int, int) {
+    return cudaSuccess;
+}
+
+/* ---- Threads that meet ---- */
+
+void __syncthreads();
+
+/* Waits for the warp's other lanes, and returns what all 32 brought. */
+struct alignas(8) Offer {
+    uint8_t bytes[24];
+};
+const Offer *emulate_exchange(const Offer &own, bool *first = nullptr);
+
+template <class T> struct Exchange {
+    const Offer *offers;
+    bool first; /* no other lane has gone on yet */
+
+    explicit Exchange(const T &value) {
+        static_assert(sizeof value <= sizeof(Offer));
+        Offer own;
+        memcpy(own.bytes, &value, sizeof value);
+        offers = emulate_exchange(own, &first);
+    }
+    T operator[](unsigned lane) const {
+        T value;
+        memcpy(&value, offers[lane % 32].bytes, sizeof value);
+        return value;
+    }
+};
+
+inline void __syncwarp() {
+    emulate_exchange({});
+}
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
+    return Exchange<T>(value)[lane];
+}
+
+template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
+    return Exchange<T>(value)[threadIdx.x ^ mask];
+}
+
+template <class T> T __shfl_up_sync(unsigned, T value, unsigned distance) {
+    return Exchange<T>(value)[threadIdx.x % 32 < distance ? threadIdx.x : threadIdx.x - distance];
+}
+
+inline uint32_t __reduce_max_sync(unsigned, uint32_t value) {
+    Exchange<uint32_t> all(value);
+    for (int lane = 0; lane < 32; lane++) value = max(value, all[lane]);
+    return value;
+}
+
+inline uint32_t __ballot_sync(unsigned, bool vote) {
+    Exchange<bool> all(vote);
+    uint32_t votes = 0;
+    for (int lane = 0; lane < 32; lane++) votes |= (uint32_t)all[lane] << lane;
+    return votes;
+}
+
+/* ---- One thread ---- */
+
+template <class T> T __ldg(const T *from) {
+    return *from;
+}
+
+template <class T> T __ldcg(const T *from) {
+    return *from;
+}
+
+template <class T, class U> T atomicAdd(T *to, U value) {
+    return (*to += value) - value;
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t order) {
+    uint32_t result = 0;
+    for (int i = 0; i < 4; i++)
+        result |= (uint32_t)(((uint64_t)high << 32 | low) >> (order >> i * 4 & 7) * 8 & 255) << i * 8;
+    return result;
+}
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {
+    return (uint32_t)(((uint64_t)high << 32 | low) >> shift);
+}
+
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
+#define __expf expf
+#define __fdividef(a, b) ((a) / (b))
+#define rsqrtf(x) (1 / sqrtf(x))
+#define __trap abort
