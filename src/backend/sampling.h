@@ -12,6 +12,7 @@
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 
 #include "base/number.h"
 
