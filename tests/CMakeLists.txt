@@ -1,12 +1,15 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-# mach_test(NAME SOURCES ... LIBRARIES ...): a cmocka program, run from the repository's root.
+# mach_test(NAME SOURCES ... LIBRARIES ...): a cmocka program, run from the repository's root, and
+# labelled with the name of its folder.
 function(mach_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} PkgConfig::CMOCKA)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME label)
+  set_tests_properties(${name} PROPERTIES LABELS ${label})
 endfunction()
 
 foreach(folder IN LISTS folders)

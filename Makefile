@@ -1,0 +1,64 @@
+# The front door to the CMake build. Each target first installs what it lacks; see docs/development.md.
+#
+#   make            build/mach, build/mach-serve and libmach
+#   make run        serve a small chat model; MODEL= and ARGS= choose another, and add flags
+#   make test       the tests that need no model and no GPU
+#   make test-all   those, and the ones that download a model, torch and other people's clients
+#   make lint       every linter; `make format` fixes what can be fixed by a tool
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BUILD ?= build
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+export CMAKE_GENERATOR ?= Ninja
+export MACH_BUILD := $(BUILD)
+
+PYTEST := .venv/bin/pytest --quiet --numprocesses $(JOBS) --dist loadfile
+
+.PHONY: all run test test-heavy test-all lint format install clean configure
+.NOTPARALLEL:
+
+all: configure
+	@cmake --build $(BUILD) --target mach mach-serve libmach
+
+run: all
+	$(BUILD)/mach serve "$(MODEL)" $(ARGS)
+
+test: configure .venv/has-test
+	@cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(PYTEST) -m "not heavy"
+
+test-heavy: configure .venv/has-heavy
+	@scripts/install-packages node
+	@cmake --build $(BUILD)
+	$(PYTEST) -m heavy
+
+test-all: test test-heavy
+
+lint: .venv/has-lint
+	@scripts/install-packages build node
+	@scripts/lint
+
+format: .venv/has-lint
+	@scripts/lint --fix
+
+install: all
+	cmake --install $(BUILD) $(if $(PREFIX),--prefix "$(PREFIX)")
+
+clean:
+	rm -rf build build-*/ .venv
+
+configure:
+	@scripts/install-packages build
+	@cmake -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
+
+.venv/bin/uv:
+	@scripts/install-packages python
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet uv
+
+# Installs one of pyproject.toml's dependency groups.
+.venv/has-%: pyproject.toml .venv/bin/uv
+	.venv/bin/uv pip install --quiet --python .venv --group $*
+	@touch $@
