@@ -1,4 +1,4 @@
-add_library(mach_chat STATIC conversation.c format.c model.c parser.c reply.c request.c utf8.c)
+add_library(mach_chat STATIC boundaries.c conversation.c format.c model.c parser.c reply.c request.c utf8.c)
 target_link_libraries(mach_chat PUBLIC mach_engine mach_text mach_checkpoint mach_base)
 
 # libmach is that same archive, with every symbol hidden but those of include/mach.

@@ -1,15 +1,17 @@
 /* Lays out a step. */
 #include "engine/batch.h"
 
-mach_status batch_open(batch *b, int max_rows, int streams, mach_error *err) {
+mach_status batch_open(batch *b, int max_rows, int streams, int vocab, mach_error *err) {
     size_t outputs = (size_t)batch_most_outputs(streams);
-    *b = (batch){0};
+    *b = (batch){.mask_words = (size_t)CEIL_DIV(vocab, 32)};
     b->chunks = arena_alloc(&b->storage, (size_t)streams, sizeof *b->chunks);
     b->results = arena_alloc(&b->storage, outputs, sizeof *b->results);
     b->tokens = arena_alloc(&b->storage, (size_t)max_rows, sizeof *b->tokens);
     b->spans = arena_alloc(&b->storage, (size_t)streams, sizeof *b->spans);
     b->outputs = arena_alloc(&b->storage, outputs, sizeof *b->outputs);
-    return b->chunks && b->results && b->tokens && b->spans && b->outputs ? MACH_OK : FAIL_MEMORY(err);
+    b->masks = arena_alloc(&b->storage, (outputs - SCORED_ROWS) * b->mask_words, sizeof *b->masks);
+    return b->masks && b->chunks && b->results && b->tokens && b->spans && b->outputs ? MACH_OK
+                                                                                      : FAIL_MEMORY(err);
 }
 
 void batch_close(batch *b) {
@@ -18,7 +20,7 @@ void batch_close(batch *b) {
 
 void batch_clear(batch *b) {
     b->step = (step){.tokens = b->tokens, .spans = b->spans, .outputs = b->outputs};
-    b->scores = 0;
+    b->scores = b->mask_count = 0;
 }
 
 static void add_score(batch *b, int row, const engine_request *r, int32_t token) {
@@ -33,12 +35,16 @@ static void add_score(batch *b, int row, const engine_request *r, int32_t token)
 /* Before their first token all choices have the same penalties, so those of `q` serve for each. */
 static void add_draw(batch *b, int row, const sequence *q, int choice) {
     const engine_request *r = &q->generation->request;
+    uint32_t *mask = b->masks + (size_t)b->mask_count * b->mask_words;
+    bool masked = generation_copy_mask(q->generation, choice, mask, b->mask_words);
+    b->mask_count += masked;
     b->outputs[b->step.output_count++] = (step_output){
         .row = row,
         .sampling = r->sampling,
         .draw = random_word(random_word(r->seed, (uint64_t)choice), (uint64_t)sequence_length(q)),
         .adjustments = q->penalties.list,
         .adjustment_count = q->penalties.count,
+        .mask = masked ? mask : NULL,
         .forced = -1,
         .logprobs = r->logprobs,
     };

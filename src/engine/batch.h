@@ -20,6 +20,9 @@ typedef struct batch {
     int32_t *tokens;
     step_span *spans;
     step_output *outputs;
+    uint32_t *masks; /* [most draws][mask_words] */
+    size_t mask_words;
+    int mask_count;
     arena storage;
 } batch;
 
@@ -29,7 +32,7 @@ static inline int batch_most_outputs(int streams) {
 }
 
 /* Close the batch even if this fails. */
-mach_status batch_open(batch *b, int max_rows, int streams, mach_error *err);
+mach_status batch_open(batch *b, int max_rows, int streams, int vocab, mach_error *err);
 void batch_close(batch *b);
 void batch_clear(batch *b);
 

@@ -43,8 +43,9 @@ void channel_put(channel *c, const engine_event *event) {
 }
 
 void channel_commit(channel *c) {
+    bool news = c->count || c->ended;
     pthread_mutex_unlock(&c->lock);
-    pthread_cond_signal(&c->changed);
+    if (news) pthread_cond_signal(&c->changed);
 }
 
 void channel_end(channel *c, const mach_error *failure) {

@@ -15,17 +15,37 @@ enum {
     MAX_UNREAD_EVENTS = 1024, /* a request that gets this far ahead of its reader waits for it */
 };
 
+/* The prefix cache. All zero gives the defaults. */
+typedef struct cache_options {
+    bool off;
+    size_t memory_bytes; /* the most that it may hold besides what runs; 0 for a share of what is free */
+    const char *folder;  /* of the disk tier, or NULL for none */
+    uint64_t disk_bytes; /* 0 for the default */
+} cache_options;
+
 typedef struct engine_options {
     backend_options backend; /* a context of 0 is the most that fits; the engine sets max_outputs */
     int max_streams;         /* sequences that run together; 0 for the default */
+    cache_options cache;
 } engine_options;
 
 /* Acts on one choice, token by token (an end token too), on the engine's thread. It is called before the
- * token's event can be read, and must not call the engine or wait for the generation's reader. */
+ * token's event can be read, and must not call the engine or wait for the generation's reader. Either
+ * function may be NULL. */
 typedef struct controller {
     void *self;
-    bool (*advance)(void *self, int32_t token); /* false makes this token the last; NULL never does */
+    bool (*advance)(void *self, int32_t token); /* false makes this token the last */
+    /* Asked before each token: a bit for each of the back end's `vocab` ids that may come next, at least one,
+     * or NULL for all. The engine copies it at once, and may ask again about the same token. */
+    const uint32_t *(*mask)(void *self);
 } controller;
+
+/* A place where a later prompt is likely to part from this one, such as the end of a message. The cache keeps
+ * the state at some of them. They change no output. */
+typedef struct boundary {
+    int position; /* the number of tokens before it */
+    bool lasting; /* it stays useful however far the conversation moves on */
+} boundary;
 
 typedef struct token_bias {
     int32_t token;
@@ -36,7 +56,9 @@ typedef struct token_bias {
 typedef struct engine_request {
     const int32_t *prompt;
     int prompt_count;
-    int max_tokens; /* clamped to what the context leaves; 0 generates nothing */
+    const boundary *boundaries; /* ascending, and within the prompt or at its end */
+    int boundary_count;
+    int max_tokens; /* clamped to what the context leaves; 0 only caches or scores the prompt */
     int choices;    /* 1 to MAX_CHOICES */
     sampling_params sampling;
     uint64_t seed;
@@ -64,6 +86,7 @@ typedef struct engine_event {
     int choice;
     sample_result sample; /* the two kinds of token */
     finish_reason reason; /* EVENT_FINISH */
+    int cached_tokens;    /* of the prompt. In every event; final in all but EVENT_TIMEOUT */
 } engine_event;
 
 /* The weights must outlive the engine. Release every generation before closing it. */

@@ -28,7 +28,11 @@ static mach_status request_check(const engine_request *r, int context, int vocab
     if (r->choices < 1 || r->choices > MAX_CHOICES) return REFUSE("n must be from 1 to %d", MAX_CHOICES);
     if (r->logprobs < -1 || r->logprobs > MAX_TOP_LOGPROBS)
         return REFUSE("logprobs must be from 0 to %d", MAX_TOP_LOGPROBS);
-    if (r->bias_count < 0 || r->end_count < 0) return REFUSE("a list has a negative length");
+    if (r->bias_count < 0 || r->end_count < 0 || r->boundary_count < 0)
+        return REFUSE("a list has a negative length");
+    for (int i = 0, last = 0; i < r->boundary_count; last = r->boundaries[i++].position)
+        if (r->boundaries[i].position < last || r->boundaries[i].position > r->prompt_count)
+            return REFUSE("the boundaries must ascend within the prompt");
     TRY(sampling_check(&r->sampling, err));
     for (const token_bias *b = r->biases; b && b < r->biases + r->bias_count; b++) {
         if (b->token < 0 || b->token >= vocab)
@@ -64,6 +68,7 @@ static void request_copy(engine_request *r, const engine_request *from, int cont
     *r = *from;
     r->max_tokens = MIN(r->max_tokens, context - r->prompt_count);
     r->prompt = allocate(a, r->prompt, r->prompt_count, sizeof *r->prompt);
+    r->boundaries = allocate(a, r->boundaries, r->boundary_count, sizeof *r->boundaries);
     r->biases = allocate(a, r->biases, r->bias_count, sizeof *r->biases);
     r->end_tokens = allocate(a, r->end_tokens, r->end_count, sizeof *r->end_tokens);
     r->controllers = allocate(a, r->controllers, r->controllers ? r->choices : 0, sizeof *r->controllers);
@@ -124,6 +129,15 @@ static bool is_end_token(const engine_request *r, int32_t token) {
     for (int i = 0; i < r->end_count; i++)
         if (r->end_tokens[i] == token) return true;
     return false;
+}
+
+bool generation_copy_mask(generation *g, int choice, uint32_t *mask, size_t words) {
+    const controller *c = g->request.controllers ? &g->request.controllers[choice] : NULL;
+    if (!c || !c->mask || !channel_begin(&g->events)) return false;
+    const uint32_t *allowed = c->mask(c->self);
+    if (allowed) memcpy(mask, allowed, words * sizeof *mask);
+    channel_commit(&g->events);
+    return allowed != NULL;
 }
 
 bool sequence_accept_token(sequence *q, const sample_result *result) {

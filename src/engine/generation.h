@@ -65,6 +65,10 @@ static inline int sequence_choices(const sequence *q) {
     return q->reply_count ? 1 : q->generation->request.choices;
 }
 
+/* Returns whether the choice's next token is restricted. A copy, since the controller's owner may leave while
+ * the step runs. */
+bool generation_copy_mask(generation *g, int choice, uint32_t *mask, size_t words);
+
 /* Each hands results to the reader, and returns whether the sequence goes on. */
 bool sequence_accept_token(sequence *q, const sample_result *result);
 bool sequence_accept_scores(sequence *q, const sample_result *results, int count);

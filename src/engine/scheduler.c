@@ -280,7 +280,7 @@ mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int voca
     s->vocab = vocab;
     s->planner = planner_make(b);
     TRY(block_store_open(&s->blocks, b, c->blocks, err));
-    return batch_open(&s->batch, b->max_rows, c->streams, err);
+    return batch_open(&s->batch, b->max_rows, c->streams, vocab, err);
 }
 
 void scheduler_close(scheduler *s) {

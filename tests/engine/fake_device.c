@@ -17,6 +17,7 @@ static sample_result fake_sample(uint64_t text, const step_output *o) {
     uint64_t word = o->forced < 0 && o->sampling.temperature > 0 ? random_word(text, o->draw) : text;
     for (int i = 0; i < o->adjustment_count; i++) word += adjustment_hash(&o->adjustments[i]);
     sample_result s = {.token = o->forced < 0 ? (int32_t)(word % FAKE_VOCAB) : o->forced};
+    while (o->mask && !sampling_allows(o->mask, s.token)) s.token = (s.token + 1) % FAKE_VOCAB;
     if (o->logprobs >= 0) s.logprob = -random_unit(text);
     for (int i = 0; i < o->logprobs; i++) s.top[i] = (token_logprob){i, -random_unit(random_word(text, i))};
     return s;
@@ -167,14 +168,17 @@ static void expect_choice(const engine_request *r, int choice, uint64_t text, tr
     for (int i = 0; i < r->prompt_count; i++) all[r->prompt[i]].seen = repeats;
 
     finish_reason reason = FINISH_LENGTH;
+    int32_t last = choice;
     for (int n = 0; n < r->max_tokens && reason == FINISH_LENGTH; n++) {
         uint64_t draw = random_word(random_word(r->seed, choice), r->prompt_count + n);
-        sample_result s = fake_sample(text, &(step_output){0, *p, draw, all, FAKE_VOCAB, -1, r->logprobs});
+        const uint32_t *mask = r->controllers ? r->controllers[choice].mask(&last) : NULL;
+        sample_result s =
+            fake_sample(text, &(step_output){0, *p, draw, all, FAKE_VOCAB, mask, -1, r->logprobs});
         transcript_add(t, r, &(engine_event){.kind = EVENT_TOKEN, .choice = choice, .sample = s});
         text = random_word(text, s.token);
         all[s.token].seen |= counts;
         all[s.token].generated += counts;
-        if (r->controllers && !r->controllers[choice].advance(NULL, s.token)) reason = FINISH_CONTROLLER;
+        if (r->controllers && !r->controllers[choice].advance(&last, s.token)) reason = FINISH_CONTROLLER;
         for (int i = 0; i < r->end_count; i++)
             if (r->end_tokens[i] == s.token) reason = FINISH_END_TOKEN;
     }

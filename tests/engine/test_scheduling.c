@@ -208,7 +208,8 @@ static void cancelling_takes_effect_within_the_step(void **state) {
         fake_device *d;
         engine *e = fake_engine((fake_options){0}, &d);
         int calls = 0;
-        plain_job(0, prompts[i], 50)->request.controllers = &(controller){&calls, count_call};
+        plain_job(0, prompts[i], 50)->request.controllers =
+            &(controller){.self = &calls, .advance = count_call};
         d->during_step = release_in_second_step;
         assert_int_equal(run_together(e, 1).steps, 2);
         assert_int_equal(calls, i);
@@ -270,11 +271,12 @@ static void decoding_allocates_nothing(void **state) {
     if (allocations == 0) skip(); /* this linker cannot count them */
     fake_device *d;
     engine *e = fake_engine((fake_options){0}, &d);
-    engine_hold(e, 10);
+    engine_hold(e, 0);
     for (int i = 0; i < 4; i++) {
         plain_job(i, 10, 500)->request.sampling.repetition_penalty = 1.5F;
         job_submit(&jobs[i], e);
     }
+    engine_hold(e, 10);
     engine_settle(e);
     int before = allocations;
     engine_hold(e, INT_MAX);

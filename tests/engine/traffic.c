@@ -63,6 +63,10 @@ void job_init(job *j, uint64_t seed, int prompt_count, int max_tokens, int vocab
     for (int i = 0; i < prompt_count; i++) j->prompt[i] = (int32_t)(random_word(seed, i) % (uint64_t)vocab);
 }
 
+static void job_rewind(job *j) {
+    for (int i = 0; i < MAX_CHOICES; i++) j->last_tokens[i] = i;
+}
+
 void job_submit(job *j, engine *e) {
     MUST(engine_submit(e, &j->request, &j->generation, &err));
 }
@@ -85,9 +89,16 @@ static bool one_in(uint64_t *seed, int n) {
     return random_below(seed, n) == 0;
 }
 
+/* A controller whose state is the last token. */
 static bool stop_at_some_tokens(void *self, int32_t token) {
-    (void)self;
+    *(int32_t *)self = token;
     return token % 37 != 0;
+}
+
+static const uint32_t *allow_some_tokens(void *self) {
+    static const uint32_t masks[][MAX_VOCAB / 32] = {{1U << 7}, {0xAAAAAAAA, 0, 0xF0F0F0F0}};
+    int kind = *(int32_t *)self % 3;
+    return kind < 2 ? masks[kind] : NULL;
 }
 
 static void random_sampling(sampling_params *p, uint64_t *seed) {
@@ -106,6 +117,7 @@ static void job_randomise(job *j, const mix *m, uint64_t *seed) {
     if (one_in(seed, 2))
         length = MIN(ROUND_UP(length, PAGE_TOKENS) - random_below(seed, 4), m->longest_prompt);
     job_init(j, *seed, length, one_in(seed, 10) ? 0 : 1 + random_below(seed, m->longest_reply), m->vocab);
+    job_rewind(j);
     engine_request *r = &j->request;
     random_sampling(&r->sampling, seed);
     r->logprobs = random_below(seed, 5) - 1;
@@ -117,7 +129,8 @@ static void job_randomise(job *j, const mix *m, uint64_t *seed) {
     for (int i = 0; i < r->end_count; i++) j->end_tokens[i] = random_below(seed, m->vocab);
     for (int i = 0; i < r->bias_count; i++)
         j->biases[i] = (token_bias){random_below(seed, 8), (float)random_below(seed, 9) - 2};
-    for (int i = 0; i < r->choices; i++) j->controllers[i].advance = stop_at_some_tokens;
+    for (int i = 0; i < r->choices; i++)
+        j->controllers[i] = (controller){&j->last_tokens[i], stop_at_some_tokens, allow_some_tokens};
 }
 
 typedef struct crowd {
@@ -155,6 +168,7 @@ void mix_run(const mix *m, engine *e) {
     for (int i = 0; i < m->jobs; i++) {
         if (c.patience[i] != INT_MAX) continue;
         transcript expected = {0};
+        job_rewind(&c.jobs[i]);
         m->expect(m->self, &c.jobs[i].request, &expected);
         assert_same_transcript(&c.jobs[i].transcript, &expected);
     }

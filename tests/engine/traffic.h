@@ -31,6 +31,7 @@ typedef struct job {
     int32_t prompt[JOB_TOKENS], end_tokens[8];
     token_bias biases[4];
     controller controllers[MAX_CHOICES];
+    int32_t last_tokens[MAX_CHOICES]; /* their states */
     generation *generation;
     transcript transcript;
 } job;

@@ -1,0 +1,25 @@
+/* A prompt has a boundary after each message. Two places last: the end of the first message, which an agent's
+ * conversations share, and the start of the first think block, from which a template that forgets old
+ * reasoning will rewrite the history at the user's next turn. */
+#include "chat/boundaries.h"
+
+static bool ends_message(const mach_model *m, int32_t token) {
+    for (int i = 0; i < m->end_count; i++)
+        if (m->end_tokens[i] == token) return true;
+    return false;
+}
+
+mach_status boundaries_find(const mach_model *m, const token_list *prompt, boundary_list *out,
+                            mach_error *err) {
+    int messages = 0, thoughts = 0;
+    for (size_t i = 1; i < prompt->count; i++) {
+        bool after_message = ends_message(m, prompt->ids[i - 1]);
+        bool first_thought = prompt->ids[i] == m->think_open && thoughts++ == 0;
+        if (!after_message && !first_thought) continue;
+        if (!array_reserve(&out->items, &out->capacity, out->count + 1, sizeof *out->items))
+            return FAIL_MEMORY(err);
+        messages += after_message;
+        out->items[out->count++] = (boundary){(int)i, .lasting = first_thought || messages == 1};
+    }
+    return MACH_OK;
+}
