@@ -1,10 +1,12 @@
 /* Causal attention over paged keys and values, on tensor cores.
  *
- * Within a split, pages are taken in order with a running softmax. The splits' results are then folded together
- * in order: by the same block if its task covers them all, or else by `merge`, with the same arithmetic.
+ * Within a split, pages are taken in order with a running softmax. The splits' results are then folded
+ * together in order: by the same block if its task covers them all, or else by `merge`, with the same
+ * arithmetic.
  *
- * Queries are the narrow side of `mma`, eight to a part, since that is how many share a KV head in one decoded
- * row. Warp i scores part i against the page; then each warp sums its own dimensions of the values for all parts. */
+ * Queries are the narrow side of `mma`, eight to a part, since that is how many share a KV head in one
+ * decoded row. Warp i scores part i against the page; then each warp sums its own dimensions of the values
+ * for all parts. */
 #include "backend/cuda/device.cuh"
 
 namespace {
@@ -48,7 +50,8 @@ template <int DIM> DEVICE void stage_page(uint4 (&to)[PAGE_KEYS][DIM / 8], const
 
 /* Over the eight lanes that hold one query's scores. */
 template <class Combine> DEVICE float across_keys(float x, Combine combine) {
-    UNROLL for (int distance = 4; distance < WARP; distance *= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    UNROLL for (int distance = 4; distance < WARP; distance *= 2) x =
+        combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
     return x;
 }
 
@@ -58,7 +61,8 @@ template <int DIM, int PARTS> struct Scorer {
     int position[2];
     Norm split[2], total[2];
 
-    DEVICE void score_page(Shared<DIM, PARTS> &shared, int part, int first_key, float scale, bool ends_split) {
+    DEVICE void score_page(Shared<DIM, PARTS> &shared, int part, int first_key, float scale,
+                           bool ends_split) {
         const int lane = lane_index(), g = lane / 4, t = lane % 4;
         float scores[KEY_TILES][4] = {};
         UNROLL for (int d = 0; d < DIM / 16; d++) {
@@ -80,7 +84,8 @@ template <int DIM, int PARTS> struct Scorer {
                 sum += score = fast_exp2(score - top);
             }
             const float rescale = fast_exp2(split[i].top - top);
-            split[i] = {top, fmaf(split[i].sum, rescale, across_keys(sum, [](float x, float y) { return x + y; }))};
+            split[i] = {
+                top, fmaf(split[i].sum, rescale, across_keys(sum, [](float x, float y) { return x + y; }))};
 
             const int q = part * 8 + t * 2 + i;
             if (g == 0) shared.rescale[q] = rescale;
@@ -91,7 +96,8 @@ template <int DIM, int PARTS> struct Scorer {
             }
         }
         UNROLL for (int k = 0; k < KEY_TILES * 2; k++) {
-            shared.weights[part][k * 8 + g][t] = pair_from_floats(scores[k / 2][k % 2 * 2], scores[k / 2][k % 2 * 2 + 1]);
+            shared.weights[part][k * 8 + g][t] =
+                pair_from_floats(scores[k / 2][k % 2 * 2], scores[k / 2][k % 2 * 2 + 1]);
         }
     }
 };
@@ -104,13 +110,16 @@ template <int DIM, int PARTS> struct Summer {
     DEVICE void add_page(const Shared<DIM, PARTS> &shared, int warp, bool ends_split) {
         const int lane = lane_index(), t = lane % 4;
         UNROLL for (int part = 0; part < PARTS; part++) {
-            UNROLL for (int i = 0; i < TILES * 4; i++) split[part][i / 4][i % 4] *= shared.rescale[part * 8 + t * 2 + i % 2];
+            UNROLL for (int i = 0; i < TILES * 4; i++) split[part][i / 4][i % 4] *=
+                shared.rescale[part * 8 + t * 2 + i % 2];
         }
         UNROLL for (int key = 0; key < PAGE_KEYS; key += 32) {
             uint4 values[2][TILES];
             UNROLL for (int i = 0; i < 2 * TILES; i++) {
-                int row = key + i / TILES * 16 + lane / 16 * 8 + lane % 8, piece = (warp * TILES + i % TILES) * 2 + lane / 8 % 2;
-                values[i / TILES][i % TILES] = load_matrices_transposed(&shared.values[row][piece ^ lane % 8]);
+                int row = key + i / TILES * 16 + lane / 16 * 8 + lane % 8,
+                    piece = (warp * TILES + i % TILES) * 2 + lane / 8 % 2;
+                values[i / TILES][i % TILES] =
+                    load_matrices_transposed(&shared.values[row][piece ^ lane % 8]);
             }
             UNROLL for (int part = 0; part < PARTS; part++) {
                 uint4 weights = load_matrices_transposed(shared.weights[part][key + lane]);
@@ -131,7 +140,8 @@ template <int DIM, int PARTS> struct Summer {
     }
 };
 
-template <int DIM, int PARTS> DEVICE void run_task(const attention_args &a, const attention_task &task, int kv_head) {
+template <int DIM, int PARTS>
+DEVICE void run_task(const attention_args &a, const attention_task &task, int kv_head) {
     auto &shared = *(Shared<DIM, PARTS> *)shared_memory();
     const attention_shape &s = a.shape;
     const device_span span = a.spans[task.span];
@@ -140,12 +150,15 @@ template <int DIM, int PARTS> DEVICE void run_task(const attention_args &a, cons
 
     /* Queries past the task's last repeat it, and are not stored. */
     auto offset_of = [&](int query) { return (task.first_query + min(query, task.queries - 1)) / group; };
-    auto head_of = [&](int query) { return kv_head * group + (task.first_query + min(query, task.queries - 1)) % group; };
+    auto head_of = [&](int query) {
+        return kv_head * group + (task.first_query + min(query, task.queries - 1)) % group;
+    };
     auto page_of = [&](int key, int values) {
         const uint8_t *page = span.pages[key / PAGE_KEYS] + s.page_offset;
         return (const uint4 *)page + (values * s.kv_heads + kv_head) * PAGE_KEYS * DIM / 8;
     };
-    const int first_slot = a.rows[span.first_row].partial, slots_per_row = split_index(span.position + span.rows - 1) + 1;
+    const int first_slot = a.rows[span.first_row].partial,
+              slots_per_row = split_index(span.position + span.rows - 1) + 1;
     const uint4 *first_keys = page_of(task.first_key, 0);
     await_previous_kernel();
 
@@ -155,8 +168,10 @@ template <int DIM, int PARTS> DEVICE void run_task(const attention_args &a, cons
     if (scores) {
         const int q = warp * 8 + g;
         const f16 *query = a.queries + ((size_t)(span.first_row + offset_of(q)) * s.heads + head_of(q)) * DIM;
-        UNROLL for (int i = 0; i < DIM / 8; i++) scorer.query[i] = __ldcg((const uint32_t *)query + i * 4 + t);
-        UNROLL for (int i = 0; i < 2; i++) scorer.position[i] = span.position + offset_of(warp * 8 + t * 2 + i);
+        UNROLL for (int i = 0; i < DIM / 8; i++) scorer.query[i] =
+            __ldcg((const uint32_t *)query + i * 4 + t);
+        UNROLL for (int i = 0; i < 2; i++) scorer.position[i] =
+            span.position + offset_of(warp * 8 + t * 2 + i);
     }
 
     const float scale = rsqrtf((float)s.head_dim) * 1.44269504F;
@@ -175,17 +190,22 @@ template <int DIM, int PARTS> DEVICE void run_task(const attention_args &a, cons
     }
 
     auto partial_of = [&](int query) {
-        return (size_t)(first_slot + offset_of(query) * slots_per_row + split_index(task.first_key)) * s.heads + head_of(query);
+        return (size_t)(first_slot + offset_of(query) * slots_per_row + split_index(task.first_key)) *
+                   s.heads +
+               head_of(query);
     };
     UNROLL for (int i = 0; i < 2; i++) {
         const int q = warp * 8 + t * 2 + i;
-        if (first_slot >= 0 && scores && g == 0 && q < task.queries) ((Norm *)a.partial_norms)[partial_of(q)] = scorer.total[i];
+        if (first_slot >= 0 && scores && g == 0 && q < task.queries)
+            ((Norm *)a.partial_norms)[partial_of(q)] = scorer.total[i];
     }
     UNROLL for (int i = 0; i < PARTS * 2; i++) {
         const int q = i / 2 * 8 + t * 2 + i % 2;
         if (!sums || q >= task.queries) continue;
-        float *out = first_slot >= 0 ? a.partial_sums + partial_of(q) * DIM
-                                     : a.mixed + ((size_t)(span.first_row + offset_of(q)) * s.heads + head_of(q)) * s.head_dim;
+        float *out =
+            first_slot >= 0
+                ? a.partial_sums + partial_of(q) * DIM
+                : a.mixed + ((size_t)(span.first_row + offset_of(q)) * s.heads + head_of(q)) * s.head_dim;
         const float factor = first_slot >= 0 ? 1.0F : 1.0F / shared.denominator[q];
         UNROLL for (int k = 0; k < summer.TILES * 2; k++) {
             int d = warp * summer.TILES * 16 + k * 8 + g;
@@ -195,32 +215,39 @@ template <int DIM, int PARTS> DEVICE void run_task(const attention_args &a, cons
 }
 
 template <int DIM, attention_width WIDTH>
-__global__ void __launch_bounds__(THREADS, WIDTH == ATTEND_NARROW ? 2 : 1) attend(ARGUMENTS(attention_args) a) {
+__global__ void __launch_bounds__(THREADS, WIDTH == ATTEND_NARROW ? 2 : 1)
+    attend(ARGUMENTS(attention_args) a) {
     admit_next_kernel();
     const attention_tasks list = a.lists[WIDTH];
     for (int i = blockIdx.x; i < list.count * a.shape.kv_heads; i += gridDim.x) {
         const attention_task task = list.tasks[i / a.shape.kv_heads];
-        run_task<DIM, (WIDTH == ATTEND_NARROW ? NARROW_QUERIES : WIDE_QUERIES) / 8>(a, task, i % a.shape.kv_heads);
+        run_task<DIM, (WIDTH == ATTEND_NARROW ? NARROW_QUERIES : WIDE_QUERIES) / 8>(a, task,
+                                                                                    i % a.shape.kv_heads);
     }
     if (blockIdx.x == 0) await_previous_kernel(); /* even with no task, this kernel must not end first */
 }
 
-/* Grid: rows, heads, runs of 32 dimensions. A lane fetches one split's norm, and one dimension of 32 splits. */
+/* Grid: rows, heads, runs of 32 dimensions. A lane fetches one split's norm, and one dimension of 32 splits.
+ */
 __global__ void __launch_bounds__(WARP) merge(ARGUMENTS(attention_args) a) {
     admit_next_kernel();
     const attention_shape &s = a.shape;
     const device_row row = a.rows[blockIdx.x];
-    const int splits = split_index(row.position) + 1, d = min((int)(blockIdx.z * WARP + threadIdx.x), s.head_dim - 1);
+    const int splits = split_index(row.position) + 1,
+              d = min((int)(blockIdx.z * WARP + threadIdx.x), s.head_dim - 1);
     await_previous_kernel();
     if (row.partial < 0) return;
 
     Norm norm;
     float total = 0;
     for (int first = 0; first < splits; first += WARP) {
-        auto partial_of = [&](int i) { return (size_t)(row.partial + min(first + i, splits - 1)) * s.heads + blockIdx.y; };
+        auto partial_of = [&](int i) {
+            return (size_t)(row.partial + min(first + i, splits - 1)) * s.heads + blockIdx.y;
+        };
         const float2 own = __ldcg((const float2 *)a.partial_norms + partial_of(threadIdx.x));
         float sums[WARP];
-        UNROLL for (int i = 0; i < WARP; i++) sums[i] = __ldcg(a.partial_sums + partial_of(i) * s.padded_dim + d);
+        UNROLL for (int i = 0; i < WARP; i++) sums[i] =
+            __ldcg(a.partial_sums + partial_of(i) * s.padded_dim + d);
         UNROLL for (int i = 0; i < WARP; i++) {
             Norm split = {__shfl_sync(ALL_LANES, own.x, i), __shfl_sync(ALL_LANES, own.y, i)};
             if (first + i < splits) total = Norm::blend(total, sums[i], norm.fold(split));
@@ -229,7 +256,8 @@ __global__ void __launch_bounds__(WARP) merge(ARGUMENTS(attention_args) a) {
     a.mixed[((size_t)blockIdx.x * s.heads + blockIdx.y) * s.head_dim + d] = total * (1.0F / norm.sum);
 }
 
-template <int DIM> void launch_with(const device_queue *q, attention_width width, int blocks, const attention_args &a) {
+template <int DIM>
+void launch_with(const device_queue *q, attention_width width, int blocks, const attention_args &a) {
     if (width == ATTEND_NARROW)
         launch<attend<DIM, ATTEND_NARROW>>(q, blocks, THREADS, sizeof(Shared<DIM, NARROW_QUERIES / 8>), a);
     else

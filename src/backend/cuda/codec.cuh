@@ -1,8 +1,8 @@
 /* Decoding weights straight into tensor-core fragments.
  *
- * A warp works on a strip of 16 rows, one quad of 64 columns at a time. Lane 4g + t owns rows 2g and 2g + 1 of
- * the quad's tile t. A product may visit rows and columns in any order, and this one suits the trellis: the
- * lane's bits are one run of one ring, so both codes are read just as the pack stores them.
+ * A warp works on a strip of 16 rows, one quad of 64 columns at a time. Lane 4g + t owns rows 2g and 2g + 1
+ * of the quad's tile t. A product may visit rows and columns in any order, and this one suits the trellis:
+ * the lane's bits are one run of one ring, so both codes are read just as the pack stores them.
  *
  * A codec's `load` starts fetching a quad near a cursor, and its `decode` later turns that into FP16. */
 #pragma once
@@ -52,7 +52,8 @@ struct Cursor {
 
 template <class Codec> DEVICE Cursor cursor_at(const device_matrix &w, int expert, int strip, int quad) {
     const int g = lane_index() / 4, t = lane_index() % 4;
-    Cursor at = {strip_data(w, expert, strip) + Codec::lane_offset(g, t), w.gamma + expert * ((w.m + w.width) / TILE) + strip + t};
+    Cursor at = {strip_data(w, expert, strip) + Codec::lane_offset(g, t),
+                 w.gamma + expert * ((w.m + w.width) / TILE) + strip + t};
     at.move<Codec>(w, 0, quad);
     return at;
 }
@@ -134,11 +135,13 @@ struct ExpertRings {
         return t * EXPERT_WORDS * 2 + g * 3 / 2 * 4;
     }
     DEVICE static Raw load(const Cursor &at, int quad) {
-        return {at.read<uint32_t>(quad * QUAD_BYTES), at.read<uint32_t>(quad * QUAD_BYTES + 4), __ldg(at.gamma + quad * 4)};
+        return {at.read<uint32_t>(quad * QUAD_BYTES), at.read<uint32_t>(quad * QUAD_BYTES + 4),
+                __ldg(at.gamma + quad * 4)};
     }
     DEVICE static void hashes(Raw raw, uint32_t (&hash)[4]) {
         /* Where g is odd the loads begin a word early, and the next lane holds the missing one. */
-        uint32_t after = __shfl_sync(ALL_LANES, raw.low, lane_index() + 4), order = lane_index() & 4 ? 0x3254 : 0x1032;
+        uint32_t after = __shfl_sync(ALL_LANES, raw.low, lane_index() + 4),
+                 order = lane_index() & 4 ? 0x3254 : 0x1032;
         uint32_t head = __byte_perm(raw.low, raw.high, order), tail = __byte_perm(raw.high, after, order);
         hash[0] = loose_hash(head >> 16);
         hash[1] = loose_hash(head >> 4);
@@ -151,12 +154,14 @@ constexpr uint32_t pair_of(uint32_t half) {
     return half << 16 | half;
 }
 
-/* Small integers become FP16 by a mask alone: a field at the bottom of the word is a subnormal, n * 2^-24. One
- * multiply-add then scales it and removes its offset. Scales are stored near 2^15, so the result is normal. */
+/* Small integers become FP16 by a mask alone: a field at the bottom of the word is a subnormal, n * 2^-24.
+ * One multiply-add then scales it and removes its offset. Scales are stored near 2^15, so the result is
+ * normal. */
 constexpr uint32_t ONE_16TH = pair_of(0x2C00), ONE_32ND = pair_of(0x2800);
 constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8010);
 
-/* With a lattice: an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Only even entries are kept. */
+/* With a lattice: an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Only even entries are kept.
+ */
 struct Lattice : ExpertRings {
     DEVICE static void fill_table(const device_matrix &w) {
         for (int i = threadIdx.x * 16; i < TABLE_BYTES; i += blockDim.x * 16)
@@ -198,7 +203,8 @@ struct Expert : ExpertRings {
 };
 
 /* The head. A lane's 16 pairs are five words: word i has pairs 3i to 3i + 2 in bits 0, 5 and 10 of each half,
- * and bit i of the last pair in bit 15. A quad is every lane's first four words, their fifth, then 16 scales. */
+ * and bit i of the last pair in bit 15. A quad is every lane's first four words, their fifth, then 16 scales.
+ */
 struct Int5 {
     static constexpr int QUAD_BYTES = INT5_QUAD_BYTES;
     struct Raw {

@@ -1,7 +1,8 @@
 /* The CUDA back end's face: the device, its blocks, and steps that are launched or replayed.
  *
- * A decoding step is some 550 short kernels, too many to launch one by one. The first with each number of rows is
- * recorded as a graph; later ones only send their plan and replay it, and their operations do nothing. */
+ * A decoding step is some 550 short kernels, too many to launch one by one. The first with each number of
+ * rows is recorded as a graph; later ones only send their plan and replay it, and their operations do
+ * nothing. */
 #include "backend/cuda/cuda.h"
 
 #include <stdio.h>
@@ -17,7 +18,6 @@ typedef struct cuda_backend {
     backend base;
     device_queue queue;
     device_model model;
-    int vocab;
 
     block_table blocks[BLOCK_KINDS];
     void **slabs; /* the allocations that blocks lie in */
@@ -38,7 +38,8 @@ static cuda_backend *self(backend *b) {
 }
 
 static mach_status synchronize(cuda_backend *c, cudaError_t enqueued, const char *action, mach_error *err) {
-    return device_check(enqueued == cudaSuccess ? cudaStreamSynchronize(c->queue.stream) : enqueued, action, err);
+    return device_check(enqueued == cudaSuccess ? cudaStreamSynchronize(c->queue.stream) : enqueued, action,
+                        err);
 }
 
 /* ---- Blocks ---- */
@@ -52,7 +53,8 @@ static mach_status cuda_reserve(backend *b, block_kind kind, int count, mach_err
         !array_reserve((void *)&c->slabs, &c->slab_capacity, c->slab_count + 1, sizeof *c->slabs))
         return FAIL_MEMORY(err);
 
-    TRY(device_check(cudaMalloc(&c->slabs[c->slab_count], (count - table->count) * bytes), "hold more tokens", err));
+    TRY(device_check(cudaMalloc(&c->slabs[c->slab_count], (count - table->count) * bytes), "hold more tokens",
+                     err));
     for (uint8_t *block = c->slabs[c->slab_count++]; table->count < (size_t)count; block += bytes)
         table->at[table->count++] = block;
     return MACH_OK;
@@ -61,21 +63,24 @@ static mach_status cuda_reserve(backend *b, block_kind kind, int count, mach_err
 static mach_status cuda_copy(backend *b, block_kind kind, int32_t to, int32_t from, mach_error *err) {
     if (b->block_bytes[kind] == 0) return MACH_OK;
     uint8_t **at = self(b)->blocks[kind].at;
-    cudaError_t result = cudaMemcpyAsync(at[to], at[from], b->block_bytes[kind], cudaMemcpyDeviceToDevice, self(b)->queue.stream);
+    cudaError_t result = cudaMemcpyAsync(at[to], at[from], b->block_bytes[kind], cudaMemcpyDeviceToDevice,
+                                         self(b)->queue.stream);
     return device_check(result, "copy a block", err);
 }
 
 static mach_status cuda_read(backend *b, block_kind kind, int32_t id, void *bytes, mach_error *err) {
     cuda_backend *c = self(b);
     if (b->block_bytes[kind] == 0) return MACH_OK;
-    cudaError_t result = cudaMemcpyAsync(bytes, c->blocks[kind].at[id], b->block_bytes[kind], cudaMemcpyDeviceToHost, c->queue.stream);
+    cudaError_t result = cudaMemcpyAsync(bytes, c->blocks[kind].at[id], b->block_bytes[kind],
+                                         cudaMemcpyDeviceToHost, c->queue.stream);
     return synchronize(c, result, "read a block", err);
 }
 
 static mach_status cuda_write(backend *b, block_kind kind, int32_t id, const void *bytes, mach_error *err) {
     cuda_backend *c = self(b);
     if (b->block_bytes[kind] == 0) return MACH_OK;
-    cudaError_t result = cudaMemcpyAsync(c->blocks[kind].at[id], bytes, b->block_bytes[kind], cudaMemcpyHostToDevice, c->queue.stream);
+    cudaError_t result = cudaMemcpyAsync(c->blocks[kind].at[id], bytes, b->block_bytes[kind],
+                                         cudaMemcpyHostToDevice, c->queue.stream);
     return synchronize(c, result, "write a block", err);
 }
 
@@ -97,7 +102,8 @@ static void cuda_begin(backend *b, const step *s) {
     const bool decoding = s->rows == s->span_count && s->rows == s->output_count;
     c->graph = decoding ? &c->graphs[s->rows - 1] : NULL;
     if (c->status == MACH_OK && c->graph && !*c->graph)
-        c->status = device_check(cudaStreamBeginCapture(c->queue.stream, cudaStreamCaptureModeThreadLocal), "record a step", &c->error);
+        c->status = device_check(cudaStreamBeginCapture(c->queue.stream, cudaStreamCaptureModeThreadLocal),
+                                 "record a step", &c->error);
     c->launching = c->status == MACH_OK && !(c->graph && *c->graph);
     c->pass = (pass){.queue = &c->queue, .model = &c->model, .plan = &c->plan, .replayable = decoding};
 }
@@ -127,7 +133,7 @@ static void cuda_logits(backend *b) {
 }
 
 static void cuda_sample(backend *b) {
-    if (self(b)->launching) pass_sample(&self(b)->pass, self(b)->vocab, self(b)->results);
+    if (self(b)->launching) pass_sample(&self(b)->pass, self(b)->results);
 }
 
 /* `launched` is how the recorded launches went: a graph with a kernel missing must not be kept. */
@@ -155,10 +161,12 @@ static mach_status cuda_finish(backend *b, sample_result *results, mach_error *e
 static mach_status cuda_read_logits(backend *b, int output, float *logits, mach_error *err) {
     const device_model *m = &self(b)->model;
     const float *from = m->work.head.out + (size_t)output * m->head.m;
-    return device_check(cudaMemcpy(logits, from, m->config->vocab * sizeof *logits, cudaMemcpyDeviceToHost), "read logits", err);
+    return device_check(cudaMemcpy(logits, from, m->config->vocab * sizeof *logits, cudaMemcpyDeviceToHost),
+                        "read logits", err);
 }
 
-/* Nothing is freed before closing, so this is what is in use now: the driver's share, and other programs' too. */
+/* Nothing is freed before closing, so this is what is in use now: the driver's share, and other programs'
+ * too. */
 static size_t cuda_peak_memory(backend *b) {
     (void)b;
     size_t unused = 0, total = 0;
@@ -204,10 +212,14 @@ static const backend_ops cuda_ops = {
 static mach_status find_device(struct cudaDeviceProp *gpu, size_t *memory_free, mach_error *err) {
     cudaError_t result = cudaGetDeviceProperties(gpu, 0);
     if (result == cudaErrorInsufficientDriver)
-        return FAIL(err, MACH_ERR_NOT_FOUND, "there is no NVIDIA driver for CUDA %d; install one, or use --device cpu", CUDART_VERSION / 1000);
+        return FAIL(err, MACH_ERR_NOT_FOUND,
+                    "there is no NVIDIA driver for CUDA %d; install one, or use --device cpu",
+                    CUDART_VERSION / 1000);
     if (result != cudaSuccess)
-        return FAIL(err, MACH_ERR_NOT_FOUND, "there is no usable NVIDIA GPU (%s); use --device cpu", cudaGetErrorString(result));
-    if (gpu->major < 8) return FAIL(err, MACH_ERR_NOT_FOUND, "the %s is older than Ampere; use --device cpu", gpu->name);
+        return FAIL(err, MACH_ERR_NOT_FOUND, "there is no usable NVIDIA GPU (%s); use --device cpu",
+                    cudaGetErrorString(result));
+    if (gpu->major < 8)
+        return FAIL(err, MACH_ERR_NOT_FOUND, "the %s is older than Ampere; use --device cpu", gpu->name);
 
     size_t unused, total;
     TRY(device_check(cudaMemGetInfo(&unused, &total), "start", err));
@@ -227,15 +239,22 @@ static mach_status start(cuda_backend *c, const weights *w, backend_options opti
     options.max_outputs = MAX(options.max_outputs, MIN_OUTPUTS);
     TRY(device_model_load(&c->model, w, &options, memory_free, err));
 
-    c->base = (backend){.ops = &cuda_ops, .weights = w, .device = "cuda", .max_rows = STEP_ROWS, .max_outputs = options.max_outputs,
-                        .block_bytes = {c->model.layer_page_bytes * w->config.attention_layers, c->model.layer_state_bytes * w->config.deltanet_layers},
+    c->base = (backend){.ops = &cuda_ops,
+                        .weights = w,
+                        .device = "cuda",
+                        .max_rows = STEP_ROWS,
+                        .max_outputs = options.max_outputs,
+                        .block_bytes = {c->model.layer_page_bytes * w->config.attention_layers,
+                                        c->model.layer_state_bytes * w->config.deltanet_layers},
                         .memory_for_blocks = memory_free - c->model.bytes};
     snprintf(c->base.description, sizeof c->base.description, "%.90s", gpu.name);
-    c->vocab = options.vocab;
-    c->queue = (device_queue){.processors = gpu.multiProcessorCount, .shared_limit = (int)gpu.sharedMemPerBlockOptin, .overlap = gpu.major >= 9};
+    c->queue = (device_queue){.processors = gpu.multiProcessorCount,
+                              .shared_limit = (int)gpu.sharedMemPerBlockOptin,
+                              .overlap = gpu.major >= 9};
     c->graphs = (cudaGraphExec_t *)calloc(options.max_outputs, sizeof(cudaGraphExec_t));
     if (!c->graphs) return FAIL_MEMORY(err);
-    TRY(device_check(cudaMallocHost((void **)&c->results, options.max_outputs * sizeof *c->results), "start", err));
+    TRY(device_check(cudaMallocHost((void **)&c->results, options.max_outputs * sizeof *c->results), "start",
+                     err));
     return device_check(cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "start", err);
 }
 

@@ -20,7 +20,8 @@ struct Convolution {
     int slice;
 
     /* Ready for the row that is `offset` rows into its span: 0, or HISTORY at least. */
-    DEVICE Convolution(const deltanet_args &a, const device_span &span, int offset, int slice) : slice(slice) {
+    DEVICE Convolution(const deltanet_args &a, const device_span &span, int offset, int slice)
+        : slice(slice) {
         UNROLL for (int i = 0; i < SLICE; i++) {
             taps[i] = __ldg((const float4 *)a.conv + min(slice_index(slice, i / 4) + i % 4, a.channels - 1));
         }
@@ -55,7 +56,8 @@ struct Convolution {
     }
 
     DEVICE void save(const deltanet_args &a, const device_span &span) const {
-        UNROLL for (int i = 0; i < HISTORY; i++) past[i].store(history_of(a, span) + i * a.channels, a.channels, slice);
+        UNROLL for (int i = 0; i < HISTORY; i++) past[i].store(history_of(a, span) + i * a.channels,
+                                                               a.channels, slice);
     }
 };
 
@@ -80,7 +82,8 @@ DEVICE void write_rates(const deltanet_args &a) {
 
 /* Grid: rows; the slices of qkv, those of z, and one block for the rates. Where each span is one row, the
  * convolution needs no other block's results and is done here. */
-template <bool CONVOLVE> __global__ void __launch_bounds__(SLICE_THREADS) prepare(ARGUMENTS(deltanet_args) a) {
+template <bool CONVOLVE>
+__global__ void __launch_bounds__(SLICE_THREADS) prepare(ARGUMENTS(deltanet_args) a) {
     admit_next_kernel();
     const int row = blockIdx.x, slice = blockIdx.y, qkv_slices = CEIL_DIV(a.channels, SLICE_THREADS * SLICE);
     if (blockIdx.y == gridDim.y - 1) {
@@ -134,7 +137,8 @@ struct StagedRow {
     float4 rates;
 };
 
-DEVICE void stage_rows(const deltanet_args &a, StagedRow *to, int first_row, int rows, int head, int first_column) {
+DEVICE void stage_rows(const deltanet_args &a, StagedRow *to, int first_row, int rows, int head,
+                       int first_column) {
     const int lane = lane_index(), keys = a.key_heads * a.key_dim;
     const int key = head / (a.value_heads / a.key_heads) * a.key_dim + min(lane * 4, a.key_dim - 4);
     const int value = 2 * keys + head * a.value_dim + min(first_column + lane * 4, a.value_dim - 4);
@@ -143,7 +147,8 @@ DEVICE void stage_rows(const deltanet_args &a, StagedRow *to, int first_row, int
         copy_async(to[i].q + lane, row + key, lane * 4 < a.key_dim);
         copy_async(to[i].k + lane, row + keys + key, lane * 4 < a.key_dim);
         if (lane < COLUMNS / 4) copy_async(to[i].v + lane * 4, row + value);
-        if (lane == WARP - 1) copy_async(&to[i].rates, (const float4 *)a.rates + (first_row + i) * a.value_heads + head);
+        if (lane == WARP - 1)
+            copy_async(&to[i].rates, (const float4 *)a.rates + (first_row + i) * a.value_heads + head);
     }
     copy_commit();
 }
@@ -151,8 +156,8 @@ DEVICE void stage_rows(const deltanet_args &a, StagedRow *to, int first_row, int
 DEVICE float column_dot(const float4 (&state)[LANE_QUADS], const float4 (&x)[LANE_QUADS]) {
     float4 sum = {state[0].x * x[0].x, state[0].y * x[0].y, state[0].z * x[0].z, state[0].w * x[0].w};
     UNROLL for (int i = 1; i < LANE_QUADS; i++) {
-        sum = {fmaf(state[i].x, x[i].x, sum.x), fmaf(state[i].y, x[i].y, sum.y), fmaf(state[i].z, x[i].z, sum.z),
-               fmaf(state[i].w, x[i].w, sum.w)};
+        sum = {fmaf(state[i].x, x[i].x, sum.x), fmaf(state[i].y, x[i].y, sum.y),
+               fmaf(state[i].z, x[i].z, sum.z), fmaf(state[i].w, x[i].w, sum.w)};
     }
     return warp_sum((sum.x + sum.y) + (sum.z + sum.w), COLUMN_LANES);
 }
@@ -168,14 +173,15 @@ DEVICE float advance(float4 (&state)[LANE_QUADS], const StagedRow &row) {
     const float delta = beta * fmaf(-decay, column_dot(state, k), row.v[threadIdx.x / COLUMN_LANES]);
     UNROLL for (int i = 0; i < LANE_QUADS; i++) {
         float4 &s = state[i];
-        s = {fmaf(k[i].x, delta, s.x * decay), fmaf(k[i].y, delta, s.y * decay), fmaf(k[i].z, delta, s.z * decay),
-             fmaf(k[i].w, delta, s.w * decay)};
+        s = {fmaf(k[i].x, delta, s.x * decay), fmaf(k[i].y, delta, s.y * decay),
+             fmaf(k[i].z, delta, s.z * decay), fmaf(k[i].w, delta, s.w * decay)};
     }
     return column_dot(state, q);
 }
 
 /* Grid: a head's columns, heads, spans. SINGLE: each span is one row, so many blocks fit a processor. */
-template <bool SINGLE> __global__ void __launch_bounds__(THREADS, SINGLE ? 4 : 1) recur(ARGUMENTS(deltanet_args) a) {
+template <bool SINGLE>
+__global__ void __launch_bounds__(THREADS, SINGLE ? 4 : 1) recur(ARGUMENTS(deltanet_args) a) {
     __shared__ StagedRow staged[SINGLE ? 1 : 2][SINGLE ? 1 : BATCH];
     admit_next_kernel();
     const device_span span = a.spans[blockIdx.z];
@@ -196,7 +202,9 @@ template <bool SINGLE> __global__ void __launch_bounds__(THREADS, SINGLE ? 4 : 1
         const int stage = first / BATCH % 2;
         copy_wait<0>();
         __syncthreads();
-        if (!SINGLE) stage_rows(a, staged[1 - stage], span.first_row + first + BATCH, rows - first - BATCH, head, first_column);
+        if (!SINGLE)
+            stage_rows(a, staged[1 - stage], span.first_row + first + BATCH, rows - first - BATCH, head,
+                       first_column);
 
         float *out = a.mixed + (size_t)(span.first_row + first) * width + output;
         auto take = [&](int i) {
@@ -218,7 +226,8 @@ template <bool SINGLE> __global__ void __launch_bounds__(THREADS, SINGLE ? 4 : 1
 
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a) {
     const int qkv_slices = CEIL_DIV(a->channels, SLICE_THREADS * SLICE);
-    const dim3 projections(rows, qkv_slices + CEIL_DIV(a->value_heads * a->value_dim, SLICE_THREADS * SLICE) + 1);
+    const dim3 projections(rows,
+                           qkv_slices + CEIL_DIV(a->value_heads * a->value_dim, SLICE_THREADS * SLICE) + 1);
     const dim3 columns(CEIL_DIV(a->value_dim, COLUMNS), a->value_heads, spans);
     if (rows == spans) {
         launch_slices<prepare<true>>(q, projections, SLICE_THREADS, *a);

@@ -1,8 +1,9 @@
 /* What every kernel shares: launching, and sums across a warp.
  *
- * Kernels overlap. Each calls await_previous_kernel before it writes anything or reads what the step computes,
- * and until then fetches its weights. A product admits the next kernel only after that wait, so any kernel may
- * also read, early, whatever was written before the latest product began. What a step computes is read past L1
+ * Kernels overlap. Each calls await_previous_kernel before it writes anything or reads what the step
+ * computes, and until then fetches its weights. A product admits the next kernel only after that wait, so any
+ * kernel may also read, early, whatever was written before the latest product began. What a step computes is
+ * read past L1
  * (__ldcg), which kernels that run side by side share. */
 #pragma once
 
@@ -20,15 +21,18 @@ template <auto KERNEL, class Args>
 void launch(const device_queue *q, dim3 grid, int threads, int shared, const Args &args) {
     /* One split of L1 and shared memory for all: a processor must drain before it can change it. */
     static const bool configured = [shared] {
-        if (shared > 48 << 10) cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, shared);
-        return cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout, 100) == cudaSuccess;
+        if (shared > 48 << 10)
+            cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, shared);
+        return cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout, 100) ==
+               cudaSuccess;
     }();
     if (!configured) return;
 
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {grid, dim3(threads), (size_t)shared, q->stream, &overlap, q->overlap ? 1U : 0U};
+    cudaLaunchConfig_t config = {grid,      dim3(threads), (size_t)shared,
+                                 q->stream, &overlap,      q->overlap ? 1U : 0U};
     cudaLaunchKernelEx(&config, KERNEL, args);
 }
 

@@ -29,8 +29,10 @@ DEVICE float embedding_value(const device_embedding &e, int token, int column, i
     }
     const size_t at = (size_t)token * hidden + column;
     const uint32_t codes = __ldg(e.codes + at / 2);
-    if (e.format == MATRIX_LUT4) return bf16_to_float(__ldg(e.tables + at / e.group * 16 + (codes >> at % 2 * 4 & 15)));
-    const float low = half_value(__ldg(e.low + at / QUANT_GROUP)), high = half_value(__ldg(e.high + at / QUANT_GROUP));
+    if (e.format == MATRIX_LUT4)
+        return bf16_to_float(__ldg(e.tables + at / e.group * 16 + (codes >> at % 2 * 4 & 15)));
+    const float low = half_value(__ldg(e.low + at / QUANT_GROUP)),
+                high = half_value(__ldg(e.high + at / QUANT_GROUP));
     return low + (float)(at % 2 ? codes & 15 : codes >> 4) * (fmaxf(high - low, 1e-8F) / 15);
 }
 
@@ -51,7 +53,8 @@ __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
         }
     }
     __syncthreads();
-    for (int i = first + threadIdx.x; i < end; i += THREADS) out[__ldg(e.exception_column + i)] = __ldg(e.exception_value + i);
+    for (int i = first + threadIdx.x; i < end; i += THREADS)
+        out[__ldg(e.exception_column + i)] = __ldg(e.exception_value + i);
 }
 
 } // namespace

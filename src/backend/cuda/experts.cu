@@ -8,8 +8,8 @@ struct Choice {
     float weight;
 };
 
-/* Lane i returns the i-th best expert. A key is a logit's top 23 bits, finer than the FP16 inputs that made it,
- * over its expert's id, so that keys are distinct and one integer maximum finds each winner. */
+/* Lane i returns the i-th best expert. A key is a logit's top 23 bits, finer than the FP16 inputs that made
+ * it, over its expert's id, so that keys are distinct and one integer maximum finds each winner. */
 template <int LANE_KEYS> DEVICE Choice choose(const float *logits, int experts, int active) {
     constexpr uint32_t ID = MAX_EXPERTS - 1;
     uint32_t keys[LANE_KEYS], winner = 0, own = 0;
@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(MAX_TRANSFORM / SLICE) route(ARGUMENTS(route_a
     };
     Scales su = scales(blockIdx.y);
     if (blockIdx.y == 0 && (int)threadIdx.x < r.active) record(r, row * r.active + threadIdx.x, choice);
-    if (blockIdx.y == gridDim.y - 1 && threadIdx.x == 0) a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
+    if (blockIdx.y == gridDim.y - 1 && threadIdx.x == 0)
+        a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
 
     for (int i = blockIdx.y; i < 2 * r.active; i += gridDim.y) {
         const Scales current = su;

@@ -18,7 +18,7 @@ typedef struct device_queue {
     cudaStream_t stream;
     int processors;
     int shared_limit; /* bytes of shared memory that a block may have */
-    bool overlap;         /* a kernel may start before the last one ends (Hopper and later) */
+    bool overlap;     /* a kernel may start before the last one ends (Hopper and later) */
 } device_queue;
 
 /* ---- Weights ---- */
@@ -84,10 +84,12 @@ typedef struct device_output {
     int32_t row;
     uint64_t draw;
     const token_adjustment *adjustments;
+    const uint32_t *mask; /* or NULL */
     int32_t adjustment_count, forced, logprobs;
 } device_output;
 
-/* Queries of one span, counted through its rows and the heads that share a KV head, against a range of keys. */
+/* Queries of one span, counted through its rows and the heads that share a KV head, against a range of keys.
+ */
 typedef struct attention_task {
     int32_t span, first_query, queries, first_key, end_key;
 } attention_task;
@@ -120,9 +122,9 @@ enum { MAX_JOBS = 4, MANY_GROUP = 64 };
 /* Which expert each pair (row * active + choice) goes to. With a group size above 1, pairs that share an
  * expert are gathered, in no particular order, so that its weights are decoded once for the group. */
 typedef struct routing {
-    int32_t *chosen;  /* [pairs] */
-    float *weight;    /* [pairs] */
-    int32_t *counts;  /* [experts + 1]: pairs of each expert, then the number of groups. Zero between layers */
+    int32_t *chosen; /* [pairs] */
+    float *weight;   /* [pairs] */
+    int32_t *counts; /* [experts + 1]: pairs of each expert, then the number of groups. Zero between layers */
     int32_t *members; /* [experts][capacity] */
     int32_t *groups;  /* part of the expert's members << 16 | expert */
     int experts, active, capacity, group_size;
@@ -147,7 +149,8 @@ typedef struct matmul_args {
     int job_count, rows;
 } matmul_args;
 
-/* Both give the same bits. For routed jobs, the first takes groups of at most 16, the second of MANY_GROUP. */
+/* Both give the same bits. For routed jobs, the first takes groups of at most 16, the second of MANY_GROUP.
+ */
 void launch_matmul_few(const device_queue *q, const matmul_args *a);
 void launch_matmul_many(const device_queue *q, const matmul_args *a);
 
@@ -232,7 +235,8 @@ typedef struct combine_args {
 } combine_args;
 void launch_combine(const device_queue *q, int rows, const combine_args *a);
 
-/* With this few rows, each of a row's transforms gets a block of its own; with more, one block does them all. */
+/* With this few rows, each of a row's transforms gets a block of its own; with more, one block does them all.
+ */
 enum { SPREAD_ROWS = 32 };
 
 SHARED_INLINE int combine_terms(int rows, int active) {
@@ -251,7 +255,7 @@ typedef struct deltanet_args {
     float *unconvolved, *convolved; /* [rows][channels] */
     float *z_out, *mixed;           /* [rows][value_heads * value_dim] */
     float *rates;                   /* [rows][value_heads][4]: the decay, beta, and padding */
-    size_t state_offset;            /* to [value_heads][value_dim][STATE_KEYS], then [CONV_TAPS - 1][channels] */
+    size_t state_offset; /* to [value_heads][value_dim][STATE_KEYS], then [CONV_TAPS - 1][channels] */
     int key_heads, value_heads, key_dim, value_dim, channels;
 } deltanet_args;
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a);

@@ -1,8 +1,9 @@
 /* What makes the two product kernels agree to the bit, and how they find their inputs.
  *
- * A row of a matrix is cut into at most 16 segments, by its length alone. A segment is one chain of `mma` from
- * zero, and the segments' sums are added in order. One kernel gives each segment to a warp; in the other, a warp
- * takes them in turn. A column of `mma` does not depend on the others, so neither does an input's result. */
+ * A row of a matrix is cut into at most 16 segments, by its length alone. A segment is one chain of `mma`
+ * from zero, and the segments' sums are added in order. One kernel gives each segment to a warp; in the
+ * other, a warp takes them in turn. A column of `mma` does not depend on the others, so neither does an
+ * input's result. */
 #pragma once
 
 #include "backend/cuda/codec.cuh"
@@ -35,7 +36,8 @@ DEVICE Group group_at(const matmul_args &a, const matmul_job &job, int size, int
     if (job.kind == JOB_DENSE) return {0, index * size, min(size, a.rows - index * size), nullptr};
     if (r.group_size == 1) return {__ldcg(r.chosen + index), index, 1, nullptr};
     int entry = __ldcg(r.groups + index), expert = entry & 0xFFFF, first = (entry >> 16) * r.group_size;
-    return {expert, expert * r.capacity + first, min(r.group_size, __ldcg(r.counts + expert) - first), r.members};
+    return {expert, expert * r.capacity + first, min(r.group_size, __ldcg(r.counts + expert) - first),
+            r.members};
 }
 
 /* About how many groups a job has, for sharing out the GPU before the routing is known. */

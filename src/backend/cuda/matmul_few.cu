@@ -1,7 +1,8 @@
 /* Products with few inputs, where the time goes to fetching and decoding weights.
  *
- * Each processor runs one block, which serves one job, a run of strips at a time. A warp keeps one segment of the
- * inputs in registers and takes it through strip after strip; the segments' sums then meet in shared memory. */
+ * Each processor runs one block, which serves one job, a run of strips at a time. A warp keeps one segment of
+ * the inputs in registers and takes it through strip after strip; the segments' sums then meet in shared
+ * memory. */
 #include "backend/cuda/matmul.cuh"
 
 namespace {
@@ -47,7 +48,8 @@ template <class Codec, int INPUTS> struct Worker {
     }
 
     DEVICE void load_weights(const Run &run, int chunk) {
-        cursor = cursor_at<Codec>(job.w, run.group.expert, run.first + min(own_strip, run.count - 1), column(chunk) / QUAD);
+        cursor = cursor_at<Codec>(job.w, run.group.expert, run.first + min(own_strip, run.count - 1),
+                                  column(chunk) / QUAD);
         UNROLL for (int q = 0; q < CHUNK_QUADS; q++) raw[q] = Codec::load(cursor, q);
     }
 
@@ -55,8 +57,10 @@ template <class Codec, int INPUTS> struct Worker {
     DEVICE void load_inputs(const Group &group, int chunk) {
         UNROLL for (int part = 0; part < PARTS; part++) {
             const int input = group.input(min(part * 8 + lane_index() / 4, group.count - 1));
-            const uint4 *from = (const uint4 *)(job.in + (size_t)input * job.w.width + column(chunk)) + lane_index() % 4;
-            UNROLL for (int q = 0; q < CHUNK_QUADS; q++) in[part][q] = Pairs::join(__ldcg(from + q * 8), __ldcg(from + q * 8 + 4));
+            const uint4 *from =
+                (const uint4 *)(job.in + (size_t)input * job.w.width + column(chunk)) + lane_index() % 4;
+            UNROLL for (int q = 0; q < CHUNK_QUADS; q++) in[part][q] =
+                Pairs::join(__ldcg(from + q * 8), __ldcg(from + q * 8 + 4));
         }
     }
 
@@ -64,8 +68,10 @@ template <class Codec, int INPUTS> struct Worker {
     DEVICE void multiply(int strips, int chunk) {
         if (own_strip >= share.abreast || (segment * share.chunks + chunk) * CHUNK >= job.w.width) return;
         const int g = lane_index() / 4, t = lane_index() % 4, abreast = share.abreast;
-        auto *partial = (Partial<INPUTS> *)(shared_memory() + TABLE_BYTES) + own_strip * share.segments + segment;
-        _Pragma("unroll 1") for (int left = strips - own_strip; left > 0; left -= abreast, partial += abreast * share.segments) {
+        auto *partial =
+            (Partial<INPUTS> *)(shared_memory() + TABLE_BYTES) + own_strip * share.segments + segment;
+        _Pragma("unroll 1") for (int left = strips - own_strip; left > 0;
+                                 left -= abreast, partial += abreast * share.segments) {
             float sums[PARTS][4];
             UNROLL for (int i = 0; i < PARTS * 2; i++) {
                 float2 sum = chunk ? (*partial)[i / 2 * 8 + t * 2 + i % 2][g] : float2{};
@@ -85,12 +91,14 @@ template <class Codec, int INPUTS> struct Worker {
 };
 
 /* A thread adds up two rows of one input, in every so many strips. */
-template <int INPUTS> DEVICE void write_run(const matmul_job &job, int segments, const Run &run, float scale) {
+template <int INPUTS>
+DEVICE void write_run(const matmul_job &job, int segments, const Run &run, float scale) {
     constexpr int STRIP_THREADS = INPUTS * TILE / 2;
     const int pair = threadIdx.x % (TILE / 2), input = threadIdx.x % STRIP_THREADS / (TILE / 2);
     if (input >= run.group.count) return;
     float2 *out = (float2 *)(job.out + (size_t)run.group.input(input) * job.w.m + run.first * TILE) + pair;
-    _Pragma("unroll 1") for (int strip = threadIdx.x / STRIP_THREADS; strip < run.count; strip += THREADS / STRIP_THREADS) {
+    _Pragma("unroll 1") for (int strip = threadIdx.x / STRIP_THREADS; strip < run.count;
+                             strip += THREADS / STRIP_THREADS) {
         const auto *partials = (const Partial<INPUTS> *)(shared_memory() + TABLE_BYTES) + strip * segments;
         float2 sum = {};
         _Pragma("unroll 4") for (int s = 0; s < segments; s++) {
@@ -100,7 +108,8 @@ template <int INPUTS> DEVICE void write_run(const matmul_job &job, int segments,
     }
 }
 
-template <class Codec, int INPUTS> DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &share) {
+template <class Codec, int INPUTS>
+DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &share) {
     const device_matrix &w = job.w;
     Codec::fill_table(w);
     copy_commit();
@@ -150,7 +159,8 @@ template <class Codec, int INPUTS> DEVICE void serve(const matmul_args &a, const
         if (left == 0) return;
 
         const bool new_group = run.first + run.count == strips;
-        run = new_group ? run_at(group_at(a, job, INPUTS, ++index), 0) : run_at(run.group, run.first + run.count);
+        run = new_group ? run_at(group_at(a, job, INPUTS, ++index), 0)
+                        : run_at(run.group, run.first + run.count);
         worker.load_weights(run, 0);
         if (new_group) prefetch_strips(run, 0, run.count);
         if (new_group || share.chunks > 1) worker.load_inputs(run.group, 0);

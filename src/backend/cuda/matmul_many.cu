@@ -1,7 +1,7 @@
 /* Products with many inputs, where the time goes to the tensor cores.
  *
- * A task is 256 rows of a matrix against one group of up to 64 inputs. The inputs stream through shared memory a
- * quad at a time, and each warp decodes two strips once for all of them. */
+ * A task is 256 rows of a matrix against one group of up to 64 inputs. The inputs stream through shared
+ * memory a quad at a time, and each warp decodes two strips once for all of them. */
 #include "backend/cuda/matmul.cuh"
 
 namespace {
@@ -12,10 +12,12 @@ constexpr int WARP_STRIPS = 2, TASK_ROWS = WARPS * WARP_STRIPS * TILE;
 /* One stage for each quad of a chunk. Odd inputs swap their halves, so that lanes read different banks. */
 using Stages = uint4[CHUNK_QUADS][MANY_GROUP][8];
 
-template <class Codec, int PARTS> DEVICE void run_task(const matmul_job &job, const Group &group, int first_row) {
+template <class Codec, int PARTS>
+DEVICE void run_task(const matmul_job &job, const Group &group, int first_row) {
     const device_matrix &w = job.w;
     auto &stages = *(Stages *)(shared_memory() + TABLE_BYTES);
-    const int g = lane_index() / 4, t = lane_index() % 4, quads = w.width / QUAD, chunks = segment_chunks(w.width);
+    const int g = lane_index() / 4, t = lane_index() % 4, quads = w.width / QUAD,
+              chunks = segment_chunks(w.width);
     const int first_strip = first_row / TILE + warp_index() * WARP_STRIPS, last_strip = w.m / TILE - 1;
 
     constexpr int COPIES = CEIL_DIV(PARTS * 8 * 8, THREADS);
@@ -28,13 +30,15 @@ template <class Codec, int PARTS> DEVICE void run_task(const matmul_job &job, co
         UNROLL for (int c = 0; c < COPIES; c++) {
             int i = (c * THREADS + threadIdx.x) / 8;
             if (i < PARTS * 8 && quad < quads)
-                copy_async(&stages[stage][i][threadIdx.x % 8 ^ i % 2 * 4], sources[c] + quad * 8, i < group.count);
+                copy_async(&stages[stage][i][threadIdx.x % 8 ^ i % 2 * 4], sources[c] + quad * 8,
+                           i < group.count);
         }
         copy_commit();
     };
 
     Cursor strips[WARP_STRIPS];
-    UNROLL for (int s = 0; s < WARP_STRIPS; s++) strips[s] = cursor_at<Codec>(w, group.expert, min(first_strip + s, last_strip), 0);
+    UNROLL for (int s = 0; s < WARP_STRIPS; s++) strips[s] =
+        cursor_at<Codec>(w, group.expert, min(first_strip + s, last_strip), 0);
     typename Codec::Raw raw[WARP_STRIPS][CHUNK_QUADS];
     UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
         UNROLL for (int s = 0; s < WARP_STRIPS; s++) raw[s][q] = Codec::load(strips[s], q);
@@ -45,7 +49,8 @@ template <class Codec, int PARTS> DEVICE void run_task(const matmul_job &job, co
     for (int quad = 0; quad < quads;) {
         float sums[WARP_STRIPS][PARTS][4] = {};
         for (int chunk = 0; chunk < chunks && quad < quads; chunk++, quad += CHUNK_QUADS) {
-            UNROLL for (Cursor &strip : strips) strip.move<Codec>(w, 0, quad + CHUNK_QUADS < quads ? CHUNK_QUADS : 0);
+            UNROLL for (Cursor &strip : strips)
+                strip.move<Codec>(w, 0, quad + CHUNK_QUADS < quads ? CHUNK_QUADS : 0);
             UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
                 copy_wait<CHUNK_QUADS - 2>();
                 __syncthreads();
@@ -70,9 +75,10 @@ template <class Codec, int PARTS> DEVICE void run_task(const matmul_job &job, co
     const float scale = __ldg(w.scale + group.expert);
     UNROLL for (int i = 0; i < PARTS * 2; i++) {
         int input = i / 2 * 8 + t * 2 + i % 2;
-        float *out = job.out + (size_t)group.input(min(input, group.count - 1)) * w.m + first_strip * TILE + g * 2;
+        float *out =
+            job.out + (size_t)group.input(min(input, group.count - 1)) * w.m + first_strip * TILE + g * 2;
         UNROLL for (int s = 0; s < WARP_STRIPS; s++) {
-            const float(&total)[4] = totals[s][i / 2];
+            const float (&total)[4] = totals[s][i / 2];
             if (input < group.count && first_strip + s <= last_strip)
                 *(float2 *)(out + s * TILE) = {total[i % 2] * scale, total[i % 2 + 2] * scale};
         }

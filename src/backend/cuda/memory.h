@@ -1,8 +1,8 @@
 /* Device memory that lives as long as the back end, carved from one allocation.
  *
- * Whatever fills it runs twice: first with no allocation behind it, which only measures, so that a model that is
- * too big is refused before anything is loaded. The first failure is kept and later calls do nothing, so a run of
- * calls needs one check. */
+ * Whatever fills it runs twice: first with no allocation behind it, which only measures, so that a model that
+ * is too big is refused before anything is loaded. The first failure is kept and later calls do nothing, so a
+ * run of calls needs one check. */
 #pragma once
 
 #include <cuda_runtime_api.h>

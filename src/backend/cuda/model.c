@@ -11,11 +11,13 @@ static bool fits_a_warp(int dim) {
 
 static mach_status check_shape(const model_config *c, mach_error *err) {
     const char *need = NULL;
-    if (c->hidden % 4 || c->hidden > MAX_TRANSFORM) need = "a hidden size that is a multiple of 4, up to 8192";
+    if (c->hidden % 4 || c->hidden > MAX_TRANSFORM)
+        need = "a hidden size that is a multiple of 4, up to 8192";
     if (c->attention_layers && c->head_dim % 4) need = "attention heads whose size is a multiple of 4";
     if (c->deltanet_layers && !(fits_a_warp(c->key_dim) && fits_a_warp(c->value_dim)))
         need = "DeltaNet heads whose size is a power of two from 4 to 128";
-    return need ? FAIL(err, MACH_ERR_UNSUPPORTED, "the CUDA back end needs %s; use --device cpu", need) : MACH_OK;
+    return need ? FAIL(err, MACH_ERR_UNSUPPORTED, "the CUDA back end needs %s; use --device cpu", need)
+                : MACH_OK;
 }
 
 static const float *upload_floats(uploader *u, const float *values, size_t count) {
@@ -125,7 +127,8 @@ static void carve_workspace(device_model *m, const backend_options *options, dev
 
     const size_t head_values = (size_t)c->heads * m->padded_dim;
     w->queries = device_carve(arena, rows * head_values, sizeof(f16));
-    w->partial_slots = MIN(MAX(options->max_outputs, SPLIT_ROWS) * (split_index(options->context) + 1), MAX_PARTIAL_SLOTS);
+    w->partial_slots =
+        MIN(MAX(options->max_outputs, SPLIT_ROWS) * (split_index(options->context) + 1), MAX_PARTIAL_SLOTS);
     w->partial_sums = carve_floats(arena, w->partial_slots * head_values);
     w->partial_norms = carve_floats(arena, (size_t)w->partial_slots * c->heads * 2);
 
@@ -159,10 +162,11 @@ static mach_status lay_out(device_model *m, const weights *w, const backend_opti
 
 static mach_status allocate(device_model *m, size_t memory_free, mach_error *err) {
     if (m->bytes > memory_free)
-        return FAIL(err, MACH_ERR_MEMORY,
-                    "the model needs %.1f GiB of GPU memory and %.1f GiB is free; close other programs that use "
-                    "the GPU, or use --device cpu",
-                    (double)m->bytes * 0x1p-30, (double)memory_free * 0x1p-30);
+        return FAIL(
+            err, MACH_ERR_MEMORY,
+            "the model needs %.1f GiB of GPU memory and %.1f GiB is free; close other programs that use "
+            "the GPU, or use --device cpu",
+            (double)m->bytes * 0x1p-30, (double)memory_free * 0x1p-30);
     TRY(device_check(cudaMalloc((void **)&m->memory, m->bytes), "hold the model", err));
     return device_check(cudaMemset(m->memory, 0, m->bytes), "load the model", err);
 }
@@ -171,12 +175,14 @@ mach_status device_model_load(device_model *m, const weights *w, const backend_o
                               size_t memory_free, mach_error *err) {
     const model_config *c = &w->config;
     TRY(check_shape(c, err));
-    *m = (device_model){.config = c, .layers = calloc(c->layers, sizeof(device_layer))};
+    *m = (device_model){
+        .config = c, .vocab = options->vocab, .layers = calloc(c->layers, sizeof(device_layer))};
     if (!m->layers) return FAIL_MEMORY(err);
     m->padded_dim = c->head_dim <= 64 ? 64 : c->head_dim <= 128 ? 128 : 256;
     m->channels = 2 * c->key_heads * c->key_dim + c->value_heads * c->value_dim;
     m->layer_page_bytes = sizeof(f16) * 2 * c->kv_heads * PAGE_KEYS * m->padded_dim;
-    m->layer_state_bytes = sizeof(float) * (c->value_heads * c->value_dim * STATE_KEYS + (CONV_TAPS - 1) * m->channels);
+    m->layer_state_bytes =
+        sizeof(float) * (c->value_heads * c->value_dim * STATE_KEYS + (CONV_TAPS - 1) * m->channels);
 
     pool *threads;
     TRY(pool_open(options->threads, &threads, err));

@@ -51,8 +51,8 @@ typedef struct device_model {
     const float *final_norm, *rope_frequency;
     device_matrix head, exact; /* the second is the head's protected rows */
     const int32_t *exact_ids;
-    int exact_count;
-    int padded_dim, channels;               /* of an attention head; of DeltaNet's convolution */
+    int exact_count, vocab;                     /* the second without padding */
+    int padded_dim, channels;                   /* of an attention head; of DeltaNet's convolution */
     size_t layer_page_bytes, layer_state_bytes; /* one layer's share of a block */
     workspace work;
     uint8_t *memory;

@@ -31,8 +31,13 @@ static void multiply(const pass *p, const matmul_job *jobs, int count) {
 
 static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count) {
     const device_model *m = p->model;
-    enter_args a = {.stream = m->work.stream[p->stream], .pending = p->pending, .terms = p->terms, .norm = norm,
-                    .target_count = count, .hidden = m->config->hidden, .eps = m->config->norm_eps};
+    enter_args a = {.stream = m->work.stream[p->stream],
+                    .pending = p->pending,
+                    .terms = p->terms,
+                    .norm = norm,
+                    .target_count = count,
+                    .hidden = m->config->hidden,
+                    .eps = m->config->norm_eps};
     for (int i = 0; i < count; i++) a.targets[i] = input_of(&jobs[i]);
     return a;
 }
@@ -89,21 +94,39 @@ void pass_deltanet(pass *p, int layer, int mixer_index) {
     product in[3];
     enter_mixer(p, l, in);
 
-    deltanet_args a = {
-        .rows = p->plan->rows, .spans = p->plan->spans, .qkv = in[0], .z = in[1], .ab = in[2],
-        .conv = l->conv, .decay = l->decay, .dt_bias = l->dt_bias,
-        .unconvolved = w->projected[0], .convolved = w->projected[1], .z_out = w->projected[2],
-        .mixed = w->mixed, .rates = w->rates, .state_offset = mixer_index * m->layer_state_bytes,
-        .key_heads = c->key_heads, .value_heads = c->value_heads, .key_dim = c->key_dim,
-        .value_dim = c->value_dim, .channels = m->channels};
+    deltanet_args a = {.rows = p->plan->rows,
+                       .spans = p->plan->spans,
+                       .qkv = in[0],
+                       .z = in[1],
+                       .ab = in[2],
+                       .conv = l->conv,
+                       .decay = l->decay,
+                       .dt_bias = l->dt_bias,
+                       .unconvolved = w->projected[0],
+                       .convolved = w->projected[1],
+                       .z_out = w->projected[2],
+                       .mixed = w->mixed,
+                       .rates = w->rates,
+                       .state_offset = mixer_index * m->layer_state_bytes,
+                       .key_heads = c->key_heads,
+                       .value_heads = c->value_heads,
+                       .key_dim = c->key_dim,
+                       .value_dim = c->value_dim,
+                       .channels = m->channels};
     launch_deltanet(p->queue, p->plan->row_count, p->plan->span_count, &a);
-    leave_mixer(p, l, (gate_args){.gates = a.z_out, .gate_stride = width, .norm = l->head_norm, .width = width, .head_dim = c->value_dim});
+    leave_mixer(p, l,
+                (gate_args){.gates = a.z_out,
+                            .gate_stride = width,
+                            .norm = l->head_norm,
+                            .width = width,
+                            .head_dim = c->value_dim});
 }
 
 static void attend(const pass *p, const attention_shape *shape) {
     const workspace *w = &p->model->work;
     const plan *s = p->plan;
-    attention_args a = {*shape, s->rows, s->spans, s->lists, w->queries, w->partial_sums, w->partial_norms, w->mixed};
+    attention_args a = {*shape,     s->rows,         s->spans,         s->lists,
+                        w->queries, w->partial_sums, w->partial_norms, w->mixed};
     for (int width = 0; width < ATTEND_WIDTHS; width++) {
         if (s->tasks[width] == 0) continue;
         int blocks = p->replayable ? 2 * p->queue->processors : s->tasks[width] * shape->kv_heads;
@@ -119,15 +142,24 @@ void pass_attention(pass *p, int layer, int mixer_index) {
     const workspace *w = &m->work;
     rope_args a = {
         .shape = {mixer_index * m->layer_page_bytes, c->heads, c->kv_heads, c->head_dim, m->padded_dim},
-        .rows = p->plan->rows, .spans = p->plan->spans,
+        .rows = p->plan->rows,
+        .spans = p->plan->spans,
         .projected = {w->projected[0], w->projected[1], w->projected[2]},
-        .q_norm = l->q_norm, .k_norm = l->k_norm, .frequency = m->rope_frequency, .queries = w->queries,
-        .rotary_dim = c->rotary_dim, .query_stride = c->head_dim * (c->attention_gate ? 2 : 1), .eps = c->norm_eps};
+        .q_norm = l->q_norm,
+        .k_norm = l->k_norm,
+        .frequency = m->rope_frequency,
+        .queries = w->queries,
+        .rotary_dim = c->rotary_dim,
+        .query_stride = c->head_dim * (c->attention_gate ? 2 : 1),
+        .eps = c->norm_eps};
     enter_mixer(p, l, a.qkv);
     launch_rope(p->queue, p->plan->row_count, &a);
     attend(p, &a.shape);
-    leave_mixer(p, l, (gate_args){.gates = c->attention_gate ? w->projected[0] : NULL, .gate_stride = a.qkv[0].m,
-                                  .width = c->heads * c->head_dim, .head_dim = c->head_dim});
+    leave_mixer(p, l,
+                (gate_args){.gates = c->attention_gate ? w->projected[0] : NULL,
+                            .gate_stride = a.qkv[0].m,
+                            .width = c->heads * c->head_dim,
+                            .head_dim = c->head_dim});
 }
 
 /* ---- MLPs ---- */
@@ -160,14 +192,19 @@ void pass_experts(pass *p, int layer) {
     const int rows = p->plan->row_count, hidden = p->model->config->hidden;
     const routing route = routing_of(p);
     const matmul_job router = job_of(&l->router, &w->dense[BUFFER_ROUTER], JOB_DENSE);
-    const mlp_jobs shared = jobs_of(&l->dense, w->dense, false), routed = jobs_of(&l->routed, w->routed, true);
+    const mlp_jobs shared = jobs_of(&l->dense, w->dense, false),
+                   routed = jobs_of(&l->routed, w->routed, true);
 
     enter(p, l->mlp_norm, (matmul_job[]){router, shared.gate, shared.up}, 3, w->normed);
-    launch_route(p->queue, rows, &(route_args){route, output_of(&router), w->normed, input_of(&routed.gate), input_of(&routed.up), w->shared_weight, hidden});
+    launch_route(p->queue, rows,
+                 &(route_args){route, output_of(&router), w->normed, input_of(&routed.gate),
+                               input_of(&routed.up), w->shared_weight, hidden});
     multiply(p, (matmul_job[]){routed.gate, routed.up}, 2);
     launch_activate(p->queue, rows, &(activate_args){route, middle_of(&shared), middle_of(&routed)});
     multiply(p, (matmul_job[]){routed.down, shared.down}, 2);
-    launch_combine(p->queue, rows, &(combine_args){route, output_of(&routed.down), output_of(&shared.down), w->shared_weight, w->terms, hidden});
+    launch_combine(p->queue, rows,
+                   &(combine_args){route, output_of(&routed.down), output_of(&shared.down), w->shared_weight,
+                                   w->terms, hidden});
     p->terms = combine_terms(rows, route.active);
     p->pending = (product){.values = w->terms, .m = hidden, .stride = p->terms * hidden};
 }
@@ -176,8 +213,10 @@ void pass_experts(pass *p, int layer) {
 
 void pass_logits(pass *p) {
     const device_model *m = p->model;
-    matmul_args heads = {.jobs = {job_of(&m->head, &m->work.head, JOB_DENSE), job_of(&m->exact, &m->work.exact, JOB_DENSE)},
-                         .job_count = m->exact_count ? 2 : 1, .rows = p->plan->output_count};
+    matmul_args heads = {
+        .jobs = {job_of(&m->head, &m->work.head, JOB_DENSE), job_of(&m->exact, &m->work.exact, JOB_DENSE)},
+        .job_count = m->exact_count ? 2 : 1,
+        .rows = p->plan->output_count};
     if (heads.rows == 0) return;
     enter_args a = entry_to(p, m->final_norm, heads.jobs, 1);
     a.outputs = p->plan->outputs;
@@ -185,12 +224,19 @@ void pass_logits(pass *p) {
     launch_matmul_few(p->queue, &heads);
 }
 
-void pass_sample(pass *p, int vocab, sample_result *results) {
+void pass_sample(pass *p, sample_result *results) {
     const device_model *m = p->model;
     const workspace *w = &m->work;
-    sample_args a = {.outputs = p->plan->outputs, .logits = w->head.out, .adjusted = w->adjusted,
-                     .exact = {.values = w->exact.out, .stride = m->exact.m}, .exact_ids = m->exact_ids,
-                     .chunk_best = w->chunk_best, .candidates = w->candidates, .results = results,
-                     .vocab = vocab, .stride = m->head.m, .exact_count = m->exact_count};
+    sample_args a = {.outputs = p->plan->outputs,
+                     .logits = w->head.out,
+                     .adjusted = w->adjusted,
+                     .exact = {.values = w->exact.out, .stride = m->exact.m},
+                     .exact_ids = m->exact_ids,
+                     .chunk_best = w->chunk_best,
+                     .candidates = w->candidates,
+                     .results = results,
+                     .vocab = m->vocab,
+                     .stride = m->head.m,
+                     .exact_count = m->exact_count};
     if (p->plan->output_count) launch_sample(p->queue, p->plan->output_count, &a);
 }

@@ -9,7 +9,8 @@ typedef struct pass {
     const plan *plan;
     bool replayable; /* launches must suit every later step with these counts */
 
-    /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel of its own. */
+    /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel of its own.
+     */
     product pending;
     int terms;
     int stream; /* which of the two is current */
@@ -21,4 +22,4 @@ void pass_attention(pass *p, int layer, int mixer_index);
 void pass_mlp(pass *p, int layer);
 void pass_experts(pass *p, int layer);
 void pass_logits(pass *p);
-void pass_sample(pass *p, int vocab, sample_result *results); /* `results` is memory that the GPU can write */
+void pass_sample(pass *p, sample_result *results); /* `results` is memory that the GPU can write */

@@ -25,14 +25,23 @@ static int span_queries(const step_span *span, const model_config *c) {
     return c->attention_layers ? span->rows * (c->heads / c->kv_heads) : 0;
 }
 
-static size_t size_bound(const step *s, const model_config *c) {
-    size_t size = sizeof(attention_tasks[ATTEND_WIDTHS]) + s->rows * sizeof(device_row) + (size_t)8 * ALIGNMENT;
+static size_t mask_words(const step_output *o, const device_model *m) {
+    return o->mask ? CEIL_DIV(m->vocab, 32) : 0;
+}
+
+static size_t size_bound(const step *s, const device_model *m) {
+    const model_config *c = m->config;
+    size_t size =
+        sizeof(attention_tasks[ATTEND_WIDTHS]) + s->rows * sizeof(device_row) + (size_t)8 * ALIGNMENT;
     for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
-        size_t tasks = (size_t)CEIL_DIV(span_queries(span, c), WIDE_QUERIES) * (span->rows <= SPLIT_ROWS ? span_splits(span) : 1);
-        size += sizeof(device_span) + span_pages(span) * sizeof(uint8_t *) + tasks * sizeof(attention_task) + ALIGNMENT;
+        size_t tasks = (size_t)CEIL_DIV(span_queries(span, c), WIDE_QUERIES) *
+                       (span->rows <= SPLIT_ROWS ? span_splits(span) : 1);
+        size += sizeof(device_span) + span_pages(span) * sizeof(uint8_t *) + tasks * sizeof(attention_task) +
+                ALIGNMENT;
     }
-    for (int i = 0; i < s->output_count; i++)
-        size += sizeof(device_output) + s->outputs[i].adjustment_count * sizeof(token_adjustment) + ALIGNMENT;
+    for (const step_output *o = s->outputs; o < s->outputs + s->output_count; o++)
+        size += sizeof(device_output) + o->adjustment_count * sizeof(token_adjustment) +
+                mask_words(o, m) * sizeof *o->mask + (size_t)2 * ALIGNMENT;
     return size;
 }
 
@@ -91,16 +100,24 @@ static attention_tasks list_tasks(plan *p, const step *s, const model_config *c,
     return list;
 }
 
-static device_output place_output(plan *p, const step_output *o) {
-    device_output to = {o->sampling, o->row, o->draw, NULL, o->adjustment_count, o->forced, o->logprobs};
-    token_adjustment *adjustments = claim(p, o->adjustment_count, sizeof *adjustments, (void *)&to.adjustments);
-    if (o->adjustment_count) memcpy(adjustments, o->adjustments, o->adjustment_count * sizeof *adjustments);
+/* Where the kernels will find a copy of an array; NULL if it is empty. */
+static const void *place(plan *p, const void *items, size_t count, size_t item_size) {
+    const void *device = NULL;
+    if (count) memcpy(claim(p, count, item_size, (void *)&device), items, count * item_size);
+    return device;
+}
+
+static device_output place_output(plan *p, const step_output *o, const device_model *m) {
+    device_output to = {o->sampling,         o->row,    o->draw,    NULL, NULL,
+                        o->adjustment_count, o->forced, o->logprobs};
+    to.adjustments = place(p, o->adjustments, o->adjustment_count, sizeof *o->adjustments);
+    to.mask = place(p, o->mask, mask_words(o, m), sizeof *o->mask);
     return to;
 }
 
 mach_status plan_step(plan *p, const step *s, const device_model *m, const block_table blocks[BLOCK_KINDS],
                       cudaStream_t stream, mach_error *err) {
-    TRY(reserve(p, size_bound(s, m->config), err));
+    TRY(reserve(p, size_bound(s, m), err));
     p->size = 0;
     p->row_count = s->rows;
     p->span_count = s->span_count;
@@ -111,9 +128,11 @@ mach_status plan_step(plan *p, const step *s, const device_model *m, const block
     device_output *outputs = claim(p, s->output_count, sizeof *outputs, (void *)&p->outputs);
 
     place_spans(p, s, m, blocks, rows, spans);
-    for (int width = 0; width < ATTEND_WIDTHS; width++) lists[width] = list_tasks(p, s, m->config, rows, width);
-    for (int i = 0; i < s->output_count; i++) outputs[i] = place_output(p, &s->outputs[i]);
-    return device_check(cudaMemcpyAsync(p->device, p->host, p->size, cudaMemcpyHostToDevice, stream), "take a step", err);
+    for (int width = 0; width < ATTEND_WIDTHS; width++)
+        lists[width] = list_tasks(p, s, m->config, rows, width);
+    for (int i = 0; i < s->output_count; i++) outputs[i] = place_output(p, &s->outputs[i], m);
+    return device_check(cudaMemcpyAsync(p->device, p->host, p->size, cudaMemcpyHostToDevice, stream),
+                        "take a step", err);
 }
 
 void plan_free(plan *p) {

@@ -109,7 +109,8 @@ DEVICE void mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
-/* Four 8 x 8 matrices from shared memory. Lane 8i + r names row r of matrix i, and gets pair (g, 2t) of each. */
+/* Four 8 x 8 matrices from shared memory. Lane 8i + r names row r of matrix i, and gets pair (g, 2t) of each.
+ */
 DEVICE uint4 load_matrices(const void *row) {
     uint4 m;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

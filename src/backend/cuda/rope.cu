@@ -7,7 +7,8 @@ namespace {
 __global__ void __launch_bounds__(SLICE_THREADS) project(ARGUMENTS(rope_args) a) {
     admit_next_kernel();
     int which = 0, slice = blockIdx.y;
-    while (slice * SLICE_THREADS * SLICE >= a.qkv[which].m) slice -= CEIL_DIV(a.qkv[which++].m, SLICE_THREADS * SLICE);
+    while (slice * SLICE_THREADS * SLICE >= a.qkv[which].m)
+        slice -= CEIL_DIV(a.qkv[which++].m, SLICE_THREADS * SLICE);
     const product &p = a.qkv[which];
     const Scales sv = Scales::load(p.sv, 0, p.m, slice);
     await_previous_kernel();
@@ -28,7 +29,8 @@ __global__ void __launch_bounds__(WARPS *WARP) rope(ARGUMENTS(rope_args) a) {
     const device_row row = a.rows[blockIdx.x];
     const int lane = lane_index(), half = a.rotary_dim / 2;
     if ((int)threadIdx.x < half)
-        sincosf((float)row.position * __ldg(a.frequency + threadIdx.x), &turns[threadIdx.x].y, &turns[threadIdx.x].x);
+        sincosf((float)row.position * __ldg(a.frequency + threadIdx.x), &turns[threadIdx.x].y,
+                &turns[threadIdx.x].x);
     __syncthreads();
 
     const int index = blockIdx.y * WARPS + warp_index();
@@ -36,7 +38,8 @@ __global__ void __launch_bounds__(WARPS *WARP) rope(ARGUMENTS(rope_args) a) {
     const int which = index < s.heads ? 0 : 1 + (index - s.heads) / s.kv_heads;
     const int head = which == 0 ? index : (index - s.heads) % s.kv_heads;
     const float *norm = which == 0 ? a.q_norm : which == 1 ? a.k_norm : nullptr;
-    const float *from = a.projected[which] + (size_t)blockIdx.x * a.qkv[which].m + head * (which ? s.head_dim : a.query_stride);
+    const float *from = a.projected[which] + (size_t)blockIdx.x * a.qkv[which].m +
+                        head * (which ? s.head_dim : a.query_stride);
     f16 *to = which == 0 ? a.queries + ((size_t)blockIdx.x * s.heads + head) * s.padded_dim
                          : (f16 *)(a.spans[row.span].pages[row.position / PAGE_KEYS] + s.page_offset) +
                                ((index - s.heads) * PAGE_KEYS + row.position % PAGE_KEYS) * s.padded_dim;
@@ -46,7 +49,8 @@ __global__ void __launch_bounds__(WARPS *WARP) rope(ARGUMENTS(rope_args) a) {
     }
     await_previous_kernel();
 
-    UNROLL for (int i = 0; i < LANE_VALUES; i++) x[i] = i * WARP + lane < s.head_dim ? __ldcg(from + i * WARP + lane) : 0.0F;
+    UNROLL for (int i = 0; i < LANE_VALUES; i++) x[i] =
+        i * WARP + lane < s.head_dim ? __ldcg(from + i * WARP + lane) : 0.0F;
     UNROLL for (float value : x) squares = fmaf(value, value, squares);
     const float scale = norm ? rsqrtf(warp_sum(squares) / s.head_dim + a.eps) : 1.0F;
     float *values = heads[threadIdx.x / WARP];
@@ -59,7 +63,8 @@ __global__ void __launch_bounds__(WARPS *WARP) rope(ARGUMENTS(rope_args) a) {
         values[i + half] = second * turns[i].x + first * turns[i].y;
     }
     __syncwarp();
-    for (int i = lane * 2; i < s.padded_dim; i += WARP * 2) *(uint32_t *)(to + i) = pair_from_floats(values[i], values[i + 1]);
+    for (int i = lane * 2; i < s.padded_dim; i += WARP * 2)
+        *(uint32_t *)(to + i) = pair_from_floats(values[i], values[i + 1]);
 }
 
 } // namespace

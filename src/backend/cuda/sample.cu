@@ -1,7 +1,8 @@
 /* Sampling, by the rule in backend/sampling.h.
  *
- * A first kernel adjusts the logits and finds the best of each chunk. The k best tokens then lie in the k best
- * chunks, so one block for each output gathers a short list of candidates and cuts it down. Nothing is sorted. */
+ * A first kernel adjusts the logits and finds the best of each chunk. The k best tokens then lie in the k
+ * best chunks, so one block for each output gathers a short list of candidates and cuts it down. Nothing is
+ * sorted. */
 #include "backend/cuda/device.cuh"
 
 namespace {
@@ -13,7 +14,8 @@ constexpr int THREADS = SAMPLE_CHUNK, SURVEY_THREADS = 256;
 template <class Combine> DEVICE Rank block_reduce(Rank x, Combine combine) {
     __shared__ Rank warps[WARP];
     auto warp_reduce = [&] {
-        UNROLL for (int distance = 1; distance < WARP; distance *= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+        UNROLL for (int distance = 1; distance < WARP; distance *= 2) x =
+            combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
     };
     warp_reduce();
     __syncthreads();
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(SURVEY_THREADS) survey(ARGUMENTS(sample_args) 
     Rank *chunk_best = (Rank *)a.chunk_best + blockIdx.y * 2 * gridDim.x + blockIdx.x;
     chunk_best[gridDim.x] = best = block_max(best);
 
-    if (adjustments) {
+    if (adjustments || o.mask) {
         for (int i = threadIdx.x; i < adjustments; i += SURVEY_THREADS) {
             const unsigned at = o.adjustments[i].token - first;
             if (at < SAMPLE_CHUNK) chunk[at] = sampling_adjust(chunk[at], o.adjustments + i, &o.sampling);
@@ -65,8 +67,9 @@ __global__ void __launch_bounds__(SURVEY_THREADS) survey(ARGUMENTS(sample_args) 
         __syncthreads();
         best = 0;
         for (int i = threadIdx.x; i < count; i += SURVEY_THREADS) {
-            a.adjusted[(size_t)blockIdx.y * a.stride + first + i] = chunk[i];
-            best = MAX(best, sampling_rank(chunk[i], first + i));
+            const float logit = !o.mask || sampling_allows(o.mask, first + i) ? chunk[i] : -INFINITY;
+            a.adjusted[(size_t)blockIdx.y * a.stride + first + i] = logit;
+            best = MAX(best, sampling_rank(logit, first + i));
         }
         best = block_max(best);
     }
@@ -82,8 +85,8 @@ struct List {
         for (int i = threadIdx.x; i < count; i += THREADS) visit(__ldcg(ranks + i));
     }
 
-    /* A floor that keeps the shortest run of the best whose weights reach `target`, which must be above zero and
-     * within reach. Narrows the rank a byte at a time, until one candidate is left on the edge. */
+    /* A floor that keeps the shortest run of the best whose weights reach `target`, which must be above zero
+     * and within reach. Narrows the rank a byte at a time, until one candidate is left on the edge. */
     template <class Weigh> DEVICE Rank cut(Rank target, Weigh weigh) const {
         constexpr int BINS = 256, LANE_BINS = BINS / WARP;
         __shared__ Rank weights[BINS], above;
@@ -108,7 +111,8 @@ struct List {
                 }
                 sum -= own;
                 UNROLL for (int i = 0; i < LANE_BINS; i++) {
-                    if (sum < target && sum + weights[top - i] >= target) edge = top - i, edge_members = members[top - i], above = sum;
+                    if (sum < target && sum + weights[top - i] >= target)
+                        edge = top - i, edge_members = members[top - i], above = sum;
                     sum += weights[top - i];
                 }
             }
@@ -154,11 +158,13 @@ struct Logits {
         const int warp = warp_index(), lane = lane_index();
         for (int base = 0; base < chunks.count; base += THREADS) {
             const int own = base + lane * WARP + warp;
-            unsigned live = __ballot_sync(ALL_LANES, own < chunks.count && __ldcg(chunks.ranks + own) >= floor);
+            unsigned live =
+                __ballot_sync(ALL_LANES, own < chunks.count && __ldcg(chunks.ranks + own) >= floor);
             for (; live; live &= live - 1) {
                 const int first = (base + (__ffs(live) - 1) * WARP + warp) * SAMPLE_CHUNK + lane;
                 float logits[SAMPLE_CHUNK / WARP];
-                UNROLL for (int i = 0; i < SAMPLE_CHUNK / WARP; i++) logits[i] = __ldcg(values + min(first + i * WARP, vocab - 1));
+                UNROLL for (int i = 0; i < SAMPLE_CHUNK / WARP; i++) logits[i] =
+                    __ldcg(values + min(first + i * WARP, vocab - 1));
                 UNROLL for (int i = 0; i < SAMPLE_CHUNK / WARP; i++) {
                     const Rank rank = sampling_rank(logits[i], first + i * WARP);
                     if (rank >= floor && first + i * WARP < vocab) storage[atomicAdd(&count, 1)] = rank;
@@ -175,7 +181,9 @@ DEVICE int32_t draw(const Logits &logits, const device_output &o, Rank *storage)
     const Rank first = logits.best();
     const float top = sampling_rank_value(first);
     if (p.temperature == 0 || !isfinite(top)) return sampling_rank_token(first);
-    auto mass = [&](Rank rank) -> Rank { return sampling_mass(sampling_rank_value(rank), top, p.temperature); };
+    auto mass = [&](Rank rank) -> Rank {
+        return sampling_mass(sampling_rank_value(rank), top, p.temperature);
+    };
     auto floor_at = [&](float log_mass) {
         return (Rank)sampling_rank(nextafterf(top + log_mass * p.temperature, -INFINITY), INT32_MAX);
     };
@@ -207,13 +215,15 @@ DEVICE int32_t draw(const Logits &logits, const device_output &o, Rank *storage)
     list.each([&](Rank rank) {
         if (rank < floor || mass(rank) < least) return;
         const int32_t token = sampling_rank_token(rank);
-        const Rank score = sampling_rank(sampling_score(sampling_rank_value(rank), top, p.temperature, o.draw, token), token);
+        const Rank score = sampling_rank(
+            sampling_score(sampling_rank_value(rank), top, p.temperature, o.draw, token), token);
         winner = MAX(winner, score);
     });
     return sampling_rank_token(block_max(winner));
 }
 
-DEVICE void report_logprobs(const Logits &logits, float top, int32_t token, int count, Rank *storage, sample_result *result) {
+DEVICE void report_logprobs(const Logits &logits, float top, int32_t token, int count, Rank *storage,
+                            sample_result *result) {
     const Rank total = logits.total_mass(top, 1);
     if (threadIdx.x == 0) result->logprob = sampling_logprob(__ldcg(logits.values + token), top, total);
     if (count == 0) return;
@@ -224,7 +234,9 @@ DEVICE void report_logprobs(const Logits &logits, float top, int32_t token, int 
         Rank next = 0;
         list.each([&](Rank rank) { next = rank < last ? MAX(next, rank) : next; });
         last = block_max(next);
-        if (threadIdx.x == 0) result->top[i] = {sampling_rank_token(last), sampling_logprob(sampling_rank_value(last), top, total)};
+        if (threadIdx.x == 0)
+            result->top[i] = {sampling_rank_token(last),
+                              sampling_logprob(sampling_rank_value(last), top, total)};
     }
 }
 
@@ -233,8 +245,10 @@ __global__ void __launch_bounds__(THREADS) sample(ARGUMENTS(sample_args) a) {
     const device_output o = a.outputs[blockIdx.x];
     const size_t offset = (size_t)blockIdx.x * a.stride;
     const int chunks = CEIL_DIV(a.stride, SAMPLE_CHUNK), used = CEIL_DIV(a.vocab, SAMPLE_CHUNK);
-    Rank *chunk_best = (Rank *)a.chunk_best + blockIdx.x * 2 * chunks, *storage = (Rank *)a.candidates + offset;
-    const Logits adjusted = {(o.adjustment_count ? a.adjusted : a.logits) + offset, {chunk_best, used}, a.vocab};
+    Rank *chunk_best = (Rank *)a.chunk_best + blockIdx.x * 2 * chunks,
+         *storage = (Rank *)a.candidates + offset;
+    const Logits adjusted = {
+        (o.adjustment_count || o.mask ? a.adjusted : a.logits) + offset, {chunk_best, used}, a.vocab};
     const Logits unadjusted = {a.logits + offset, {chunk_best + chunks, used}, a.vocab};
     sample_result *result = a.results + blockIdx.x;
     await_previous_kernel();
@@ -242,7 +256,8 @@ __global__ void __launch_bounds__(THREADS) sample(ARGUMENTS(sample_args) a) {
     const Rank best = unadjusted.best();
     const int32_t token = best == NOT_FINITE ? -1 : o.forced >= 0 ? o.forced : draw(adjusted, o, storage);
     if (threadIdx.x == 0) result->token = token;
-    if (token >= 0 && o.logprobs >= 0) report_logprobs(unadjusted, sampling_rank_value(best), token, o.logprobs, storage, result);
+    if (token >= 0 && o.logprobs >= 0)
+        report_logprobs(unadjusted, sampling_rank_value(best), token, o.logprobs, storage, result);
 }
 
 } // namespace

@@ -1,8 +1,9 @@
 /* Vectors spread over a block's registers, and the Hadamard transforms on either side of a product.
  *
- * A block of a power of two of threads holds a slice of eight values for each. A warp holds 256 consecutive ones,
- * and a lane four from each half, so that every access is coalesced. Lengths are multiples of four, and values
- * past a vector's end read as zero. Block sizes follow from shapes alone, so each sum has one order. */
+ * A block of a power of two of threads holds a slice of eight values for each. A warp holds 256 consecutive
+ * ones, and a lane four from each half, so that every access is coalesced. Lengths are multiples of four, and
+ * values past a vector's end read as zero. Block sizes follow from shapes alone, so each sum has one order.
+ */
 #pragma once
 
 #include "backend/cuda/device.cuh"
@@ -21,7 +22,8 @@ inline int slice_threads(int length, const f16 *signs) {
     return slice_threads(MAX(MIN(length, SLICE_THREADS * SLICE), signs ? hadamard_block(length) : 0));
 }
 
-template <auto KERNEL, class Args> void launch_slices(const device_queue *q, dim3 grid, int threads, const Args &a) {
+template <auto KERNEL, class Args>
+void launch_slices(const device_queue *q, dim3 grid, int threads, const Args &a) {
     launch<KERNEL>(q, grid, threads, threads * SLICE * sizeof(float), a);
 }
 
@@ -59,7 +61,8 @@ struct Slice {
     }
 
     /* `place` says where in `vector` a value lies. */
-    template <class Place> DEVICE static Slice gather(const float *vector, int length, int slice, Place place) {
+    template <class Place>
+    DEVICE static Slice gather(const float *vector, int length, int slice, Place place) {
         Slice x;
         UNROLL for (int h = 0; h < 2; h++) {
             int i = slice_index(slice, h);
@@ -115,7 +118,8 @@ template <int RADIX> DEVICE void shared_stages(float *x, int stride) {
     __syncthreads();
 }
 
-/* The Walsh-Hadamard transform, not normalised, of each run of `run` values: 16 at least, the slice at most. */
+/* The Walsh-Hadamard transform, not normalised, of each run of `run` values: 16 at least, the slice at most.
+ */
 DEVICE void hadamard(Slice &x, int run) {
     butterflies(x.v, 1);
     butterflies(x.v, 2);
@@ -128,9 +132,10 @@ DEVICE void hadamard(Slice &x, int run) {
     butterflies(x.v, 4);
     if (run == 256) return;
 
-    /* A thread ends by reading just what it first wrote, so transforms may follow each other with no barrier. */
+    /* A thread ends by reading just what it first wrote, so transforms may follow each other with no barrier.
+     */
     float *shared = (float *)shared_memory();
-    UNROLL for (int h = 0; h < 2; h++) *(float4 *)(shared + slice_index(0, h)) = x.get(h);
+    UNROLL for (int h = 0; h < 2; h++) * (float4 *)(shared + slice_index(0, h)) = x.get(h);
     __syncthreads();
     for (int stride = 256; stride < run; stride *= 8) {
         if (run == stride * 2)
@@ -184,6 +189,6 @@ DEVICE void store_operand(Slice x, const operand &to, const Scales &su, int row,
         float4 v = x.get(h);
         if (i < to.width)
             *(uint2 *)(to.values + (size_t)row * to.width + operand_offset(i)) = {pair_from_floats(v.x, v.y),
-                                                                              pair_from_floats(v.z, v.w)};
+                                                                                  pair_from_floats(v.z, v.w)};
     }
 }

@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(MAX_TRANSFORM / SLICE) gate(ARGUMENTS(gate_arg
     admit_next_kernel();
     const int row = blockIdx.x, slice = blockIdx.y;
     const Scales su = Scales::load(a.target.su, 0, a.target.n, slice);
-    const Slice norm = Slice::gather(a.norm, a.norm ? a.width : 0, slice, [&](int i) { return i % a.head_dim; });
+    const Slice norm =
+        Slice::gather(a.norm, a.norm ? a.width : 0, slice, [&](int i) { return i % a.head_dim; });
     await_previous_kernel();
 
     /* Attention's gates follow each head's query. */

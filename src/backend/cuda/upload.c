@@ -47,7 +47,8 @@ static void plain_strip(void *context, int index, int thread) {
         if (row >= r->upper->rows) row -= r->upper->rows;
         if (!w || row >= w->rows) return;
         matrix_row(w, row, values);
-        for (int column = 0; column < w->cols; column++) to[plain_offset(i, column)] = f16_from_float(values[column]);
+        for (int column = 0; column < w->cols; column++)
+            to[plain_offset(i, column)] = f16_from_float(values[column]);
     }
 }
 
@@ -76,7 +77,8 @@ static void int5_strip(void *context, int index, int thread) {
         while (first_row + i >= run->first + run->rows) run++;
         size_t group = (size_t)(first_row + i - run->first) * quads;
         for (int quad = 0; quad < quads; quad++, group++) {
-            uint32_t *to = (uint32_t *)(r->staging + (size_t)index * r->strip_bytes + (size_t)quad * INT5_QUAD_BYTES);
+            uint32_t *to =
+                (uint32_t *)(r->staging + (size_t)index * r->strip_bytes + (size_t)quad * INT5_QUAD_BYTES);
             for (size_t t = 0; t < 4; t++) {
                 size_t lane = (size_t)i / 2 * 4 + t;
                 uint32_t words[5] = {0};
@@ -100,25 +102,30 @@ static void write_strips(uploader *u, const device_matrix *to, int part, relayou
         size_t bytes = (size_t)count * r.strip_bytes;
         memset(r.staging, 0, bytes);
         pool_run(u->pool, count, fill, &r);
-        device_write(u->arena, to->data, ((size_t)part * strips + r.first_strip) * r.strip_bytes, r.staging, bytes);
+        device_write(u->arena, to->data, ((size_t)part * strips + r.first_strip) * r.strip_bytes, r.staging,
+                     bytes);
     }
     free(r.scratch);
     free(r.staging);
 }
 
-static device_matrix carve_matrix(uploader *u, codec_kind codec, int rows, int cols, int quad_bytes, int count) {
-    device_matrix to = {.codec = codec, .m = ROUND_UP(rows, TILE), .n = ROUND_UP(cols, TILE), .width = ROUND_UP(cols, CHUNK)};
+static device_matrix carve_matrix(uploader *u, codec_kind codec, int rows, int cols, int quad_bytes,
+                                  int count) {
+    device_matrix to = {
+        .codec = codec, .m = ROUND_UP(rows, TILE), .n = ROUND_UP(cols, TILE), .width = ROUND_UP(cols, CHUNK)};
     to.strip_bytes = to.width / QUAD * quad_bytes;
     to.data = device_carve(u->arena, (size_t)count * (to.m / TILE), to.strip_bytes);
     return to;
 }
 
-static device_matrix upload_plain(uploader *u, const matrix *first, int count, size_t stride, const matrix *lower) {
+static device_matrix upload_plain(uploader *u, const matrix *first, int count, size_t stride,
+                                  const matrix *lower) {
     int rows = first->rows + (lower ? lower->rows : 0);
     device_matrix to = carve_matrix(u, CODEC_PLAIN, rows, first->cols, PLAIN_QUAD_BYTES, count);
     float ones[MAX_EXPERTS];
     for (int i = 0; i < count; i++) {
-        write_strips(u, &to, i, (relayout){.upper = stack_part(first, stride, i), .lower = lower}, plain_strip);
+        write_strips(u, &to, i, (relayout){.upper = stack_part(first, stride, i), .lower = lower},
+                     plain_strip);
         ones[i] = 1;
     }
     to.scale = device_clone(u->arena, ones, count, sizeof(float));
@@ -132,7 +139,8 @@ static device_matrix upload_int5(uploader *u, const matrix *w) {
     for (int i = 0; i < w->coded.run_count && device_filling(u->arena); i++)
         gain = fminf(gain, gain_for(runs[i].scales, (size_t)runs[i].rows * w->cols / QUANT_GROUP, 14));
     write_strips(u, &to, 0, (relayout){.upper = w, .gain = gain}, int5_strip);
-    for (int i = 0; i < w->coded.run_count; i++) forget(u, runs[i].codes, (size_t)runs[i].rows * w->cols / 8 * 5);
+    for (int i = 0; i < w->coded.run_count; i++)
+        forget(u, runs[i].codes, (size_t)runs[i].rows * w->cols / 8 * 5);
     to.scale = device_clone(u->arena, &(float){0x1p24F / gain}, 1, sizeof(float));
     return to;
 }
@@ -175,7 +183,8 @@ static float trellis_vectors(const matrix *w, f16 *su, f16 *sv, f16 *gamma) {
     const float gamma_gain = t->gamma ? gain_for(t->gamma, down + across, lattice ? 14 : 0) : 1;
     for (int i = 0; i < w->cols; i++) su[i] = amplify(t->su[i], su_gain);
     memcpy(sv, t->sv, w->rows * sizeof(f16));
-    for (int i = 0; t->gamma && i < down + across - 1; i++) gamma[i] = amplify(t->gamma[trellis_wave(i, 0, down, across)], gamma_gain);
+    for (int i = 0; t->gamma && i < down + across - 1; i++)
+        gamma[i] = amplify(t->gamma[trellis_wave(i, 0, down, across)], gamma_gain);
 
     const float scale = t->scale / sqrtf((float)hadamard_block(t->m)) / su_gain / gamma_gain;
     return lattice ? scale * t->book->unit * 0x1p24F : scale;
@@ -185,23 +194,27 @@ static device_matrix upload_trellis(uploader *u, const matrix *first, int count,
     const trellis_matrix *t = &first->trellis;
     device_arena *arena = u->arena;
     if (arena->status == MACH_OK && MAX(hadamard_block(t->m), hadamard_block(t->n)) > MAX_TRANSFORM)
-        arena->status = FAIL(arena->err, MACH_ERR_UNSUPPORTED,
-                             "the CUDA back end cannot multiply by a coded matrix of %d x %d; use --device cpu", t->m, t->n);
+        arena->status = FAIL(
+            arena->err, MACH_ERR_UNSUPPORTED,
+            "the CUDA back end cannot multiply by a coded matrix of %d x %d; use --device cpu", t->m, t->n);
 
     const int quad_bytes = QUAD / TILE * t->book->words * (int)sizeof(uint16_t);
     device_matrix to = carve_matrix(u, codec_of(t->book), t->m, t->n, quad_bytes, count);
     const size_t n = t->n, m = t->m, waves = t->gamma ? (m + to.width) / TILE : 0;
     const size_t strips = m / TILE, stored_strip = n / TILE * t->book->words * sizeof(uint16_t);
     const size_t sv_at = count * n, gamma_at = sv_at + count * m, halves = gamma_at + count * waves;
-    f16 *vectors = device_carve(arena, halves, sizeof(f16)), *staging = device_staging(arena, halves, sizeof(f16));
+    f16 *vectors = device_carve(arena, halves, sizeof(f16)),
+        *staging = device_staging(arena, halves, sizeof(f16));
     float scales[MAX_EXPERTS];
     for (int i = 0; i < count && device_filling(arena); i++) {
         const matrix *w = stack_part(first, stride, i);
-        scales[i] = trellis_vectors(w, staging + i * n, staging + sv_at + i * m, staging + gamma_at + i * waves);
+        scales[i] =
+            trellis_vectors(w, staging + i * n, staging + sv_at + i * m, staging + gamma_at + i * waves);
         const uint8_t *tiles = (const uint8_t *)w->trellis.tiles;
         const size_t together = to.n == to.width ? strips : 1;
         for (size_t s = 0; s < strips; s += together)
-            device_write(arena, to.data, (i * strips + s) * to.strip_bytes, tiles + s * stored_strip, together * stored_strip);
+            device_write(arena, to.data, (i * strips + s) * to.strip_bytes, tiles + s * stored_strip,
+                         together * stored_strip);
         forget(u, tiles, strips * stored_strip);
     }
     device_write(arena, vectors, 0, staging, halves * sizeof(f16));
@@ -242,7 +255,8 @@ static void upload_exceptions(uploader *u, const matrix *w, device_embedding *to
     float *values = device_staging(u->arena, count, sizeof *values);
     if (device_filling(u->arena)) {
         for (size_t i = 0; i < count; i++) {
-            size_t at = int4 ? (size_t)w->int4.exception_index[i] : w->coded.exact_rows[i / cols] * cols + i % cols;
+            size_t at =
+                int4 ? (size_t)w->int4.exception_index[i] : w->coded.exact_rows[i / cols] * cols + i % cols;
             first[at / cols + 1]++;
             columns[i] = (int32_t)(at % cols);
             values[i] = int4 ? bf16_to_float(w->int4.exception_value[i]) : w->coded.exact_values[i];
@@ -266,7 +280,8 @@ static void upload_lut4(uploader *u, const matrix *w, device_embedding *to) {
     const size_t cols = w->cols;
     size_t group = w->coded.runs[0].group;
     for (int i = 1; i < w->coded.run_count; i++)
-        for (size_t other = w->coded.runs[i].group, rest; other; group = other, other = rest) rest = group % other;
+        for (size_t other = w->coded.runs[i].group, rest; other; group = other, other = rest)
+            rest = group % other;
     to->group = (int)group;
     to->codes = device_carve(u->arena, w->rows, cols / 2);
     to->tables = device_carve(u->arena, w->rows * cols / group, sizeof(bf16[TABLE]));
@@ -301,7 +316,9 @@ device_embedding upload_embedding(uploader *u, const weights *w, const device_ma
         upload_exceptions(u, e, &to);
         break;
     default:
-        to.matrix = w->head.format == MATRIX_PLAIN && w->head.plain.data == e->plain.data ? *head : upload_matrix(u, e);
+        to.matrix = w->head.format == MATRIX_PLAIN && w->head.plain.data == e->plain.data
+                        ? *head
+                        : upload_matrix(u, e);
     }
     return to;
 }
