@@ -1,35 +1,74 @@
 /* A decoder that says what a test tells it to. Linked ahead of the real one, it makes `mach-scripted`, in
  * which everything from the scheduler up is the product's own code.
  *
- * Each new sequence reads the JSON file that MACH_TEST_SCRIPT names:
+ * Each prompt reads the JSON file that MACH_TEST_SCRIPT names:
  *     tokens   what to say, one a step; the last repeats for ever. -1 loses the device, and -2 stands for
  *              logits that are not finite
- *     step_ms  how long each step takes */
+ *     cue      a token: if the uncached part of the prompt holds it, `on_cue` is said instead of `tokens`
+ *     step_ms  how long each step takes
+ *
+ * Masks are obeyed. A token that one forbids waits, and the allowed token with the lowest id is said. */
 #include <poll.h>
 #include <stdlib.h>
 
 #include "base/json.h"
 #include "model/decoder.h"
 
-static json_object *script;
-static size_t said;
+enum { MAX_STATES = 4096 };
+
+/* One sequence, which its state's id identifies. */
+typedef struct voice {
+    json_object *script;
+    size_t said;
+    int position; /* of the row that continues it */
+    int32_t last; /* the token that it said in its last step, or -1 */
+    bool cued;
+} voice;
+
+static voice voices[MAX_STATES];
+
+static mach_status listen(voice *v, const step_span *span, const int32_t *tokens, mach_error *err) {
+    bool follows = span->position > 0 && span->position == v->position;
+    v->position = span->position + span->rows;
+    if (follows && span->rows == 1 && tokens[0] == v->last) return MACH_OK;
+
+    const char *file = getenv("MACH_TEST_SCRIPT");
+    json_object_put(v->script);
+    *v = (voice){.position = v->position, .last = -1, .cued = v->cued && follows && v->last < 0};
+    TRY(json_load(file ? file : "script.json", &v->script, err));
+    json_object *cue = json_member(v->script, "cue");
+    for (int i = 0; cue && i < span->rows; i++) v->cued |= tokens[i] == json_object_get_int(cue);
+    return MACH_OK;
+}
+
+static int32_t speak(voice *v, const uint32_t *mask) {
+    json_object *tokens = json_member(v->script, v->cued ? "on_cue" : "tokens");
+    v->last = json_object_get_int(json_object_array_get_idx(tokens, v->said));
+    if (v->last < 0 || !mask || sampling_allows(mask, v->last))
+        v->said += v->said + 1 < json_object_array_length(tokens);
+    else
+        for (v->last = 0; !sampling_allows(mask, v->last);) v->last++;
+    return v->last;
+}
 
 mach_status decoder_step(backend *b, const step *s, sample_result *results, mach_error *err) {
     (void)b;
-    for (int i = 0; i < s->span_count; i++) {
-        if (s->spans[i].position > 0) continue;
-        const char *file = getenv("MACH_TEST_SCRIPT");
-        json_object_put(script);
-        said = 0;
-        TRY(json_load(file ? file : "script.json", &script, err));
-    }
-    poll(NULL, 0, json_object_get_int(json_member(script, "step_ms")));
-    if (!s->output_count) return MACH_OK;
+    int pause = 0;
+    for (int i = 0, row = 0; i < s->span_count; row += s->spans[i++].rows) {
+        const step_span *span = &s->spans[i];
+        voice *v = &voices[span->state % MAX_STATES];
+        TRY(listen(v, span, s->tokens + row, err));
+        pause = json_object_get_int(json_member(v->script, "step_ms"));
 
-    json_object *tokens = json_member(script, "tokens");
-    int32_t token = json_object_get_int(json_object_array_get_idx(tokens, said));
-    said += said + 1 < json_object_array_length(tokens);
-    if (token == -1) return FAIL(err, MACH_ERR_DEVICE, "the scripted device is lost");
-    for (int i = 0; i < s->output_count; i++) results[i] = (sample_result){.token = token};
+        bool spoken = false;
+        for (int j = 0; j < s->output_count; j++) {
+            const step_output *o = &s->outputs[j];
+            if (o->row < row || o->row >= row + span->rows) continue;
+            results[j] = (sample_result){.token = spoken ? v->last : speak(v, o->mask)};
+            spoken = true;
+            if (v->last == -1) return FAIL(err, MACH_ERR_DEVICE, "the scripted device is lost");
+        }
+    }
+    poll(NULL, 0, pause);
     return MACH_OK;
 }
