@@ -31,6 +31,11 @@ typedef struct mach_model_options {
     size_t threads;     /* of the CPU */
     size_t context;     /* the most tokens in a prompt and its reply together */
     size_t max_streams; /* choices that run at once; others wait */
+
+    size_t no_prefix_cache;     /* nonzero computes every prompt from its start */
+    size_t prefix_cache_bytes;  /* in memory */
+    const char *disk_cache_dir; /* a folder in which the cache outlives the process */
+    uint64_t disk_cache_bytes;
 } mach_model_options;
 
 /* `options` may be NULL. Free the model's requests and close its replies before closing it. */

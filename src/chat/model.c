@@ -67,6 +67,10 @@ mach_status mach_model_open(const char *directory, const mach_model_options *opt
     engine_options chosen = {
         .backend = {.device = o.device, .threads = (int)o.threads, .context = (int)o.context},
         .max_streams = (int)o.max_streams,
+        .cache = {.off = o.no_prefix_cache != 0,
+                  .memory_bytes = o.prefix_cache_bytes,
+                  .folder = o.disk_cache_dir,
+                  .disk_bytes = o.disk_cache_bytes},
     };
     return model_open(directory, &chosen, out, err);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
+#include "chat/boundaries.h"
 #include "chat/request.h"
 
 /* Each choice is parsed twice, to the same result: by `ahead` on the engine's thread, which only wants to
@@ -87,7 +88,13 @@ static mach_status start(mach_reply *r, const mach_request *request, const token
     };
     if (!request->seeded && getentropy(&work.seed, sizeof work.seed) != 0)
         return FAIL(err, MACH_ERR_IO, "the system gives no random numbers; set a seed");
-    return engine_submit(m->engine, &work, &r->generation, err);
+    boundary_list boundaries = {0};
+    mach_status status = boundaries_find(m, prompt, &boundaries, err);
+    work.boundaries = boundaries.items;
+    work.boundary_count = (int)boundaries.count;
+    if (status == MACH_OK) status = engine_submit(m->engine, &work, &r->generation, err);
+    free(boundaries.items);
+    return status;
 }
 
 mach_status reply_open(const mach_request *request, const token_list *prompt, mach_reply **out,
@@ -158,6 +165,7 @@ static mach_status fetch(mach_reply *r, double seconds, mach_error *err) {
     r->own = (mach_event){.choice = e.choice,
                           .text = "",
                           .prompt_tokens = r->own.prompt_tokens,
+                          .cached_tokens = e.cached_tokens,
                           .generated_tokens = r->own.generated_tokens,
                           .reasoning_tokens = r->own.reasoning_tokens};
     switch (e.kind) {

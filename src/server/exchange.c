@@ -1,6 +1,8 @@
 /* One request, from its JSON to the last byte of its reply, apart from HTTP. */
 #include "server/exchange.h"
 
+#include <stdlib.h>
+
 #include "base/platform.h"
 
 /* Counts the commas and brackets outside strings, before any memory is spent on what they separate. */
@@ -77,6 +79,15 @@ mach_status exchange_submit(exchange *x, const mach_request *request, const toke
     }
     if (status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT) return field_blame(source, status);
     x->reply_count += status == MACH_OK;
+    return status;
+}
+
+mach_status exchange_converse(exchange *x, const mach_request *request, field source, token_list *prompt) {
+    token_list own = {0};
+    if (!prompt) prompt = &own;
+    mach_status status = field_blame(source, request_encode(request, prompt, &x->error.cause));
+    if (status == MACH_OK) status = exchange_submit(x, request, prompt, source);
+    free(own.ids);
     return status;
 }
 

@@ -74,3 +74,6 @@ void exchange_close(exchange *x);
 
 /* For `begin`: starts one more reply. `source` is the field that the prompt came from. */
 mach_status exchange_submit(exchange *x, const mach_request *request, const token_list *prompt, field source);
+
+/* The same for the request's conversation. Its tokens are appended to `prompt`, which may be NULL. */
+mach_status exchange_converse(exchange *x, const mach_request *request, field source, token_list *prompt);

@@ -48,6 +48,9 @@ mach_status openai_begin(exchange *x, field body, const openai_form *form, size_
 /* Hands a number, if it is there, to mach_request_set. */
 mach_status openai_read_setting(field f, const char *name, mach_request *request);
 
+/* Reads what shapes a chat request's prompt: its messages, tools and switches. */
+mach_status openai_read_conversation(field body, mach_request *request);
+
 /* Writes one choice as a chunk of the stream. */
 void openai_write_chunk(exchange *x, int index);
 

@@ -88,6 +88,15 @@ static mach_status read_switches(field body, conversation *c) {
     return read_thinking(kwargs, c);
 }
 
+mach_status openai_read_conversation(field body, mach_request *request) {
+    field messages = field_member(body, "messages");
+    TRY(read_switches(body, &request->conversation));
+    TRY(field_require(messages, json_type_array));
+    for (size_t i = 0; i < field_count(messages); i++)
+        TRY(read_message(field_item(messages, i), &request->conversation));
+    return MACH_OK;
+}
+
 static mach_status read_logprobs(field body, mach_request *request) {
     bool wanted = false;
     TRY(field_flag(field_member(body, "logprobs"), &wanted));
@@ -152,8 +161,7 @@ static const openai_form form = {
 
 static mach_status submit(exchange *x, openai_reply *r, field messages) {
     token_list prompt = {0};
-    mach_status status = field_blame(messages, request_encode(r->request, &prompt, &x->error.cause));
-    if (status == MACH_OK) status = exchange_submit(x, r->request, &prompt, messages);
+    mach_status status = exchange_converse(x, r->request, messages, &prompt);
     if (status == MACH_OK && r->return_token_ids) list_add_tokens(&r->prompt_ids, &prompt);
     free(prompt.ids);
     return status;
@@ -165,10 +173,7 @@ static mach_status begin(exchange *x, field body) {
     TRY(read_logprobs(body, r->request));
     field echo = field_member(body, "echo"), messages = field_member(body, "messages");
     if (json_object_get_boolean(echo.value)) return REFUSE(echo, "works only on /v1/completions");
-    TRY(read_switches(body, &r->request->conversation));
-    TRY(field_require(messages, json_type_array));
-    for (size_t i = 0; i < field_count(messages); i++)
-        TRY(read_message(field_item(messages, i), &r->request->conversation));
+    TRY(openai_read_conversation(body, r->request));
     TRY(submit(x, r, messages));
     for (int i = 0; x->streamed && i < r->choice_count; i++) openai_write_chunk(x, i);
     return MACH_OK;

@@ -154,7 +154,7 @@ static void add_headers(const call *c, struct MHD_Response *r) {
         {"X-Accel-Buffering", streamed ? "no" : NULL}, /* or nginx would hold events back */
         {"Allow", wrong_method || c->preflight ? methods : NULL},
         {"WWW-Authenticate", c->status == 401 ? "Bearer" : NULL},
-        {"Retry-After", c->status == 429 ? "1" : NULL},
+        {"Retry-After", c->status == 429 || c->status == 503 ? "1" : NULL},
         {"Vary", "Origin"},
         {"Access-Control-Allow-Origin", c->origin},
         {"Access-Control-Allow-Methods", c->preflight ? methods : NULL},
