@@ -1,0 +1,88 @@
+/* Constrained decoding: which tokens may come next in a reply that must be JSON of some schema, or tool
+ * calls.
+ *
+ * A grammar describes the bytes of the answer, which is what follows the reasoning, however they are cut into
+ * tokens. With ⏎ for a newline, a call is one of
+ *
+ *     <tool_call>⏎<function=NAME>⏎ ( <parameter=KEY>⏎VALUE⏎</parameter>⏎ )* </function>⏎</tool_call>
+ *     <tool_call>⏎{"name": "NAME", "arguments": OBJECT}⏎</tool_call>
+ *
+ * In free text, a call begins wherever `<tool_call>⏎` stands. Up to two newlines may open an answer and
+ * follow each call; no other text follows a call. A KEY has no newline. A VALUE ends at the first
+ * `⏎</parameter>⏎`, whose first newline may be the one that opened an empty value. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/json.h"
+#include "text/tokenizer.h"
+
+typedef struct grammar_cache grammar_cache; /* any thread may use it */
+typedef struct grammar grammar;             /* constant, so any thread may use it */
+typedef struct matcher matcher;             /* one thread at a time */
+
+/* The tokenizer must outlive the cache, and the cache its grammars. The end tokens are copied. Opening is
+ * cheap: the vocabulary is indexed when the first matcher needs it. */
+mach_status grammar_cache_open(const tokenizer *t, const int32_t *end_tokens, int end_count,
+                               grammar_cache **out, mach_error *err);
+void grammar_cache_close(grammar_cache *cache);
+
+/* A keyword that cannot be enforced is left out and logged or, if `strict`, refused. */
+typedef struct grammar_schema {
+    json_object *json;
+    bool strict;
+} grammar_schema;
+
+typedef struct grammar_tool {
+    const char *name;
+    grammar_schema parameters; /* a NULL `json` means no parameters */
+} grammar_tool;
+
+typedef enum { GRAMMAR_XML_CALLS, GRAMMAR_JSON_CALLS } grammar_form;
+
+typedef enum {
+    GRAMMAR_MAY_CALL,  /* free text and then perhaps calls; or, given `answer`, either that or calls */
+    GRAMMAR_MUST_CALL, /* calls and nothing else; to name the tool, list no other */
+    GRAMMAR_NO_CALL,   /* `answer`, or else free text without `<tool_call>`; also what no tools means */
+} grammar_calling;
+
+/* Borrowed for the length of grammar_compile, during which no other thread may use its JSON. */
+typedef struct grammar_spec {
+    grammar_schema answer;     /* a NULL `json` means free text; JSON mode is {"type": "object"} */
+    const grammar_tool *tools; /* of two with one name, the first counts */
+    size_t tool_count;
+    grammar_form form;
+    grammar_calling calling;
+    bool parallel; /* more than one call may be made */
+} grammar_spec;
+
+/* Finds the grammar in the cache or compiles it, in bounded time and memory, but not for the engine's thread.
+ * MACH_ERR_ARGUMENT names the tool, the path and the keyword that `strict` refuses, or the limit passed. */
+mach_status grammar_compile(grammar_cache *cache, const grammar_spec *spec, grammar **out, mach_error *err);
+void grammar_release(grammar *g); /* NULL is fine */
+
+/* The XML form writes a string bare and any other value as JSON, so only the schema tells `7` from "7". These
+ * two read a VALUE by the schema, and serve just as well for a reply that no matcher constrained. */
+
+/* Whether the VALUE is a string whatever it holds, so that it can be passed on before it is complete. */
+bool grammar_argument_is_string(const grammar *g, const char *tool, const char *key);
+
+/* Appends the JSON for a whole VALUE in valid UTF-8: itself if the schema takes it as something other than a
+ * string (True, False and None become JSON's words), else a string. A failure shows in the buffer. */
+void grammar_read_argument(const grammar *g, const char *tool, const char *key, const char *value,
+                           size_t size, buffer *json);
+
+/* A place in a grammar, at first its start. The grammar must outlive it. Only opening allocates; the rest
+ * takes bounded time, and suits the engine's thread. */
+mach_status matcher_open(const grammar *g, matcher **out, mach_error *err);
+void matcher_close(matcher *m); /* NULL is fine */
+
+/* Fills mask[(tokenizer_size + 31) / 32] with a bit for each token that may come next: always at least one.
+ * The end tokens are among them where the answer may end, and alone where it must. Other control tokens never
+ * are. */
+void matcher_mask(matcher *m, uint32_t *mask);
+
+/* Moves past a token; an end token changes nothing. False, and no move, if the grammar does not allow it. */
+bool matcher_advance(matcher *m, int32_t token);
+
+/* The same for bytes, such as the `<tool_call>⏎` of a call that began inside the reasoning. */
+bool matcher_feed(matcher *m, const char *bytes, size_t size);
