@@ -2,8 +2,8 @@
  *
  *     bench_kernels [avx512|avx2|portable [NAME]]
  *
- * Products include their rotations, and take a different matrix each time, so that weights come from memory. A
- * figure is the best of several rounds of the thread's own CPU time, which bears a busy machine. */
+ * Products include their rotations, and take a different matrix each time, so that weights come from memory.
+ * A figure is the best of several rounds of the thread's own CPU time, which bears a busy machine. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -59,8 +59,8 @@ static double attention(const rig *r, int rows, int turn) {
     int32_t pages[PAGES];
     for (int i = 0; i < PAGES; i++) blocks[pages[i] = i] = r->blocks + (size_t)i * PARTS * PART;
     memcpy(r->y, r->x, (size_t)rows * STRIDE * sizeof(float));
-    r->m.kernels->attend(&(attention_job){r->y, STRIDE, rows, ATTENTION_HEADS, DIM, DEPTH - rows, blocks, pages,
-                                          (size_t)(turn % PARTS) * PART, r->m.scratch});
+    r->m.kernels->attend(&(attention_job){r->y, STRIDE, rows, ATTENTION_HEADS, DIM, DEPTH - rows, blocks,
+                                          pages, (size_t)(turn % PARTS) * PART, r->m.scratch});
     return 2.0 * rows * ATTENTION_HEADS * DIM * DEPTH;
 }
 

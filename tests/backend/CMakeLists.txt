@@ -2,7 +2,7 @@ add_library(backend_harness STATIC harness.c)
 target_include_directories(backend_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(backend_harness PUBLIC mach_model PkgConfig::CMOCKA)
 
-foreach(name agreement fixture same_bits sampling)
+foreach(name agreement fixture kernels same_bits sampling)
   mach_test(test_${name} SOURCES test_${name}.c LIBRARIES backend_harness)
 endforeach()
 

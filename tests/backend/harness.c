@@ -17,10 +17,11 @@ static const subject devices[] = {
 
 static int run_on(subject s, const struct CMUnitTest *tests, size_t count) {
     struct CMUnitTest *bound = allocate(count, sizeof *bound);
-    char(*names)[128] = allocate(count, sizeof *names);
+    char (*names)[128] = allocate(count, sizeof *names);
     for (size_t i = 0; i < count; i++) {
         snprintf(names[i], sizeof names[i], "%s: %s", s.name, tests[i].name);
-        bound[i] = (struct CMUnitTest){.name = names[i], .test_func = tests[i].test_func, .initial_state = &s};
+        bound[i] =
+            (struct CMUnitTest){.name = names[i], .test_func = tests[i].test_func, .initial_state = &s};
     }
     int failures = _cmocka_run_group_tests(s.name, bound, count, NULL, NULL);
     free(names);
@@ -65,7 +66,8 @@ const subject *subject_of(void **state) {
     mach_error err;
     device_info info;
     const kernels *k;
-    if (backend_probe(s->device, &info, &err) == MACH_OK && kernels_find(s->isa, &k, &err) == MACH_OK) return s;
+    if (backend_probe(s->device, &info, &err) == MACH_OK && kernels_find(s->isa, &k, &err) == MACH_OK)
+        return s;
     if (s->named) harness_fail(s->name, err.message);
     print_message("%s\n", err.message);
     skip();

@@ -3,7 +3,8 @@
  *     TEST [DEVICE...] [--long] [--whole] [MODEL_FOLDER]
  *
  * A DEVICE is reference, portable, avx2, avx512, cuda, or cpu for the best instruction set. With none named,
- * each test runs on all but cpu, and is skipped on those that are absent. Naming an absent one is a failure. */
+ * each test runs on all but cpu, and is skipped on those that are absent. Naming an absent one is a failure.
+ */
 #pragma once
 
 #include <setjmp.h>
@@ -51,9 +52,9 @@ void *allocate(size_t count, size_t item_size);
 int random_below(uint64_t *seed, int limit);
 float random_between(uint64_t *seed, float low, float high);
 
-/* Feeds tokens[from..to) to the one sequence that lives in state 0 and the pages from 0 up. Each position gets
- * an output like `output`, whose forced token, if it has one, is the next token. Either of results[to - from]
- * and logits[to - from][config.vocab] may be NULL. */
+/* Feeds tokens[from..to) to the one sequence that lives in state 0 and the pages from 0 up. Each position
+ * gets an output like `output`, whose forced token, if it has one, is the next token. Either of results[to -
+ * from] and logits[to - from][config.vocab] may be NULL. */
 void feed(backend *b, const int32_t *tokens, int from, int to, step_output output, sample_result *results,
           float *logits);
 

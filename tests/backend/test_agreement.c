@@ -53,7 +53,8 @@ static void logits_agree_with_the_reference(void **state) {
     const weights *w = checkpoint_weights(c);
     backend *b = open_backend(s, w, options), *judge = open_backend(&reference, w, options);
     size_t vocab = w->config.vocab;
-    float *got = allocate(TEXT_TOKENS * vocab, sizeof *got), *expected = allocate(TEXT_TOKENS * vocab, sizeof *got);
+    float *got = allocate(TEXT_TOKENS * vocab, sizeof *got),
+          *expected = allocate(TEXT_TOKENS * vocab, sizeof *got);
     double errors[LONG_TEXTS * TEXT_TOKENS], mean_divergence = 0;
     int count = (s->is_long ? LONG_TEXTS : 1) * TEXT_TOKENS;
     for (int first = 0; first < count; first += TEXT_TOKENS) {
@@ -66,8 +67,8 @@ static void logits_agree_with_the_reference(void **state) {
         }
     }
     double error = median(errors, count), allowed = tolerance(s, w);
-    print_message("%d positions: median error %.2g, worst %.2g, mean KL %.2g\n", count, error, errors[count - 1],
-                  mean_divergence);
+    print_message("%d positions: median error %.2g, worst %.2g, mean KL %.2g\n", count, error,
+                  errors[count - 1], mean_divergence);
     free(expected);
     free(got);
     judge->ops->close(judge);

@@ -63,7 +63,8 @@ static int read_tokens(json_object *example, const char *key, int32_t *out) {
     return count;
 }
 
-/* Each step is fed the expected token, so one near-tie costs a rounding back end one token and not the rest. */
+/* Each step is fed the expected token, so one near-tie costs a rounding back end one token and not the rest.
+ */
 static void greedy_tokens_are_the_expected_ones(void **state) {
     const subject *s = subject_of(state);
     json_object *examples = json_object_from_file(EXPECTED "greedy.json");

@@ -1,10 +1,10 @@
 /* The promise: a token's logits depend on the tokens before it and on nothing else.
  *
- * One sequence is run in many ways, and its logits are compared bit for bit at a set of probes. Before each run
- * the pages are shuffled, and every block is filled with NaN.
+ * One sequence is run in many ways, and its logits are compared bit for bit at a set of probes. Before each
+ * run the pages are shuffled, and every block is filled with NaN.
  *
- * --long takes four synthetic layers of the real width past 8,192 tokens. Where a run from the start is dear, most
- * runs resume from a copy made WINDOW tokens before the end; --whole starts every one from nothing. */
+ * --long takes four synthetic layers of the real width past 8,192 tokens. Where a run from the start is dear,
+ * most runs resume from a copy made WINDOW tokens before the end; --whole repeats every one from nothing. */
 #include <stdlib.h>
 
 #include "backend/harness.h"
@@ -71,18 +71,45 @@ static void start_afresh(trial *t) {
     memset(t->neighbour_position, 0, sizeof t->neighbour_position);
 }
 
+static const int32_t *block_ids(const trial *t, block_kind kind) {
+    return kind == BLOCK_PAGE ? t->pages : t->states;
+}
+
+/* How many blocks hold the first `resume` tokens. */
+static int resumed_blocks(const trial *t, block_kind kind) {
+    if (t->b->block_bytes[kind] == 0) return 0;
+    return kind == BLOCK_PAGE ? CEIL_DIV(t->resume, PAGE_TOKENS) : 1;
+}
+
 /* Copies the sequence's blocks to ids of their own, which it reserves while the sequence is live, or back. */
 static void copy_sequence(trial *t, bool back) {
     backend *b = t->b;
     for (block_kind kind = 0; kind < BLOCK_KINDS; kind++) {
-        if (b->block_bytes[kind] == 0) continue;
-        const int32_t *ids = kind == BLOCK_PAGE ? t->pages : t->states;
-        int first = kind == BLOCK_PAGE ? t->page_count : STATES;
-        int count = kind == BLOCK_PAGE ? CEIL_DIV(t->resume, PAGE_TOKENS) : 1;
+        const int32_t *ids = block_ids(t, kind);
+        int first = kind == BLOCK_PAGE ? t->page_count : STATES, count = resumed_blocks(t, kind);
+        if (count == 0) continue;
         MUST(b->ops->reserve(b, kind, first + count, &err));
         for (int i = 0; i < count; i++)
             MUST(b->ops->copy(b, kind, back ? ids[i] : first + i, back ? first + i : ids[i], &err));
     }
+}
+
+/* Reads the sequence's blocks, as a cache does that spills them. The caller frees the bytes. */
+static char *save_sequence(trial *t) {
+    backend *b = t->b;
+    char *saved = allocate(t->own_pages * b->block_bytes[BLOCK_PAGE] + b->block_bytes[BLOCK_STATE], 1);
+    char *next = saved;
+    for (block_kind kind = 0; kind < BLOCK_KINDS; kind++)
+        for (int i = 0; i < resumed_blocks(t, kind); i++, next += b->block_bytes[kind])
+            MUST(b->ops->read(b, kind, block_ids(t, kind)[i], next, &err));
+    return saved;
+}
+
+static void restore_sequence(trial *t, const char *saved) {
+    backend *b = t->b;
+    for (block_kind kind = 0; kind < BLOCK_KINDS; kind++)
+        for (int i = 0; i < resumed_blocks(t, kind); i++, saved += b->block_bytes[kind])
+            MUST(b->ops->write(b, kind, block_ids(t, kind)[i], saved, &err));
 }
 
 static void add_output(step_draft *batch, int row, int probe) {
@@ -151,19 +178,25 @@ static void run(trial *t, int from, int to, way w) {
     free(tokens);
 }
 
-static void run_every_chunking(trial *t) {
-    static const way ways[] = {{1, false}, {7, false}, {64, false}, {1, true},
-                               {7, true},  {64, true}, {AS_MUCH_AS_FITS, true}};
+/* Returns the sequence's blocks as they were at `resume`. */
+static char *run_every_chunking(trial *t, bool whole) {
+    static const way ways[] = {
+        {1, false}, {7, false}, {64, false}, {1, true}, {7, true}, {64, true}, {AS_MUCH_AS_FITS, true}};
     way first = {AS_MUCH_AS_FITS, false};
     start_afresh(t);
     run(t, 0, t->resume, first);
-    if (t->resume > 0) copy_sequence(t, false);
+    copy_sequence(t, false);
+    char *saved = save_sequence(t);
     run(t, t->resume, t->length, first);
     for (size_t i = 0; i < COUNT_OF(ways); i++) {
         start_afresh(t);
-        if (t->resume > 0) copy_sequence(t, true);
+        copy_sequence(t, true);
         run(t, t->resume, t->length, ways[i]);
+        if (!whole) continue;
+        start_afresh(t);
+        run(t, 0, t->length, ways[i]);
     }
+    return saved;
 }
 
 static checkpoint *open_model(const subject *s) {
@@ -181,7 +214,7 @@ static void logits_depend_only_on_earlier_tokens(void **state) {
     bool whole = s->whole || subject_is(s, "cuda");
     int length = s->is_long ? LONG_LENGTH : slow ? 2 * WINDOW : SHORT_LENGTH;
 
-    trial t = {.length = length, .resume = whole ? 0 : length - WINDOW};
+    trial t = {.length = length, .resume = length - WINDOW};
     t.own_pages = CEIL_DIV(length, PAGE_TOKENS);
     t.page_count = t.own_pages + NEIGHBOURS * NEIGHBOUR_PAGES;
     t.pages = allocate(t.page_count, sizeof *t.pages);
@@ -192,17 +225,25 @@ static void logits_depend_only_on_earlier_tokens(void **state) {
 
     backend_options options = {.context = length, .max_outputs = MAX_OUTPUTS};
     t.b = open_backend(s, w, options);
-    run_every_chunking(&t);
+    char *saved = run_every_chunking(&t, whole);
     t.b->ops->close(t.b);
 
-    /* Other thread counts, with another context and room for outputs. One thread is too slow for a long run. */
+    /* Other back ends, with other thread counts, another context and more room for outputs, take over the
+     * blocks that the first one read. The last also starts from nothing. */
     static const int threads[] = {1, 3, 19};
-    for (size_t i = s->is_long ? 2 : 0; i < COUNT_OF(threads); i++) {
-        t.b = open_backend(s, w, (backend_options){.threads = threads[i], .context = 4 * length, .max_outputs = 80});
+    for (size_t i = 0; i < COUNT_OF(threads); i++) {
+        t.b = open_backend(
+            s, w, (backend_options){.threads = threads[i], .context = 4 * length, .max_outputs = 80});
         start_afresh(&t);
-        run(&t, 0, length, (way){MIXED, i != 1});
+        restore_sequence(&t, saved);
+        run(&t, t.resume, length, (way){MIXED, i != 1});
+        if (whole || i == COUNT_OF(threads) - 1) {
+            start_afresh(&t);
+            run(&t, 0, length, (way){MIXED, i != 1});
+        }
         t.b->ops->close(t.b);
     }
+    free(saved);
     free(t.logits);
     free(t.expected);
     free(t.tokens);

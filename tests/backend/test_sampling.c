@@ -1,12 +1,12 @@
 /* Each back end's sampling against a plain statement of the rule, on the logits that it reports itself.
  *
- * The model is the tiny pack with a larger head, in which many rows are alike so that logits tie. --long gives it
- * the published vocabulary. */
+ * The model is the tiny pack with a larger head, in which many rows are alike so that logits tie. --long
+ * gives it the published vocabulary. */
 #include <stdlib.h>
 
 #include "backend/harness.h"
 
-enum { ROWS = 4, OUTPUTS = 24, MAX_ADJUSTMENTS = 300, PADDING = 243 };
+enum { ROWS = 4, OUTPUTS = 24, MAX_ADJUSTMENTS = 300, PADDING = 243, PUBLISHED_VOCAB = 248320 };
 
 typedef struct bench {
     checkpoint *pack;
@@ -17,6 +17,7 @@ typedef struct bench {
     uint64_t seed;
     step_output outputs[OUTPUTS];
     token_adjustment adjustments[OUTPUTS][MAX_ADJUSTMENTS];
+    uint32_t masks[OUTPUTS][PUBLISHED_VOCAB / 32];
     sample_result results[OUTPUTS];
 } bench;
 
@@ -30,7 +31,7 @@ static bench *bench_open(const subject *s, int broken) {
     bench *t = allocate(1, sizeof *t);
     t->pack = open_checkpoint(TINY_PACK);
     t->model = *checkpoint_weights(t->pack);
-    int rows = s->is_long ? 248320 : 5003, cols = t->model.config.hidden;
+    int rows = s->is_long ? PUBLISHED_VOCAB : 5003, cols = t->model.config.hidden;
     t->vocab = rows - PADDING;
     t->head = allocate((size_t)rows * cols, sizeof *t->head);
     for (int row = 0; row < rows; row++) {
@@ -41,11 +42,13 @@ static bench *bench_open(const subject *s, int broken) {
     }
     t->head[(size_t)(t->vocab + broken) * cols] = 0x7FC0;
     t->model.config.vocab = rows;
-    t->model.head = (matrix){.format = MATRIX_PLAIN, .rows = rows, .cols = cols, .plain = {t->head, FLOAT_BF16}};
+    t->model.head =
+        (matrix){.format = MATRIX_PLAIN, .rows = rows, .cols = cols, .plain = {t->head, FLOAT_BF16}};
     t->model.embedding = t->model.head;
     t->model.bytes += matrix_bytes(&t->model.head);
     t->model.mapped = false;
-    t->b = open_backend(s, &t->model, (backend_options){.context = ROWS, .max_outputs = OUTPUTS, .vocab = t->vocab});
+    t->b = open_backend(s, &t->model,
+                        (backend_options){.context = ROWS, .max_outputs = OUTPUTS, .vocab = t->vocab});
     MUST(t->b->ops->reserve(t->b, BLOCK_PAGE, 1, &err));
     MUST(t->b->ops->reserve(t->b, BLOCK_STATE, 1, &err));
     return t;
@@ -87,7 +90,8 @@ static int32_t expected_draw(const ranked *list, int vocab, const step_output *o
     do running += sampling_mass(list[kept++].logit, best, p->temperature);
     while (kept < count && running < sampling_share(total, p->top_p));
     for (int i = 0; i < kept; i++) {
-        if (sampling_mass(list[i].logit, best, p->temperature) < sampling_share(SAMPLING_FULL_MASS, p->min_p)) break;
+        if (sampling_mass(list[i].logit, best, p->temperature) < sampling_share(SAMPLING_FULL_MASS, p->min_p))
+            break;
         float score = sampling_score(list[i].logit, best, p->temperature, o->draw, list[i].token);
         winner = MAX(winner, sampling_rank(score, list[i].token));
     }
@@ -99,6 +103,8 @@ static int32_t expected_token(const float *logits, int vocab, const step_output 
     float *adjusted = memcpy(allocate(vocab, sizeof *logits), logits, vocab * sizeof *logits);
     for (const token_adjustment *a = o->adjustments; a < o->adjustments + o->adjustment_count; a++)
         adjusted[a->token] = sampling_adjust(logits[a->token], a, &o->sampling);
+    for (int i = 0; o->mask && i < vocab; i++)
+        if (!(o->mask[i / 32] & 1U << i % 32)) adjusted[i] = -INFINITY;
     ranked *list = sorted(adjusted, vocab);
     int32_t token = expected_draw(list, vocab, o);
     free(list);
@@ -121,6 +127,17 @@ static void check_logprobs(const float *logits, int vocab, int count, const samp
 
 #define PICK(seed, ...) ((const float[]){__VA_ARGS__})[random_below(seed, COUNT_OF(((float[]){__VA_ARGS__})))]
 
+/* Allows one token in `spacing`, and at least one. The bits past the vocabulary are set, and must not count.
+ */
+static const uint32_t *random_mask(bench *t, uint32_t *mask, int spacing) {
+    int words = CEIL_DIV(t->vocab, 32),
+        sure = random_below(&t->seed, 4) ? random_below(&t->seed, t->vocab) : t->vocab - 1;
+    memset(mask, 0, words * sizeof *mask);
+    for (int i = 0; i < 32 * words; i++)
+        if (i == sure || i >= t->vocab || random_below(&t->seed, spacing) == 0) mask[i / 32] |= 1U << i % 32;
+    return mask;
+}
+
 /* Biases of 2^24 round logits to even numbers, which makes wide ties at the top. */
 static void random_output(bench *t, int index) {
     uint64_t *seed = &t->seed;
@@ -137,6 +154,8 @@ static void random_output(bench *t, int index) {
     o->forced = random_below(seed, 10) ? -1 : random_below(seed, t->vocab);
     o->logprobs = (int)PICK(seed, -1, -1, -1, 0, 1, 5, MAX_TOP_LOGPROBS);
     o->adjustment_count = (int)PICK(seed, 0, 0, 1, 40, MAX_ADJUSTMENTS);
+    if (random_below(seed, 3) == 0)
+        o->mask = random_mask(t, t->masks[index], (int)PICK(seed, 1, 2, 50, 1000, 1e9F));
 
     float bias = PICK(seed, 0, 0, 5, -100, 0x1p24F);
     int spacing = t->vocab / MAX(o->adjustment_count, 1);
@@ -163,9 +182,10 @@ static void tokens_and_logprobs_follow_the_rule(void **state) {
             MUST(t->b->ops->read_logits(t->b, i, logits, &err));
             int32_t expected = expected_token(logits, t->vocab, o);
             if (t->results[i].token != expected)
-                fail_msg("token %d, not %d, at temperature %g, top_k %d, top_p %g, min_p %g, %d adjustments",
+                fail_msg("token %d, not %d, at temperature %g, top_k %d, top_p %g, min_p %g, %d adjustments, "
+                         "%s mask",
                          t->results[i].token, expected, p->temperature, p->top_k, p->top_p, p->min_p,
-                         o->adjustment_count);
+                         o->adjustment_count, o->mask ? "a" : "no");
             if (o->logprobs >= 0) check_logprobs(logits, t->vocab, o->logprobs, &t->results[i]);
         }
     }
@@ -173,7 +193,8 @@ static void tokens_and_logprobs_follow_the_rule(void **state) {
     bench_close(t);
 }
 
-/* The rule itself: draws among the three likeliest tokens must follow the softmax, to four standard errors. */
+/* The rule itself: draws among the three likeliest tokens must follow the softmax, to four standard errors.
+ */
 static void draws_follow_the_distribution(void **state) {
     enum { TOP = 3, ROUNDS = 20 };
     bench *t = bench_open(subject_of(state), 0);
@@ -181,7 +202,8 @@ static void draws_follow_the_distribution(void **state) {
     const token_logprob *top = t->results[0].top;
     for (int round = 0; round < ROUNDS; round++) {
         for (int i = 0; i < OUTPUTS; i++) {
-            t->outputs[i] = (step_output){.sampling = NEUTRAL_SAMPLING, .forced = -1, .logprobs = i ? -1 : TOP};
+            t->outputs[i] =
+                (step_output){.sampling = NEUTRAL_SAMPLING, .forced = -1, .logprobs = i ? -1 : TOP};
             t->outputs[i].sampling.temperature = 0.5F;
             t->outputs[i].sampling.top_k = TOP;
             t->outputs[i].draw = random_word(2, t->seed++);

@@ -28,7 +28,8 @@ static size_t part_offset(const attention_pass *pass, int kv_head) {
 /* A head's query, which its gate follows if it has one. */
 static float *projected_query(const attention_pass *pass, int row, int head) {
     const model_config *config = pass->c->config;
-    return row_at(pass->projected[QUERY], row) + (size_t)head * config->head_dim * (1 + config->attention_gate);
+    return row_at(pass->projected[QUERY], row) +
+           (size_t)head * config->head_dim * (1 + config->attention_gate);
 }
 
 /* Normalises a query or a key, and turns it by its row's position. */

@@ -31,10 +31,10 @@ static void visit_layers(const weights *w, matrix_visitor *visit, void *context)
         const deltanet_weights *d = &l->deltanet;
         const mlp_weights *common = w->config.experts ? &l->moe.shared : &l->mlp;
         const mlp_weights *routed = w->config.experts ? l->moe.experts : common;
-        const matrix *all[] = {&a->q,         &a->k,       &a->v,         &a->out,        &d->qkv,
-                               &d->z,         &d->a,       &d->b,         &d->out,        &common->gate,
-                               &common->up,   &common->down, &routed->gate, &routed->up,  &routed->down,
-                               &l->moe.router};
+        const matrix *all[] = {&a->q,         &a->k,         &a->v,         &a->out,
+                               &d->qkv,       &d->z,         &d->a,         &d->b,
+                               &d->out,       &common->gate, &common->up,   &common->down,
+                               &routed->gate, &routed->up,   &routed->down, &l->moe.router};
         for (size_t i = 0; i < COUNT_OF(all); i++)
             if (all[i]->format != MATRIX_ABSENT) visit(all[i], context);
     }
@@ -125,11 +125,13 @@ static mach_status cpu_reserve(backend *b, block_kind kind, int count, mach_erro
     size_t bytes = (count - store->count) * b->block_bytes[kind], total = bytes;
     for (int k = 0; k < BLOCK_KINDS; k++) total += c->stores[k].count * b->block_bytes[k];
     if (total > b->memory_for_blocks)
-        return FAIL(err, MACH_ERR_MEMORY,
-                    "the sequences need %.2f GB of memory and %.2f GB is left; shorten them or run fewer at once",
-                    (double)total / 1e9, (double)b->memory_for_blocks / 1e9);
+        return FAIL(
+            err, MACH_ERR_MEMORY,
+            "the sequences need %.2f GB of memory and %.2f GB is left; shorten them or run fewer at once",
+            (double)total / 1e9, (double)b->memory_for_blocks / 1e9);
 
-    if (!array_reserve(&store->blocks, &store->capacity, count, sizeof *store->blocks)) return FAIL_MEMORY(err);
+    if (!array_reserve(&store->blocks, &store->capacity, count, sizeof *store->blocks))
+        return FAIL_MEMORY(err);
     slab *s = malloc(sizeof *s);
     char *memory = s ? platform_reserve(bytes) : NULL;
     if (!memory) {

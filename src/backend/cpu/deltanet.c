@@ -133,7 +133,8 @@ static void recur_task(void *context, int task, int thread) {
     c->kernels->delta_rule(&job);
 
     for (int row = span.first; row < span.first + span.rows; row++) {
-        float *out = row_at(c->mixed, row) + value_channel, *z = row_at(pass->projected[Z], row) + value_channel;
+        float *out = row_at(c->mixed, row) + value_channel,
+              *z = row_at(pass->projected[Z], row) + value_channel;
         rms_norm(c, out, out, pass->layer->deltanet.norm, n);
         c->kernels->gate(z, z, n);
         for (int i = 0; i < n; i++) out[i] *= z[i];

@@ -1,8 +1,8 @@
 /* The feed-forward sublayers: a mixture of experts, and a dense MLP as its simplest case.
  *
- * Expert 0 is the one that every row takes (the shared expert, or the dense MLP), and the routed experts follow.
- * Rows are sorted by expert, so that a matrix is decoded once for all the rows that need it. A row adds its
- * experts' results in the order of their numbers, whichever other rows there are. */
+ * Expert 0 is the one that every row takes (the shared expert, or the dense MLP), and the routed experts
+ * follow. Rows are sorted by expert, so that a matrix is decoded once for all the rows that need it. A row
+ * adds its experts' results in the order of their numbers, whichever other rows there are. */
 #include <math.h>
 
 #include "backend/cpu/device.h"
@@ -123,7 +123,8 @@ static void run_batch(mlp_pass *pass) {
         float_rows gate = expert_results(pass, GATE, e), up = expert_results(pass, UP, e);
         *inward++ = (product){.w = &w->gate, .rows = rows, .x = c->normed, .y = gate, .pick = pick};
         *inward++ = (product){.w = &w->up, .rows = rows, .x = c->normed, .y = up, .pick = pick};
-        outward[busy++] = (product){.w = &w->down, .rows = rows, .x = gate, .y = expert_results(pass, DOWN, e)};
+        outward[busy++] =
+            (product){.w = &w->down, .rows = rows, .x = gate, .y = expert_results(pass, DOWN, e)};
     }
     if (busy == 0) return;
     products_run(&c->multiplier, c->products, 2 * busy);
@@ -166,7 +167,8 @@ void cpu_experts(backend *b, int layer) {
                      .experts = c->config->experts + 1,
                      .routes = c->config->active_experts + 1};
     stream_normalize(c, w->mlp_norm);
-    stream_project(c, (const matrix *[]){&w->moe.router, &w->moe.shared_gate}, ROUTER_PROJECTIONS, pass.scores);
+    stream_project(c, (const matrix *[]){&w->moe.router, &w->moe.shared_gate}, ROUTER_PROJECTIONS,
+                   pass.scores);
     pool_run(c->pool, c->group_count, route_task, &pass);
     run_experts(&pass);
 }

@@ -145,7 +145,8 @@ static void multiply_decoded(const kernels *k, const slice *s) {
         if (w->format == MATRIX_TRELLIS)
             decode_tiles(&w->trellis, (s->first + i) / TILE, floats);
         else
-            for (int j = 0; j < part.count; j++) matrix_row(w, s->first + i + j, floats + (size_t)j * w->cols);
+            for (int j = 0; j < part.count; j++)
+                matrix_row(w, s->first + i + j, floats + (size_t)j * w->cols);
         k->plain[FLOAT_F32](&part);
     }
 }

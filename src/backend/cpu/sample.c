@@ -117,7 +117,8 @@ static int32_t draw_token(const float *logits, int vocab, const step_output *o, 
     for (int i = 0; i < count; i++) {
         float logit = sampling_rank_value(c[i].rank);
         token = sampling_rank_token(c[i].rank);
-        if ((logit - best) / p->temperature + noise_bound(o->draw, token) < sampling_rank_value(winner)) continue;
+        if ((logit - best) / p->temperature + noise_bound(o->draw, token) < sampling_rank_value(winner))
+            continue;
         uint64_t rank = sampling_rank(sampling_score(logit, best, p->temperature, o->draw, token), token);
         winner = MAX(winner, rank);
     }
@@ -164,8 +165,8 @@ static void sample_task(void *context, int output, int thread) {
     if (o->forced >= 0)
         result->token = o->forced;
     else
-        result->token =
-            draw_token(adjust(logits, c->vocab, o, (float *)(candidates + c->vocab)), c->vocab, o, candidates);
+        result->token = draw_token(adjust(logits, c->vocab, o, (float *)(candidates + c->vocab)), c->vocab, o,
+                                   candidates);
     if (o->logprobs >= 0) report_logprobs(logits, c->vocab, o->logprobs, candidates, result);
 }
 

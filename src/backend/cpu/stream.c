@@ -102,6 +102,7 @@ void cpu_logits(backend *b) {
         }
         c->output_index[i] = rows - 1;
     }
-    product p = {.w = &b->weights->head, .rows = rows, .x = c->normed, .y = c->logits, .pick = c->output_rows};
+    product p = {
+        .w = &b->weights->head, .rows = rows, .x = c->normed, .y = c->logits, .pick = c->output_rows};
     if (rows > 0) products_run(&c->multiplier, &p, 1);
 }

@@ -27,8 +27,8 @@ INLINE vec vec_load_f16(const f16 *p) {
 }
 
 INLINE __m256 eight_bf16(const bf16 *p) {
-    const __m256i to_tops = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xB0A, -1,
-                                              0xD0C, -1, 0xF0E);
+    const __m256i to_tops = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1,
+                                              0xB0A, -1, 0xD0C, -1, 0xF0E);
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(p)), to_tops));
 }
 
@@ -90,8 +90,8 @@ INLINE void store_keys(tile_keys *keys, size_t index, __m256i v) {
     _mm256_store_si256((__m256i *)(keys->key + index), v);
 }
 
-/* The even steps' states are the tile's words, and an odd step's is the low byte of one with the high byte of the
- * next. The keys are the 64 even steps' and then the 64 odd steps'. */
+/* The even steps' states are the tile's words, and an odd step's is the low byte of one with the high byte of
+ * the next. The keys are the 64 even steps' and then the 64 odd steps'. */
 INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
     UNROLLED for (size_t i = 0; i < SPINE_WORDS; i += 16) {
         __m256i words = load_256(tile + i), next;
@@ -123,19 +123,21 @@ INLINE tile_weights spine_look_up(const lattice_tables *tables, const tile_keys 
     UNROLLED for (int q = 0; q < 4; q++) {
         const uint16_t *key = keys->key + q;
         w.quads[q].low = _mm256_set_m128i(spine_four_rows(pairs, key + 16), spine_four_rows(pairs, key));
-        w.quads[q].high = _mm256_set_m128i(spine_four_rows(pairs, key + 48), spine_four_rows(pairs, key + 32));
+        w.quads[q].high =
+            _mm256_set_m128i(spine_four_rows(pairs, key + 48), spine_four_rows(pairs, key + 32));
     }
     return w;
 }
 
-/* A row's 32-bit lane has its second step's key in the low half and its first step's in the high half. The 32 keys
- * are followed by 32 mirrors: 2 * EXPERT_REACH where the first weight is negated, else 0. */
+/* A row's 32-bit lane has its second step's key in the low half and its first step's in the high half. The 32
+ * keys are followed by 32 mirrors: 2 * EXPERT_REACH where the first weight is negated, else 0. */
 enum { MIRRORS = 2 * TILE };
 
 INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
     const __m256i pick = _mm256_setr_epi8(EXPERT_FOUR_ROWS(0), EXPERT_FOUR_ROWS(0));
     __m128i start = load_128(tile), wrapped = _mm_alignr_epi8(start, load_128(tile + 16), 4);
-    __m256i bytes[2] = {_mm256_set_m128i(load_128(tile + 6), start), _mm256_set_m128i(wrapped, load_128(tile + 12))};
+    __m256i bytes[2] = {_mm256_set_m128i(load_128(tile + 6), start),
+                        _mm256_set_m128i(wrapped, load_128(tile + 12))};
     UNROLLED for (size_t i = 0; i < 2; i++) {
         __m256i rows = _mm256_shuffle_epi8(bytes[i], pick);
         __m256i hashes = hash(_mm256_blend_epi16(rows, _mm256_srli_epi32(rows, 4), 0x55));
@@ -163,7 +165,8 @@ INLINE void expert_eight_rows(const uint16_t *table, const uint16_t *key, __m256
 
 INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys *keys) {
     const uint16_t *table = (const uint16_t *)tables->expert_nibbles, *key = keys->key;
-    __m256i upper = load_256(key + MIRRORS), lower = load_256(key + MIRRORS + 16), half = _mm256_set1_epi32(0xFFFF);
+    __m256i upper = load_256(key + MIRRORS), lower = load_256(key + MIRRORS + 16),
+            half = _mm256_set1_epi32(0xFFFF);
     tile_weights w;
     ivec *q = w.quads;
     expert_eight_rows(table, key + 1, _mm256_srli_epi32(upper, 16), &q[0].low, &q[1].low);
@@ -173,8 +176,9 @@ INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys
     return w;
 }
 
-/* A tile is summed in 16-bit lanes, two for a row. The lifted sums may wrap round, but with its bias each lane is
- * eight true products, at most 8 * 32 * 127, so it comes out exact. vpmaddubsw cannot saturate on 2 * 64 * 127. */
+/* A tile is summed in 16-bit lanes, two for a row. The lifted sums may wrap round, but with its bias each
+ * lane is eight true products, at most 8 * 32 * 127, so it comes out exact. vpmaddubsw cannot saturate on 2 *
+ * 64 * 127. */
 
 INLINE void block_set_biases(input_block *x, int reach) {
     UNROLLED for (size_t t = 0; t < BLOCK_TILES; t++) {
@@ -190,7 +194,8 @@ INLINE ivec block_start(const input_block *x, bool expert) {
     return (ivec){_mm256_setzero_si256(), _mm256_setzero_si256()};
 }
 
-INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert, int16_t wave) {
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert,
+                     int16_t wave) {
     (void)expert;
     __m256i low = _mm256_set1_epi32(x->tile_bias[t]), high = low, waves = _mm256_set1_epi16(wave);
     UNROLLED for (int q = 0; q < 4; q++) {

@@ -10,7 +10,8 @@ enum { HEAD_ROWS = 4, PREFETCH_BYTES = 2048 };
 #define CODE_BYTES(j) (5 * (j) / 8 * 0x101 + 0x100)
 #define CODE_RAISE(j) (1 << (11 - 5 * (j) % 8))
 
-/* Codes 16i to 16i + 15 of a group. The last ten bytes are loaded with the six before them, not the six after. */
+/* Codes 16i to 16i + 15 of a group. The last ten bytes are loaded with the six before them, not the six
+ * after. */
 static inline __m256i sixteen_codes(const uint8_t *group, size_t i) {
     __m256i pick = _mm256_setr_epi16(SIXTEEN_CODES(CODE_BYTES));
     if (i == 3) pick = _mm256_add_epi8(pick, _mm256_set1_epi8(6));
@@ -44,7 +45,8 @@ static inline __attribute__((always_inline)) void head_rows(const slice *s, int 
                 sums[r] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact), scale, sums[r]);
             }
         }
-        for (int r = 0; r < rows; r++) s->y[(row + r) * s->y_stride + i] = sum_of_eight(sums[r]) * x[r]->scale;
+        for (int r = 0; r < rows; r++)
+            s->y[(row + r) * s->y_stride + i] = sum_of_eight(sums[r]) * x[r]->scale;
     }
 }
 

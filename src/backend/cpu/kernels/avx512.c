@@ -84,13 +84,16 @@ INLINE ivec weave(ivec even, ivec odd) {
 /* Step t's state is bytes t and t + 1 of the ring. Quad q of row r is steps 8r + 2q and the next. */
 #define SPINE_STATE(t) ((t) + 1) % 128 ^ 1, (t) ^ 1
 #define SPINE_ROW(r, q) SPINE_STATE(8 * (r) + 2 * (q)), SPINE_STATE(8 * (r) + 2 * (q) + 1)
-#define SPINE_FOUR_ROWS(r, q) SPINE_ROW(r, q), SPINE_ROW((r) + 1, q), SPINE_ROW((r) + 2, q), SPINE_ROW((r) + 3, q)
-#define SPINE_QUAD(q) {SPINE_FOUR_ROWS(0, q), SPINE_FOUR_ROWS(4, q), SPINE_FOUR_ROWS(8, q), SPINE_FOUR_ROWS(12, q)}
+#define SPINE_FOUR_ROWS(r, q)                                                                                \
+    SPINE_ROW(r, q), SPINE_ROW((r) + 1, q), SPINE_ROW((r) + 2, q), SPINE_ROW((r) + 3, q)
+#define SPINE_QUAD(q)                                                                                        \
+    {SPINE_FOUR_ROWS(0, q), SPINE_FOUR_ROWS(4, q), SPINE_FOUR_ROWS(8, q), SPINE_FOUR_ROWS(12, q)}
 
-/* Two quads make a vector of 64 steps, one in the even bytes and one in the odd. Each has two vectors of keys: bits
- * 6 to 13 of the hashes, and bits 8 to 15. */
+/* Two quads make a vector of 64 steps, one in the even bytes and one in the odd. Each has two vectors of
+ * keys: bits 6 to 13 of the hashes, and bits 8 to 15. */
 INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
-    static _Alignas(64) const uint8_t states[4][64] = {SPINE_QUAD(0), SPINE_QUAD(1), SPINE_QUAD(2), SPINE_QUAD(3)};
+    static _Alignas(64)
+        const uint8_t states[4][64] = {SPINE_QUAD(0), SPINE_QUAD(1), SPINE_QUAD(2), SPINE_QUAD(3)};
     ivec front = load_512(tile), back = load_512(tile + SPINE_WORDS / 2);
     UNROLLED for (size_t q = 0; q < 4; q += 2) {
         ivec a = hash(_mm512_permutex2var_epi8(front, load_512(states[q]), back));
@@ -103,8 +106,8 @@ INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
 /* One of 512 bytes for each of 64 steps, with no gather: the plane is eight registers. */
 INLINE ivec plane_look_up(const uint8_t *plane, ivec low_bits, __mmask64 bit7, __mmask64 bit8) {
     ivec quarters[4];
-    UNROLLED for (size_t i = 0; i < 4; i++)
-        quarters[i] = _mm512_permutex2var_epi8(load_512(plane + 128 * i), low_bits, load_512(plane + 128 * i + 64));
+    UNROLLED for (size_t i = 0; i < 4; i++) quarters[i] =
+        _mm512_permutex2var_epi8(load_512(plane + 128 * i), low_bits, load_512(plane + 128 * i + 64));
     return _mm512_mask_blend_epi8(bit8, _mm512_mask_blend_epi8(bit7, quarters[0], quarters[1]),
                                   _mm512_mask_blend_epi8(bit7, quarters[2], quarters[3]));
 }
@@ -126,14 +129,16 @@ INLINE tile_weights spine_look_up(const lattice_tables *tables, const tile_keys 
 
 /* A row's 32-bit lane has its second step's hash in the low half and its first step's in the high half. */
 INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
-    static _Alignas(64) const uint8_t pick[64] = {EXPERT_FOUR_ROWS(0), EXPERT_FOUR_ROWS(4), EXPERT_FOUR_ROWS(8),
-                                                  EXPERT_FOUR_ROWS(12)};
+    static _Alignas(64) const uint8_t pick[64] = {EXPERT_FOUR_ROWS(0), EXPERT_FOUR_ROWS(4),
+                                                  EXPERT_FOUR_ROWS(8), EXPERT_FOUR_ROWS(12)};
     ivec bytes = _mm512_inserti32x4(_mm512_zextsi256_si512(load_256(tile)), load_128(tile + 16), 2);
     ivec rows = _mm512_permutexvar_epi8(load_512(pick), bytes);
-    _mm512_storeu_si512(keys->key, hash(_mm512_mask_blend_epi16(0x55555555, rows, _mm512_srli_epi32(rows, 4))));
+    _mm512_storeu_si512(keys->key,
+                        hash(_mm512_mask_blend_epi16(0x55555555, rows, _mm512_srli_epi32(rows, 4))));
 }
 
-/* The steps whose hashes are the low halves of the lanes. An entry is even, and twice its index in the table. */
+/* The steps whose hashes are the low halves of the lanes. An entry is even, and twice its index in the table.
+ */
 INLINE void expert_steps(const lattice_tables *tables, ivec hashes, ivec *quads) {
     ivec entries = _mm512_and_si512(hashes, _mm512_set1_epi32(0x7FFF)), mask = _mm512_set1_epi8(15);
     ivec nibbles = _mm512_i32gather_epi32(entries, tables->expert_nibbles, 2);
@@ -165,10 +170,11 @@ INLINE ivec block_start(const input_block *x, bool expert) {
 
 /* An expert's tile sums to at most 16 * 7 * 127, so the low half of a lane holds it, and one more instruction
  * multiplies it by its wave and adds it. */
-INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert, int16_t wave) {
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert,
+                     int16_t wave) {
     ivec dot = expert ? _mm512_set1_epi32(x->tile_bias[t]) : sum;
-    UNROLLED for (int q = 0; q < 4; q++)
-        dot = _mm512_dpbusd_epi32(dot, w->quads[q], _mm512_set1_epi32(load_32(&x->x[t * TILE + 4 * q])));
+    UNROLLED for (int q = 0; q < 4; q++) dot =
+        _mm512_dpbusd_epi32(dot, w->quads[q], _mm512_set1_epi32(load_32(&x->x[t * TILE + 4 * q])));
     return expert ? _mm512_dpwssd_epi32(sum, dot, _mm512_set1_epi32((uint16_t)wave)) : dot;
 }
 

@@ -36,8 +36,8 @@ INLINE void store_up_to(float *p, vec v, int n) {
     }
 }
 
-/* e^x to 2e-7, as 2^n e^r with |r| <= ln(2) / 2. It is 0 from -88 down, and keeps a NaN. Adding ROUNDER leaves
- * the biased exponent of 2^n in the low bits. */
+/* e^x to 2e-7, as 2^n e^r with |r| <= ln(2) / 2. It is 0 from -88 down, and keeps a NaN. Adding ROUNDER
+ * leaves the biased exponent of 2^n in the low bits. */
 INLINE vec vec_exp(vec x) {
     static const float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
     const vec rounder = vec_splat(0x1.8p23F + 127);
@@ -108,8 +108,8 @@ INLINE void plain_step(vec sums[2][PLAIN_ROWS], const char *const w[2], float_ty
     }
 }
 
-/* `rows` rows of activations from `row` on, with the whole slice. The matrix is taken as two streams, one from
- * each half, which meet in the middle row if the count is odd. */
+/* `rows` rows of activations from `row` on, with the whole slice. The matrix is taken as two streams, one
+ * from each half, which meet in the middle row if the count is odd. */
 INLINE void plain_rows(const slice *s, float_type type, int row, int rows) {
     int cols = s->w->cols, half = s->count / 2;
     size_t row_bytes = cols * float_bytes(type);
@@ -152,8 +152,8 @@ static void multiply_bf16(const slice *s) {
 }
 
 /* Attention. A head's part of a page is FP16 keys [padded dim][PAGE_TOKENS], then values
- * [PAGE_TOKENS][padded dim]. So a lane holds one token's score or one dimension's sum, and whatever a free slot
- * holds stays in its own lane. Pages are folded into a running softmax, one by one from the first. */
+ * [PAGE_TOKENS][padded dim]. So a lane holds one token's score or one dimension's sum, and whatever a free
+ * slot holds stays in its own lane. Pages are folded into a running softmax, one by one from the first. */
 
 enum { QUERY_BLOCK = 4 };
 
@@ -164,7 +164,8 @@ typedef struct running_softmax {
     _Alignas(64) float best;    /* the score whose weight is 1 */
 } running_softmax;
 
-_Static_assert(sizeof(running_softmax[ATTENTION_ROWS][ATTENTION_HEADS]) <= KERNEL_SCRATCH, "too little scratch");
+_Static_assert(sizeof(running_softmax[ATTENTION_ROWS][ATTENTION_HEADS]) <= KERNEL_SCRATCH,
+               "too little scratch");
 
 static f16 cache_number(float x) {
     const float largest = 65504;
@@ -181,22 +182,24 @@ static void fast_cache(void *part, int slot, const float *key, const float *valu
 }
 
 /* out[q][i] += a[q][k] * b[k][i] for each k below `depth` in turn, with q < queries and i < vecs * LANES. */
-INLINE void accumulate(float *out, const float *a, size_t a_stride, int queries, const f16 *b, size_t b_stride,
-                       int vecs, int depth) {
+INLINE void accumulate(float *out, const float *a, size_t a_stride, int queries, const f16 *b,
+                       size_t b_stride, int vecs, int depth) {
     const size_t out_stride = sizeof(running_softmax) / sizeof(float);
     vec sums[QUERY_BLOCK][ATTENTION_VECS];
     UNROLLED for (int q = 0; q < queries; q++) {
-        UNROLLED for (int v = 0; v < vecs; v++) sums[q][v] = vec_load(out + q * out_stride + (size_t)v * LANES);
+        UNROLLED for (int v = 0; v < vecs; v++) sums[q][v] =
+            vec_load(out + q * out_stride + (size_t)v * LANES);
     }
     for (int k = 0; k < depth; k++, b += b_stride) {
         UNROLLED for (int v = 0; v < vecs; v++) {
             vec cached = vec_load_f16(b + (size_t)v * LANES);
-            UNROLLED for (int q = 0; q < queries; q++)
-                sums[q][v] = vec_fma(vec_splat(a[q * a_stride + k]), cached, sums[q][v]);
+            UNROLLED for (int q = 0; q < queries; q++) sums[q][v] =
+                vec_fma(vec_splat(a[q * a_stride + k]), cached, sums[q][v]);
         }
     }
     UNROLLED for (int q = 0; q < queries; q++) {
-        UNROLLED for (int v = 0; v < vecs; v++) vec_store(out + q * out_stride + (size_t)v * LANES, sums[q][v]);
+        UNROLLED for (int v = 0; v < vecs; v++)
+            vec_store(out + q * out_stride + (size_t)v * LANES, sums[q][v]);
     }
 }
 
@@ -209,7 +212,8 @@ INLINE void accumulate_all(float *out, const float *a, size_t a_stride, int quer
     for (; i < width; i += LANES) accumulate(out + i, a, a_stride, queries, b + i, b_stride, 1, depth);
 }
 
-/* Turns the scores of a page's first `count` tokens into weights, and rescales the sums if one is a new best. */
+/* Turns the scores of a page's first `count` tokens into weights, and rescales the sums if one is a new best.
+ */
 static void softmax_advance(running_softmax *s, int count, int dim) {
     float tops[LANES], best = s->best;
     vec top = vec_splat(best);
@@ -233,7 +237,8 @@ static void softmax_advance(running_softmax *s, int count, int dim) {
     vec_store(s->totals, totals);
 }
 
-INLINE void attend_page(running_softmax *s, const float *query, int queries, const f16 *keys, int count, int dim) {
+INLINE void attend_page(running_softmax *s, const float *query, int queries, const f16 *keys, int count,
+                        int dim) {
     int padded = ROUND_UP(dim, LANES);
     const f16 *values = keys + (size_t)padded * PAGE_TOKENS;
     for (int q = 0; q < queries; q++) memset(s[q].weights, 0, sizeof s[q].weights);
@@ -270,12 +275,13 @@ static void fast_attend(const attention_job *job) {
     }
 }
 
-/* DeltaNet. Value dimensions do not meet, so the state is cut into strips [key_dim][DELTA_STRIP] that stay in the
- * first-level cache while all the rows pass. */
+/* DeltaNet. Value dimensions do not meet, so the state is cut into strips [key_dim][DELTA_STRIP] that stay in
+ * the first-level cache while all the rows pass. */
 
 enum { STRIP_VECS = DELTA_STRIP / LANES };
 
-/* The strip's transpose times k. Even and odd rows have sums of their own, which halves the chain of waits. */
+/* The strip's transpose times k. Even and odd rows have sums of their own, which halves the chain of waits.
+ */
 INLINE void strip_recall(const float *strip, const float *k, int key_dim, vec out[STRIP_VECS]) {
     vec even[STRIP_VECS], odd[STRIP_VECS];
     UNROLLED for (int v = 0; v < STRIP_VECS; v++) even[v] = odd[v] = vec_splat(0);

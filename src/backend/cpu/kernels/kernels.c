@@ -38,7 +38,8 @@ mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) 
         return FAIL(err, MACH_ERR_NOT_FOUND, "this processor lacks %s; leave the instruction set unnamed",
                     best_first[i].needs);
     }
-    return FAIL(err, MACH_ERR_NOT_FOUND, "there is no instruction set \"%s\"; use avx512, avx2 or portable", isa);
+    return FAIL(err, MACH_ERR_NOT_FOUND, "there is no instruction set \"%s\"; use avx512, avx2 or portable",
+                isa);
 }
 
 const row_run *head_run(const matrix *w, int row) {
@@ -61,7 +62,8 @@ static void expert_table_fill(lattice_tables *t, const int8_t *lattice) {
     for (size_t entry = 0; entry < EXPERT_ENTRIES; entry += 2) {
         uint32_t nibbles = 0;
         for (int i = 0; i < EXPERT_WIDTH; i++)
-            nibbles |= (uint32_t)(EXPERT_REACH + lattice[entry * EXPERT_WIDTH + i]) << (i % 4 * 8 + i / 4 * 4);
+            nibbles |= (uint32_t)(EXPERT_REACH + lattice[entry * EXPERT_WIDTH + i])
+                       << (i % 4 * 8 + i / 4 * 4);
         t->expert_nibbles[entry / 2] = nibbles;
     }
 }
@@ -77,8 +79,8 @@ void lattice_tables_add(lattice_tables *t, const codebook *book) {
     }
 }
 
-/* The unit is a power of two and the largest wave has 15 bits, so a gamma within a factor of 16 of the largest
- * is kept exactly. A block's sum is at most 64 * 7 * 127 * 32767, which is under 2^31. */
+/* The unit is a power of two and the largest wave has 15 bits, so a gamma within a factor of 16 of the
+ * largest is kept exactly. A block's sum is at most 64 * 7 * 127 * 32767, which is under 2^31. */
 float lattice_waves(const trellis_matrix *t, int16_t *waves) {
     int down = t->m / TILE, across = t->n / TILE, exponent;
     f16 largest = 0;

@@ -39,8 +39,8 @@ typedef struct lattice_tables {
     const codebook *spine, *expert;              /* that they stand for, or NULL */
 } lattice_tables;
 
-/* y[r][i] = (row first + i of w) . (row r of x), for i < count and r < rows. A trellis matrix stands for its Z
- * here, and then `first` and `count` are multiples of TILE. */
+/* y[r][i] = (row first + i of w) . (row r of x), for i < count and r < rows. A trellis matrix stands for its
+ * Z here, and then `first` and `count` are multiples of TILE. */
 typedef struct slice {
     const matrix *w;
     int first, count, rows;
@@ -75,7 +75,8 @@ typedef struct delta_job {
     float *state; /* key_dim * ROUND_UP(value_dim, DELTA_STRIP) floats, in the kernel's own order */
     int rows, key_dim, value_dim;
     const float *q, *k, *v;
-    const float *keep, *beta; /* one of each a row: the share of the state that lasts, and the rate of writing */
+    const float *keep,
+        *beta; /* one of each a row: the share of the state that lasts, and the rate of writing */
     float *out;
     size_t qkv_stride, gate_stride, out_stride;
 } delta_job;
@@ -86,12 +87,13 @@ typedef struct kernels {
     float (*dot)(const float *a, const float *b, int n);
     void (*gate)(float *x, const float *g, int n); /* x *= sigmoid(g); they may be one array */
     void (*weigh)(float *out, const float *x, const f16 *w, float scale, int n); /* out = x * w * scale */
-    void (*hadamard)(float *x, int n); /* n is padded */
+    void (*hadamard)(float *x, int n);                                           /* n is padded */
 
-    /* Any of these but plain[FLOAT_F32] may be NULL. Such a matrix is decoded to floats, TILE rows at a time. */
-    multiply_kernel *plain[3];         /* by float_type; reads floats */
-    multiply_kernel *spine, *expert;   /* read what `quantize` writes */
-    multiply_kernel *head;             /* reads what `quantize_head` writes; ignores the protected rows */
+    /* Any of these but plain[FLOAT_F32] may be NULL. Such a matrix is decoded to floats, TILE rows at a time.
+     */
+    multiply_kernel *plain[3];       /* by float_type; reads floats */
+    multiply_kernel *spine, *expert; /* read what `quantize` writes */
+    multiply_kernel *head;           /* reads what `quantize_head` writes; ignores the protected rows */
     void (*quantize)(const float *x, int n, int reach, input_block *out); /* n is padded */
     void (*quantize_head)(const float *x, int n, head_input *out);
 

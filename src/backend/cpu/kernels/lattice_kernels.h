@@ -1,8 +1,8 @@
 /* The integer kernels, written once over vector.h and compiled for each instruction set.
  *
- * A result is y = fma(exact integer sum of a block, the block's scale, y), block after block from the left. One
- * row of activations meets each tile in registers. Several rows share a panel of tiles, decoded once into the
- * first-level cache. The integers are the same either way, and so are the bits. */
+ * A result is y = fma(exact integer sum of a block, the block's scale, y), block after block from the left.
+ * One row of activations meets each tile in registers. Several rows share a panel of tiles, decoded once into
+ * the first-level cache. The integers are the same either way, and so are the bits. */
 #pragma once
 
 #include "backend/cpu/kernels/vector.h"
@@ -133,8 +133,8 @@ INLINE void panel_multiply(const panel *p, const slice *s, bool expert, int row,
             }
             UNROLLED for (int t = 0; t < BLOCK_TILES; t++) {
                 int16_t wave = expert ? p->waves[a + b + t] : 1;
-                UNROLLED for (int r = 0; r < rows; r++)
-                    sums[r] = tile_dot(sums[r], &p->tiles[a][b + t], x[r], t, expert, wave);
+                UNROLLED for (int r = 0; r < rows; r++) sums[r] =
+                    tile_dot(sums[r], &p->tiles[a][b + t], x[r], t, expert, wave);
             }
             UNROLLED for (int r = 0; r < rows; r++) {
                 float *out = y + r * y_stride;
@@ -147,7 +147,8 @@ INLINE void panel_multiply(const panel *p, const slice *s, bool expert, int row,
 INLINE void multiply_lattice(const slice *s, bool expert) {
     int top = s->first / TILE, bottom = top + s->count / TILE, across = s->w->trellis.n / TILE;
     if (s->rows == 1) {
-        for (int a = top; a < bottom; a++) vec_store(s->y + (size_t)(a - top) * TILE, fused_strip(s, expert, a));
+        for (int a = top; a < bottom; a++)
+            vec_store(s->y + (size_t)(a - top) * TILE, fused_strip(s, expert, a));
         return;
     }
     for (int row = 0; row < s->rows; row++) memset(s->y + row * s->y_stride, 0, s->count * sizeof *s->y);

@@ -144,12 +144,14 @@ INLINE ivec block_start(const input_block *x, bool expert) {
     return (ivec){{0}};
 }
 
-INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert, int16_t wave) {
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert,
+                     int16_t wave) {
     (void)expert;
     int16_t products[LANES][4] = {{0}}; /* at most 4 * 64 * 127 */
     for (int q = 0; q < TILE / 4; q++)
         for (int row = 0; row < TILE; row++)
-            for (int i = 0; i < 4; i++) products[row][i] += w->quads[q].bytes[row][i] * x->x[t * TILE + 4 * q + i];
+            for (int i = 0; i < 4; i++)
+                products[row][i] += w->quads[q].bytes[row][i] * x->x[t * TILE + 4 * q + i];
     for (int row = 0; row < TILE; row++) {
         const int16_t *p = products[row];
         sum.lane[row] += wave * (p[0] + p[1] + p[2] + p[3] + x->tile_bias[t]);
@@ -187,4 +189,5 @@ static void multiply_head(const slice *s) {
     }
 }
 
-const kernels portable_kernels = {.name = "portable C", .head = multiply_head, FLOAT_KERNELS, LATTICE_KERNELS};
+const kernels portable_kernels = {
+    .name = "portable C", .head = multiply_head, FLOAT_KERNELS, LATTICE_KERNELS};

@@ -69,8 +69,8 @@ static void attend(const attention_job *job) {
             attend_query(job, job->queries + r * job->stride + (size_t)h * job->dim, job->position + r + 1);
 }
 
-/* The state is [value_dim][key_dim]: a memory that maps keys to values. For each token it fades, moves what it
- * recalls for k towards v, and answers q. */
+/* The state is [value_dim][key_dim]: a memory that maps keys to values. For each token it fades, moves what
+ * it recalls for k towards v, and answers q. */
 static void delta_rule(const delta_job *job) {
     int n = job->key_dim;
     for (int r = 0; r < job->rows; r++) {

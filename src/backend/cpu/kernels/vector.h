@@ -1,7 +1,7 @@
 /* What an instruction set supplies to float_kernels.h and lattice_kernels.h, which are written once over it.
  *
- * Its file defines the types `vec` (LANES floats) and `ivec` (LANES 32-bit integers) and the block sizes, then
- * includes this header and defines the functions below. They are exact or correctly rounded, so every
+ * Its file defines the types `vec` (LANES floats) and `ivec` (LANES 32-bit integers) and the block sizes,
+ * then includes this header and defines the functions below. They are exact or correctly rounded, so every
  * instruction set gives the same bits. portable.c spells each one out.
  *
  * Block sizes are what fits the registers, and change no result:
@@ -33,7 +33,8 @@ INLINE vec vec_butterflies(vec v); /* the unscaled Walsh-Hadamard transform, nea
 INLINE float vec_sum(vec v);       /* adds lanes 8 apart, then 4, 2 and 1 */
 INLINE vec vec_from_ivec(ivec v);
 
-/* A tile's weights as bytes, lifted by their code's REACH: lane r of quads[q] holds columns 4q to 4q + 3 of row r. */
+/* A tile's weights as bytes, lifted by their code's REACH: lane r of quads[q] holds columns 4q to 4q + 3 of
+ * row r. */
 typedef struct tile_weights {
     ivec quads[TILE / 4];
 } tile_weights;
