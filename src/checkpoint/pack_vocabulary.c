@@ -41,11 +41,13 @@ static void collect_pieces(folder *f, const safetensors *file, const char *suffi
 
         char *stem = allocate(f->memory, length + 1, 1, f->fault);
         if (!stem) return;
+        memcpy(stem, name, length);
+        stem[length] = '\0';
         if (!array_reserve((void *)&list->items, &list->capacity, list->count + 1, sizeof(piece))) {
             (void)FAIL_MEMORY(f->fault);
             return;
         }
-        list->items[list->count++] = (piece){file, memcpy(stem, name, length), first, end - first};
+        list->items[list->count++] = (piece){file, stem, first, end - first};
     }
 }
 
@@ -166,7 +168,7 @@ matrix pack_head(folder *f, int rows, int cols) {
         const tensor *codes = folder_need(f, p->file, p->stem, "|qp");
         const tensor *scales = folder_need(f, p->file, p->stem, "|gscale");
         runs[i] = (row_run){.first = p->first, .rows = p->rows};
-        runs[i].codes = folder_view(f, codes, VIEW_BYTES, SHAPE(p->rows, cols / 8 * 5));
+        runs[i].codes = folder_view(f, codes, VIEW_BYTES, SHAPE(p->rows, (int64_t)cols / 8 * 5));
         runs[i].scales = folder_view(f, scales, VIEW_F16, SHAPE(p->rows, cols / QUANT_GROUP));
     }
     matrix w = {MATRIX_INT5, rows, cols, .coded = {.runs = runs, .run_count = (int)pieces.count}};

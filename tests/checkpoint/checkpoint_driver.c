@@ -99,7 +99,7 @@ int main(int argc, char **argv) {
     const weights *w = checkpoint_weights(c);
     const moe_weights *moe = &w->layers->moe;
     printf("{\"packing\": \"%s\", \"tied\": %d, \"lattices\": %d", checkpoint_packing(c), weights_tied(w),
-           moe->experts ? has_lattice(&moe->shared.up) + has_lattice(&moe->experts->up) : 0);
+           w->config.experts ? has_lattice(&moe->shared.up) + has_lattice(&moe->experts->up) : 0);
     WRITE_NUMBER(w, bytes), WRITE_NUMBER(w, mapped);
     write_config(w);
     write_defaults(checkpoint_defaults(c));

@@ -153,9 +153,9 @@ static void a_decoded_tile_is_found_again(void **state) {
 static void flat_and_spiky_tiles_are_coded(void **state) {
     (void)state;
     float targets[TILE_WEIGHTS] = {0};
-    for (int level = -7; level <= 7; level += 7) {
+    for (int level = -7; level <= 7; level++) {
         for (int i = 0; i < TILE_WEIGHTS; i++) targets[i] = (float)level / 4;
-        assert_true(round_trip(targets) < 1.02 * plain_error(targets));
+        assert_true(round_trip(targets) <= 1.02 * plain_error(targets)); /* zeros cost both nothing */
     }
     gaussian_fill(1, 1, targets, TILE_WEIGHTS);
     targets[0] = 100;
