@@ -8,9 +8,11 @@
 
 enum { MAX_FILE_SIZE = 256 << 20 };
 
-/* Even in its strict mode json-c lets through NaN, single quotes, "1.", raw control characters and overlong
- * UTF-8. The functions below check the spelling of each token, and leave the grammar to json-c. Each moves
- * `at` past a token, or to the fault and then describes it. */
+#define BLANKS " \n\t\r"
+
+/* json-c's strict mode is of no use: it lets through NaN, "1." and overlong UTF-8, and in version 0.18 it
+ * refuses every character beyond ASCII. The functions below check the spelling of each token, and leave the
+ * grammar to json-c. Each moves `at` past a token, or to the fault and then describes it. */
 typedef struct scanner {
     const unsigned char *at, *end;
 } scanner;
@@ -73,10 +75,17 @@ static const char *scan_string(scanner *s) {
     return "unexpected end of data";
 }
 
+static const char *scan_comma(scanner *s) {
+    s->at++;
+    while (skip_one_of(s, BLANKS)) continue;
+    return s->at < s->end && (*s->at == ']' || *s->at == '}') ? "nothing follows a comma" : NULL;
+}
+
 static const char *scan_token(scanner *s) {
+    if (*s->at == ',') return scan_comma(s);
     if (*s->at == '"') return scan_string(s);
     if (*s->at == '-' || (*s->at >= '0' && *s->at <= '9')) return scan_number(s);
-    bool known = skip_one_of(s, " \n,:[]{}\t\r") || skip_word(s, "true") || skip_word(s, "false") ||
+    bool known = skip_one_of(s, BLANKS ":[]{}") || skip_word(s, "true") || skip_word(s, "false") ||
                  skip_word(s, "null");
     return known ? NULL : "unexpected character";
 }
@@ -97,15 +106,17 @@ mach_status json_parse(const char *text, size_t size, json_object **out, mach_er
 
     json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
     if (!parser) return FAIL_MEMORY(err);
-    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
     *out = json_tokener_parse_ex(parser, text, (int)size);
     size_t offset = json_tokener_get_parse_end(parser);
     if (json_tokener_get_error(parser) == json_tokener_continue) /* a bare number ends only at a NUL */
         *out = json_tokener_parse_ex(parser, "", 1);
     enum json_tokener_error fault = json_tokener_get_error(parser);
     json_tokener_free(parser);
-    return fault == json_tokener_success ? MACH_OK
-                                         : syntax_error(json_tokener_error_desc(fault), offset, err);
+    if (fault != json_tokener_success) return syntax_error(json_tokener_error_desc(fault), offset, err);
+    if (offset == size) return MACH_OK;
+    json_object_put(*out);
+    *out = NULL;
+    return syntax_error("more follows the value", offset, err);
 }
 
 mach_status json_load(const char *name, json_object **out, mach_error *err) {
