@@ -4,6 +4,7 @@ project(mach VERSION 0.1.0 LANGUAGES C)
 option(MACH_ENGINE_ONLY "Build only the engine, its benchmark and its tests, which need just json-c" OFF)
 option(MACH_TESTS "Build the tests" ON)
 option(MACH_WERROR "Treat warnings as errors" OFF)
+option(MACH_CUDA "Build the CUDA back end if there is a toolkit" ON)
 option(MACH_CUDA_EMULATOR "Build the CUDA back end for a slow software GPU, to test it without one" OFF)
 set(MACH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
@@ -29,13 +30,17 @@ endif()
 add_compile_definitions(_GNU_SOURCE MACH_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
 
-# CUDA is built if nvcc is on the PATH or CUDACXX names it. Ampere's code also runs on Ada, and the driver
-# compiles Hopper's PTX for whatever is newer.
+# CUDA is built if nvcc is on the PATH or in its usual place, or CUDACXX names it. Ampere's code also runs on
+# Ada, and the driver compiles Hopper's PTX for whatever is newer.
 if(MACH_CUDA_EMULATOR)
   enable_language(CXX)
-else()
-  include(CheckLanguage)
-  check_language(CUDA)
+elseif(MACH_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE) # the toolkit may have been installed since the last look
+    set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
+    include(CheckLanguage)
+    check_language(CUDA)
+  endif()
   if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPUs to compile for")
     enable_language(CUDA)
