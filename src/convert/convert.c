@@ -8,6 +8,7 @@
 #include "convert/codebook.h"
 #include "convert/part.h"
 #include "convert/staging.h"
+#include "text/tokenizer.h"
 
 static const part *const parts[] = {&extras_part, &codebook_part, &layer_part, &head_part, &embedding_part};
 
@@ -110,6 +111,7 @@ mach_status convert_run(const convert_options *options, convert_report *report, 
     codebook_values(values);
 
     mach_status status = inventory_take(source, &stock, err);
+    if (status == MACH_OK) status = tokenizer_check(options->source, err);
     if (status == MACH_OK)
         status = pool_open(options->threads ? options->threads : platform_cores(), &threads, err);
     if (status == MACH_OK) status = viterbi_open(values, VITERBI_FASTEST, &search, err);

@@ -1,13 +1,16 @@
 /* From a model's name to a folder: what comes from the cache, and what from the hub. */
 #include "hub/hub.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/log.h"
+#include "checkpoint/checkpoint.h"
 #include "hub/blob.h"
 #include "hub/environment.h"
 #include "hub/listing.h"
+#include "text/tokenizer.h"
 
 typedef enum { GOAL_PREVIEW, GOAL_RUN, GOAL_PULL } goal;
 
@@ -25,10 +28,10 @@ static mach_status bring(http_client *c, const revision *r, goal aim, file_group
 }
 
 static mach_status describe(const revision *r, hub_outline *out, mach_error *err) {
-    selection weights = {0};
-    mach_status status = selection_add(&weights, r, FILES_WEIGHTS, err);
-    *out = (hub_outline){r->snapshot, revision_is_whole(r), revision_is_packed(r), weights.bytes};
-    free(weights.items);
+    selection files = {0};
+    mach_status status = selection_add(&files, r, FILES_WEIGHTS, err);
+    *out = (hub_outline){r->snapshot, revision_is_whole(r), revision_is_packed(r), files.bytes};
+    free(files.items);
     return status;
 }
 
@@ -43,12 +46,15 @@ static mach_status download(http_client *c, const revision *r, goal aim, hub_out
     TRY(bring(c, r, aim, FILES_OUTLINE, FILES_OUTLINE, err));
     if (aim == GOAL_PREVIEW) return describe(r, out, err);
 
+    /* What Mach cannot run is refused before its weights. A pull goes on, for other tools share the cache. */
     mach_error refusal;
-    if (revision_check_support(r, &refusal) != MACH_OK) {
-        if (aim == GOAL_RUN) return FAIL(err, refusal.status, "%s", refusal.message);
-        log_warning("Mach cannot run %s: %s", r->repo->id, refusal.message);
-    }
-    TRY(bring(c, r, aim, FILES_TEXT, FILES_GOLDENS, err));
+    status = revision_check_support(r, &refusal);
+    if (status == MACH_OK || aim == GOAL_PULL) TRY(bring(c, r, aim, FILES_TEXT, FILES_TEXT, err));
+    if (status == MACH_OK) status = tokenizer_check(r->snapshot.text, &refusal);
+    if (status != MACH_OK && aim == GOAL_RUN) return FAIL(err, status, "%s", refusal.message);
+    if (status != MACH_OK) log_warning("Mach cannot run %s: %s", r->repo->id, refusal.message);
+
+    TRY(bring(c, r, aim, FILES_WEIGHTS, FILES_GOLDENS, err));
     TRY(revision_make_current(r, err));
     return describe(r, out, err);
 }
@@ -100,16 +106,25 @@ static mach_status find_repository(const char *id, goal aim, hub_outline *out, m
     return FAIL(err, status, "%s", failure.message);
 }
 
+/* People paste the address of a model's page, or of one of its files. */
+static mach_status refuse_name(const char *model, mach_error *err) {
+    const char *host = strstr(model, "://");
+    char owner[100], name[100];
+    if (host && sscanf(host, "://%*[^/]/%99[^/]/%99[^/?#]", owner, name) == 2)
+        return FAIL(err, MACH_ERR_NOT_FOUND, "'%s' is a web address; give the repository's id, %s/%s", model,
+                    owner, name);
+    return FAIL(err, MACH_ERR_NOT_FOUND,
+                "'%s' is no folder, and no repository id of the form owner/name; check the name", model);
+}
+
 static mach_status find(const char *model, goal aim, hub_outline *out, mach_error *err) {
     *out = (hub_outline){.downloaded = true};
     TRY(environment_expand(model, &out->directory, err));
     if (path_is_directory(out->directory.text)) return MACH_OK;
-    if (path_is_file(out->directory.text))
-        return FAIL(err, MACH_ERR_NOT_FOUND,
-                    "%s is a file; name the folder that holds the model's config.json", model);
+    if (path_is_file(out->directory.text)) /* fails, and knows other formats by name */
+        return checkpoint_preview(out->directory.text, &(model_config){0}, err);
     if (id_is_valid(model) && strchr(model, '/')) return find_repository(model, aim, out, err);
-    return FAIL(err, MACH_ERR_NOT_FOUND,
-                "'%s' is no folder, and no repository id of the form owner/name; check the name", model);
+    return refuse_name(model, err);
 }
 
 static mach_status find_directory(const char *model, goal aim, path *directory, mach_error *err) {

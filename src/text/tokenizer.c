@@ -108,6 +108,11 @@ static mach_status load_file(tokenizer *t, const char *name,
 static mach_status load_directory(tokenizer *t, const char *directory, mach_error *err) {
     path name;
     TRY(path_format(&name, err, "%s/tokenizer.json", directory));
+    if (!path_is_file(name.text))
+        return FAIL(err, MACH_ERR_NOT_FOUND,
+                    "%s is missing, and Mach reads no other form of tokenizer; copy it from the model's "
+                    "repository, or choose a model that has one",
+                    name.text);
     TRY(load_file(t, name.text, load_tokenizer, err));
     TRY(path_format(&name, err, "%s/tokenizer_config.json", directory));
     if (path_is_file(name.text)) TRY(load_file(t, name.text, load_config, err));
@@ -125,6 +130,13 @@ mach_status tokenizer_open(const char *directory, tokenizer **out, mach_error *e
     else
         tokenizer_close(t);
     return status;
+}
+
+mach_status tokenizer_check(const char *directory, mach_error *err) {
+    tokenizer *t;
+    TRY(tokenizer_open(directory, &t, err));
+    tokenizer_close(t);
+    return MACH_OK;
 }
 
 void tokenizer_close(tokenizer *t) {

@@ -19,6 +19,9 @@ typedef struct token_list {
 mach_status tokenizer_open(const char *directory, tokenizer **out, mach_error *err);
 void tokenizer_close(tokenizer *t);
 
+/* Whether tokenizer_open would succeed: worth knowing before a long download or conversion. */
+mach_status tokenizer_check(const char *directory, mach_error *err);
+
 int tokenizer_size(const tokenizer *t); /* one more than the highest id */
 
 /* Appends the tokens of UTF-8 text; MACH_ERR_ARGUMENT if it is not valid. `quoted` is NULL or one flag a

@@ -193,6 +193,8 @@ def test_the_wrong_input_is_refused(build, convert, source, tmp_path):
         [build / "mach", "convert", source], capture_output=True, text=True, timeout=PATIENCE
     )
     assert "--out" in complaint(bare, 2)
+    (source / "tokenizer.json").unlink()
+    assert "tokenizer.json is missing" in complaint(convert(source, out))
     os.truncate(source / "model.safetensors", 100_000)
     assert "cut off" in complaint(convert(source, out))
     (source / "config.json").write_text(json.dumps(SMALL | {"model_type": "mamba"}))

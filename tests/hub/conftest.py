@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from mock_hub import MockHub, User
+from mock_hub import TINY_PACK, MockHub, User
 
 CONFIG = {
     "model_type": "llama",
@@ -20,7 +20,7 @@ CONFIG = {
 def hub():
     files = {
         "config.json": json.dumps(CONFIG).encode(),
-        "tokenizer.json": b'{"model": {}}',
+        "tokenizer.json": (TINY_PACK / "tokenizer.json").read_bytes(),
         "tokenizer_config.json": b"{}",
         "chat_template.jinja": b"",
         "model.safetensors": random.Random(1).randbytes(1_200_000),

@@ -117,6 +117,20 @@ def test_unsupported_model_is_refused_before_its_weights(hub, user):
     assert user.run("list").endswith("unsupported")
 
 
+@pytest.mark.parametrize(
+    ("tokenizer", "words"),
+    [(None, "tokenizer.json is missing"), (b'{"model": {"type": "Unigram"}}', "Unigram")],
+)
+def test_unsupported_tokenizer_is_refused_before_the_weights(hub, user, tokenizer, words):
+    del hub.files["tokenizer.json"]
+    if tokenizer:
+        hub.files["tokenizer.json"] = tokenizer
+    assert words in user.fail("resolve", MODEL)
+    assert WEIGHTS not in hub.downloads()
+    assert user.fetch() == hub.files
+    assert "cannot run" in user.log
+
+
 def test_repository_without_safetensors_leaves_no_trace(hub, user):
     hub.files["model.gguf"] = hub.files.pop(WEIGHTS)
     assert WEIGHTS in user.fail("pull", MODEL)
@@ -134,6 +148,20 @@ def test_folder_wins_over_a_repository(hub, user):
 def test_other_names_never_reach_the_hub(hub, user, name):
     assert "owner/name" in user.fail("resolve", name)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("rest", ["", "/", "/tree/main", "?library=transformers"])
+def test_a_pasted_address_is_answered_with_its_id(hub, user, rest):
+    assert user.fail("resolve", f"{hub.url}/{MODEL}{rest}").endswith(f"id, {MODEL}")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("m.gguf", "is a GGUF file"), ("config.json", "name the folder")]
+)
+def test_a_file_is_no_model(user, name, words):
+    (user.home / name).touch()
+    assert words in user.fail("serve", name)
 
 
 @pytest.mark.parametrize(
