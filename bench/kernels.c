@@ -3,7 +3,7 @@
  *     bench_kernels [avx512|avx2|portable [NAME]]
  *
  * Products include their rotations, and take a different matrix each time, so that weights come from memory.
- * A figure is the best of several rounds of the thread's own CPU time, which bears a busy machine. */
+ * A figure is the best of many rounds of the thread's own CPU time, which bears a busy machine. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -79,11 +79,11 @@ static double cpu_seconds(void) {
 }
 
 static double best_rate(const rig *r, workload *work, int rows) {
+    static int turn;
     double best = 0;
-    for (int round = 0, turn = 0; round < 8; round++) {
-        double start = cpu_seconds(), done = 0;
-        while (cpu_seconds() - start < 0.02)
-            for (double batch = done + 1e7; done < batch;) done += work(r, rows, turn++);
+    for (double end = cpu_seconds() + 0.3, start; (start = cpu_seconds()) < end;) {
+        double done = 0;
+        while (done < 3e6) done += work(r, rows, turn++);
         double rate = done / (cpu_seconds() - start);
         best = MAX(best, rate);
     }

@@ -29,7 +29,7 @@ static size_t float_row_bytes(const matrix *w) {
 }
 
 static size_t waves_bytes(const matrix *w) {
-    return ROUND_UP((size_t)(height(w) + width(w)) / TILE * sizeof(int16_t), 64);
+    return ROUND_UP((size_t)(height(w) + width(w)) / TILE * sizeof(int32_t), 64);
 }
 
 size_t product_stride(const matrix *w) {
@@ -37,7 +37,7 @@ size_t product_stride(const matrix *w) {
 }
 
 size_t product_input_bytes(const matrix *w, int rows) {
-    return waves_bytes(w) + rows * (float_row_bytes(w) + 64);
+    return waves_bytes(w) + rows * MAX(float_row_bytes(w) + 64, ROUND_UP(sizeof(input_block), 64));
 }
 
 size_t product_scratch_bytes(const matrix *w) {
@@ -58,7 +58,7 @@ static size_t product_plan(const multiplier *m, product *p, char *memory) {
     const matrix *w = p->w;
     p->kernel = kernel_for(m, w);
     p->unit = 1;
-    p->waves = (int16_t *)memory;
+    p->waves = (int32_t *)memory;
     p->input = memory + waves_bytes(w);
     if (!p->kernel || w->format == MATRIX_PLAIN)
         p->input_bytes = float_row_bytes(w) + 64;
@@ -97,7 +97,7 @@ static void prepare_row(const kernels *k, const product *p, int row, float *scra
         k->weigh(rotated, x, t->su, 1, w->cols);
         memset(rotated + w->cols, 0, padding);
         k->hadamard(rotated, t->n);
-        if (p->kernel) k->quantize(rotated, t->n, p->kernel == k->spine ? SPINE_REACH : EXPERT_REACH, input);
+        if (p->kernel) k->quantize(rotated, t->n, p->kernel == k->expert, input);
     } else if (w->format == MATRIX_INT5 && p->kernel) {
         k->quantize_head(x, w->cols, input);
     } else {

@@ -25,7 +25,7 @@ typedef struct product {
     multiply_kernel *kernel; /* NULL if the matrix must be decoded to floats */
     char *input;             /* [rows][input_bytes], as the kernel reads them */
     size_t input_bytes;
-    int16_t *waves;
+    int32_t *waves;
     float unit;     /* of the kernel's sums */
     int grain;      /* rows of the current phase in one task */
     int first_task; /* of the current phase */

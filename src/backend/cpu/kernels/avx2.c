@@ -10,7 +10,9 @@ typedef struct ivec {
     __m256i low, high;
 } ivec;
 
-enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, ATTENTION_VECS = 1 };
+typedef const uint16_t *spine_table;
+
+enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, LATTICE_STRIPS = 1, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
 
@@ -86,13 +88,17 @@ INLINE __m256i hash(__m256i states) {
     return _mm256_mullo_epi16(states, _mm256_add_epi16(states, _mm256_set1_epi16(1)));
 }
 
-INLINE void store_keys(tile_keys *keys, size_t index, __m256i v) {
-    _mm256_store_si256((__m256i *)(keys->key + index), v);
+INLINE void store_keys(uint16_t *keys, __m256i v) {
+    _mm256_store_si256((__m256i *)keys, v);
+}
+
+INLINE spine_table spine_table_of(const lattice_tables *tables) {
+    return tables->spine_pairs;
 }
 
 /* The even steps' states are the tile's words, and an odd step's is the low byte of one with the high byte of
- * the next. The keys are the 64 even steps' and then the 64 odd steps'. */
-INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
+ * the next. So each row has four keys among the first 64, one for each quad, and four among the rest. */
+INLINE void spine_hash(const uint16_t *tile, uint16_t *keys) {
     UNROLLED for (size_t i = 0; i < SPINE_WORDS; i += 16) {
         __m256i words = load_256(tile + i), next;
         if (i + 16 < SPINE_WORDS)
@@ -100,40 +106,53 @@ INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
         else
             next = _mm256_alignr_epi8(_mm256_set_m128i(load_128(tile), load_128(tile + i + 8)), words, 2);
         __m256i odd = _mm256_or_si256(_mm256_slli_epi16(words, 8), _mm256_srli_epi16(next, 8));
-        store_keys(keys, i, _mm256_srli_epi16(hash(words), 6));
-        store_keys(keys, SPINE_WORDS + i, _mm256_srli_epi16(hash(odd), 6));
+        store_keys(keys + i, _mm256_srli_epi16(hash(words), 6));
+        store_keys(keys + SPINE_WORDS + i, _mm256_srli_epi16(hash(odd), 6));
     }
 }
 
-/* One quad of four rows, whose first even step has the key at `key`. */
-INLINE __m128i spine_four_rows(const uint16_t *pairs, const uint16_t *key) {
-    __m128i v = _mm_cvtsi32_si128(load_32(&pairs[key[0]]));
-    v = _mm_insert_epi16(v, pairs[key[SPINE_WORDS]], 1);
-    v = _mm_insert_epi16(v, pairs[key[4]], 2);
-    v = _mm_insert_epi16(v, pairs[key[SPINE_WORDS + 4]], 3);
-    v = _mm_insert_epi16(v, pairs[key[8]], 4);
-    v = _mm_insert_epi16(v, pairs[key[SPINE_WORDS + 8]], 5);
-    v = _mm_insert_epi16(v, pairs[key[12]], 6);
-    return _mm_insert_epi16(v, pairs[key[SPINE_WORDS + 12]], 7);
+/* Loads are the limit, so one brings four keys. */
+INLINE void four_keys(const uint16_t *keys, size_t *out) {
+    uint64_t bits;
+    memcpy(&bits, keys, sizeof bits);
+    out[0] = (uint16_t)bits;
+    out[1] = (uint32_t)bits >> 16;
+    bits >>= 32;
+    __asm__("" : "+r"(bits)); /* or the compiler starts again from all 64 bits */
+    out[2] = (uint16_t)bits;
+    out[3] = bits >> 16;
 }
 
-INLINE tile_weights spine_look_up(const lattice_tables *tables, const tile_keys *keys) {
-    const uint16_t *pairs = tables->spine_pairs;
+INLINE void spine_four_rows(const uint16_t *pairs, const uint16_t *keys, __m128i *quads) {
+    size_t key[4];
+    four_keys(keys, key);
+    UNROLLED for (int q = 0; q < 4; q++) quads[q] = _mm_cvtsi32_si128(load_32(&pairs[key[q]]));
+#define INSERT_STEP(i)                                                                                       \
+    four_keys(keys + (size_t)((i) % 2 * SPINE_WORDS + (i) / 2 * 4), key);                                    \
+    UNROLLED for (int q = 0; q < 4; q++) quads[q] = _mm_insert_epi16(quads[q], pairs[key[q]], i)
+    INSERT_STEP(1);
+    INSERT_STEP(2);
+    INSERT_STEP(3);
+    INSERT_STEP(4);
+    INSERT_STEP(5);
+    INSERT_STEP(6);
+    INSERT_STEP(7);
+#undef INSERT_STEP
+}
+
+INLINE tile_weights spine_look_up(const spine_table *table, const uint16_t *keys) {
+    __m128i upper[4], lower[4];
     tile_weights w;
-    UNROLLED for (int q = 0; q < 4; q++) {
-        const uint16_t *key = keys->key + q;
-        w.quads[q].low = _mm256_set_m128i(spine_four_rows(pairs, key + 16), spine_four_rows(pairs, key));
-        w.quads[q].high =
-            _mm256_set_m128i(spine_four_rows(pairs, key + 48), spine_four_rows(pairs, key + 32));
-    }
+    spine_four_rows(*table, keys, upper);
+    spine_four_rows(*table, keys + 16, lower);
+    UNROLLED for (int q = 0; q < 4; q++) w.quads[q].low = _mm256_set_m128i(lower[q], upper[q]);
+    spine_four_rows(*table, keys + 32, upper);
+    spine_four_rows(*table, keys + 48, lower);
+    UNROLLED for (int q = 0; q < 4; q++) w.quads[q].high = _mm256_set_m128i(lower[q], upper[q]);
     return w;
 }
 
-/* A row's 32-bit lane has its second step's key in the low half and its first step's in the high half. The 32
- * keys are followed by 32 mirrors: 2 * EXPERT_REACH where the first weight is negated, else 0. */
-enum { MIRRORS = 2 * TILE };
-
-INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
+INLINE void expert_hash(const uint16_t *tile, uint16_t *keys) {
     const __m256i pick = _mm256_setr_epi8(EXPERT_FOUR_ROWS(0), EXPERT_FOUR_ROWS(0));
     __m128i start = load_128(tile), wrapped = _mm_alignr_epi8(start, load_128(tile + 16), 4);
     __m256i bytes[2] = {_mm256_set_m128i(load_128(tile + 6), start),
@@ -141,38 +160,30 @@ INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
     UNROLLED for (size_t i = 0; i < 2; i++) {
         __m256i rows = _mm256_shuffle_epi8(bytes[i], pick);
         __m256i hashes = hash(_mm256_blend_epi16(rows, _mm256_srli_epi32(rows, 4), 0x55));
-        store_keys(keys, 16 * i, _mm256_and_si256(hashes, _mm256_set1_epi16(0x7FFF)));
-        store_keys(keys, MIRRORS + 16 * i,
+        store_keys(keys + 16 * i, _mm256_and_si256(hashes, _mm256_set1_epi16(0x7FFF)));
+        store_keys(keys + MIRRORS + 16 * i,
                    _mm256_and_si256(_mm256_srai_epi16(hashes, 15), _mm256_set1_epi16(2 * EXPERT_REACH)));
     }
 }
 
-/* A key is even, and twice the index of its entry. */
-INLINE __m128i expert_four_rows(const uint16_t *table, const uint16_t *key) {
-    __m128i v = _mm_cvtsi32_si128(load_32(table + key[0]));
-    v = _mm_insert_epi32(v, load_32(table + key[2]), 1);
-    v = _mm_insert_epi32(v, load_32(table + key[4]), 2);
-    return _mm_insert_epi32(v, load_32(table + key[6]), 3);
-}
-
-INLINE void expert_eight_rows(const uint16_t *table, const uint16_t *key, __m256i mirrors, __m256i *low,
-                              __m256i *high) {
-    __m256i nibbles = _mm256_set_m128i(expert_four_rows(table, key + 8), expert_four_rows(table, key));
+INLINE void expert_step(__m256i nibbles, __m256i mirrors, __m256i *low, __m256i *high) {
     __m256i mask = _mm256_set1_epi8(15);
     *low = _mm256_abs_epi8(_mm256_sub_epi8(_mm256_and_si256(nibbles, mask), mirrors));
     *high = _mm256_and_si256(_mm256_srli_epi16(nibbles, 4), mask);
 }
 
-INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys *keys) {
-    const uint16_t *table = (const uint16_t *)tables->expert_nibbles, *key = keys->key;
-    __m256i upper = load_256(key + MIRRORS), lower = load_256(key + MIRRORS + 16),
-            half = _mm256_set1_epi32(0xFFFF);
+INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *keys) {
+    const __m256i half = _mm256_set1_epi32(0xFFFF);
     tile_weights w;
     ivec *q = w.quads;
-    expert_eight_rows(table, key + 1, _mm256_srli_epi32(upper, 16), &q[0].low, &q[1].low);
-    expert_eight_rows(table, key, _mm256_and_si256(upper, half), &q[2].low, &q[3].low);
-    expert_eight_rows(table, key + 17, _mm256_srli_epi32(lower, 16), &q[0].high, &q[1].high);
-    expert_eight_rows(table, key + 16, _mm256_and_si256(lower, half), &q[2].high, &q[3].high);
+    expert_entries rows = expert_eight_rows(table, keys);
+    __m256i mirrors = load_256(keys + MIRRORS);
+    expert_step(rows.first, _mm256_srli_epi32(mirrors, 16), &q[0].low, &q[1].low);
+    expert_step(rows.second, _mm256_and_si256(mirrors, half), &q[2].low, &q[3].low);
+    rows = expert_eight_rows(table, keys + 16);
+    mirrors = load_256(keys + MIRRORS + 16);
+    expert_step(rows.first, _mm256_srli_epi32(mirrors, 16), &q[0].high, &q[1].high);
+    expert_step(rows.second, _mm256_and_si256(mirrors, half), &q[2].high, &q[3].high);
     return w;
 }
 
@@ -180,9 +191,10 @@ INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys
  * lane is eight true products, at most 8 * 32 * 127, so it comes out exact. vpmaddubsw cannot saturate on 2 *
  * 64 * 127. */
 
-INLINE void block_set_biases(input_block *x, int reach) {
+INLINE void block_finish(input_block *x, bool expert) {
     UNROLLED for (size_t t = 0; t < BLOCK_TILES; t++) {
-        __m128i lifts = _mm_maddubs_epi16(_mm_set1_epi8((char)reach), load_128(x->x + t * TILE));
+        __m128i lifts =
+            _mm_maddubs_epi16(_mm_set1_epi8(expert ? EXPERT_REACH : SPINE_REACH), load_128(x->x + t * TILE));
         lifts = _mm_add_epi16(lifts, _mm_srli_si128(lifts, 8));
         lifts = _mm_add_epi16(lifts, _mm_srli_si128(lifts, 4));
         x->tile_bias[t] = _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), lifts));
@@ -194,11 +206,11 @@ INLINE ivec block_start(const input_block *x, bool expert) {
     return (ivec){_mm256_setzero_si256(), _mm256_setzero_si256()};
 }
 
-INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert,
-                     int16_t wave) {
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size_t t, bool expert,
+                     int32_t wave) {
     (void)expert;
-    __m256i low = _mm256_set1_epi32(x->tile_bias[t]), high = low, waves = _mm256_set1_epi16(wave);
-    UNROLLED for (int q = 0; q < 4; q++) {
+    __m256i low = _mm256_set1_epi32(x->tile_bias[t]), high = low, waves = _mm256_set1_epi16((int16_t)wave);
+    UNROLLED for (size_t q = 0; q < 4; q++) {
         __m256i four = _mm256_set1_epi32(load_32(&x->x[t * TILE + 4 * q]));
         low = _mm256_add_epi16(low, _mm256_maddubs_epi16(w->quads[q].low, four));
         high = _mm256_add_epi16(high, _mm256_maddubs_epi16(w->quads[q].high, four));

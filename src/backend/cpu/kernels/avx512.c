@@ -5,7 +5,12 @@
 typedef __m512 vec;
 typedef __m512i ivec;
 
-enum { PLAIN_ROWS = 6, LATTICE_ROWS = 8, ATTENTION_VECS = 4 };
+/* Sixteen registers: the two planes of lattice_tables. */
+typedef struct spine_table {
+    ivec planes[SPINE_WIDTH][SPINE_ENTRIES / 64];
+} spine_table;
+
+enum { PLAIN_ROWS = 6, LATTICE_ROWS = 8, LATTICE_STRIPS = 2, ATTENTION_VECS = 4 };
 
 #include "backend/cpu/kernels/vector.h"
 
@@ -76,92 +81,110 @@ INLINE ivec hash(ivec states) {
     return _mm512_mullo_epi16(states, _mm512_add_epi16(states, _mm512_set1_epi16(1)));
 }
 
-/* The even bytes of one vector with the odd bytes of another. */
-INLINE ivec weave(ivec even, ivec odd) {
-    return _mm512_ternarylogic_epi32(even, odd, _mm512_set1_epi16(0xFF), 0xE4);
+/* The spine needs no gather. A vector holds 64 steps, four from each row, and gives two quads: their first
+ * weights and their second weights. */
+
+INLINE spine_table spine_table_of(const lattice_tables *tables) {
+    spine_table table;
+    UNROLLED for (size_t i = 0; i < SPINE_ENTRIES / 64; i++) {
+        table.planes[0][i] = load_512(tables->spine_planes[0] + 64 * i);
+        table.planes[1][i] = load_512(tables->spine_planes[1] + 64 * i);
+    }
+    return table;
 }
 
-/* Step t's state is bytes t and t + 1 of the ring. Quad q of row r is steps 8r + 2q and the next. */
+/* Step t's state is bytes t and t + 1 of the ring. A row's lane takes its steps t and t + 2. */
 #define SPINE_STATE(t) ((t) + 1) % 128 ^ 1, (t) ^ 1
-#define SPINE_ROW(r, q) SPINE_STATE(8 * (r) + 2 * (q)), SPINE_STATE(8 * (r) + 2 * (q) + 1)
-#define SPINE_FOUR_ROWS(r, q)                                                                                \
-    SPINE_ROW(r, q), SPINE_ROW((r) + 1, q), SPINE_ROW((r) + 2, q), SPINE_ROW((r) + 3, q)
-#define SPINE_QUAD(q)                                                                                        \
-    {SPINE_FOUR_ROWS(0, q), SPINE_FOUR_ROWS(4, q), SPINE_FOUR_ROWS(8, q), SPINE_FOUR_ROWS(12, q)}
+#define SPINE_ROW(r, t) SPINE_STATE(8 * (r) + (t)), SPINE_STATE(8 * (r) + (t) + 2)
+#define SPINE_FOUR_ROWS(r, t)                                                                                \
+    SPINE_ROW(r, t), SPINE_ROW((r) + 1, t), SPINE_ROW((r) + 2, t), SPINE_ROW((r) + 3, t)
+#define SPINE_STEPS(t)                                                                                       \
+    {SPINE_FOUR_ROWS(0, t), SPINE_FOUR_ROWS(4, t), SPINE_FOUR_ROWS(8, t), SPINE_FOUR_ROWS(12, t)}
 
-/* Two quads make a vector of 64 steps, one in the even bytes and one in the odd. Each has two vectors of
- * keys: bits 6 to 13 of the hashes, and bits 8 to 15. */
-INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
+/* The keys of 64 steps are the high bytes of their hashes, and then the low bytes. */
+INLINE void spine_hash(const uint16_t *tile, uint16_t *keys) {
     static _Alignas(64)
-        const uint8_t states[4][64] = {SPINE_QUAD(0), SPINE_QUAD(1), SPINE_QUAD(2), SPINE_QUAD(3)};
+        const uint8_t states[4][64] = {SPINE_STEPS(0), SPINE_STEPS(1), SPINE_STEPS(4), SPINE_STEPS(5)};
+    const ivec swap = _mm512_set4_epi32(0x0E0F0C0D, 0x0A0B0809, 0x06070405, 0x02030001);
+    const __mmask64 even_bytes = 0x5555555555555555;
     ivec front = load_512(tile), back = load_512(tile + SPINE_WORDS / 2);
     UNROLLED for (size_t q = 0; q < 4; q += 2) {
-        ivec a = hash(_mm512_permutex2var_epi8(front, load_512(states[q]), back));
-        ivec b = hash(_mm512_permutex2var_epi8(front, load_512(states[q + 1]), back));
-        _mm512_storeu_si512(keys->key + 32 * q, weave(_mm512_srli_epi16(a, 6), _mm512_slli_epi16(b, 2)));
-        _mm512_storeu_si512(keys->key + 32 * (q + 1), weave(_mm512_srli_epi16(a, 8), b));
+        ivec even = hash(_mm512_permutex2var_epi8(front, load_512(states[q]), back));
+        ivec odd = hash(_mm512_permutex2var_epi8(front, load_512(states[q + 1]), back));
+        _mm512_store_si512(keys + 32 * q, _mm512_mask_shuffle_epi8(odd, even_bytes, even, swap));
+        _mm512_store_si512(keys + 32 * (q + 1), _mm512_mask_shuffle_epi8(even, ~even_bytes, odd, swap));
     }
 }
 
-/* One of 512 bytes for each of 64 steps, with no gather: the plane is eight registers. */
-INLINE ivec plane_look_up(const uint8_t *plane, ivec low_bits, __mmask64 bit7, __mmask64 bit8) {
-    ivec quarters[4];
-    UNROLLED for (size_t i = 0; i < 4; i++) quarters[i] =
-        _mm512_permutex2var_epi8(load_512(plane + 128 * i), low_bits, load_512(plane + 128 * i + 64));
-    return _mm512_mask_blend_epi8(bit8, _mm512_mask_blend_epi8(bit7, quarters[0], quarters[1]),
-                                  _mm512_mask_blend_epi8(bit7, quarters[2], quarters[3]));
-}
-
-INLINE tile_weights spine_look_up(const lattice_tables *tables, const tile_keys *keys) {
+/* Bits 6 and 7 of a hash choose a quarter of the plane, and bits 8 to 14 the byte. A masked permute leaves
+ * the other lanes' indices in place, so four in a row need no blend. */
+INLINE tile_weights spine_look_up(const spine_table *table, const uint16_t *keys) {
+    const ivec quarter = _mm512_set1_epi8(64), three_quarters = _mm512_set1_epi8(-64);
     tile_weights w;
     UNROLLED for (size_t q = 0; q < 4; q += 2) {
-        ivec low_bits = load_512(keys->key + 32 * q), top_bits = load_512(keys->key + 32 * (q + 1));
-        __mmask64 bit7 = _mm512_movepi8_mask(low_bits), negated = _mm512_movepi8_mask(top_bits);
-        __mmask64 bit8 = _mm512_test_epi8_mask(top_bits, _mm512_set1_epi8(0x40));
-        ivec first = plane_look_up(tables->spine_planes[0], low_bits, bit7, bit8);
-        ivec second = plane_look_up(tables->spine_planes[1], low_bits, bit7, bit8);
-        first = _mm512_mask_sub_epi8(first, negated, _mm512_set1_epi8(2 * SPINE_REACH), first);
-        w.quads[q] = weave(first, _mm512_slli_epi16(second, 8));
-        w.quads[q + 1] = weave(_mm512_srli_epi16(first, 8), second);
+        ivec high = load_512(keys + 32 * q), low = load_512(keys + 32 * (q + 1)), first = high, second = high;
+        __mmask64 in[4] = {_mm512_cmplt_epu8_mask(low, quarter), _mm512_cmpge_epi8_mask(low, quarter),
+                           _mm512_cmplt_epi8_mask(low, three_quarters),
+                           _mm512_cmpge_epu8_mask(low, three_quarters)};
+        UNROLLED for (size_t i = 0; i < 4; i++) {
+            const ivec *a = &table->planes[0][2 * i], *b = &table->planes[1][2 * i];
+            first = _mm512_mask2_permutex2var_epi8(a[0], first, in[i], a[1]);
+            second = _mm512_mask2_permutex2var_epi8(b[0], second, in[i], b[1]);
+        }
+        w.quads[q] =
+            _mm512_mask_sub_epi8(first, _mm512_movepi8_mask(high), _mm512_set1_epi8(2 * SPINE_REACH), first);
+        w.quads[q + 1] = second;
     }
     return w;
 }
 
-/* A row's 32-bit lane has its second step's hash in the low half and its first step's in the high half. */
-INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
+INLINE void expert_hash(const uint16_t *tile, uint16_t *keys) {
     static _Alignas(64) const uint8_t pick[64] = {EXPERT_FOUR_ROWS(0), EXPERT_FOUR_ROWS(4),
                                                   EXPERT_FOUR_ROWS(8), EXPERT_FOUR_ROWS(12)};
-    ivec bytes = _mm512_inserti32x4(_mm512_zextsi256_si512(load_256(tile)), load_128(tile + 16), 2);
-    ivec rows = _mm512_permutexvar_epi8(load_512(pick), bytes);
-    _mm512_storeu_si512(keys->key,
-                        hash(_mm512_mask_blend_epi16(0x55555555, rows, _mm512_srli_epi32(rows, 4))));
+    ivec bytes = _mm512_maskz_loadu_epi32(0xFFF, tile), rows = _mm512_permutexvar_epi8(load_512(pick), bytes);
+    ivec hashes = hash(_mm512_mask_blend_epi16(0x55555555, rows, _mm512_srli_epi32(rows, 4)));
+    _mm512_store_si512(keys, _mm512_and_si512(hashes, _mm512_set1_epi16(0x7FFF)));
+    _mm512_store_si512(keys + MIRRORS,
+                       _mm512_and_si512(_mm512_srai_epi16(hashes, 15), _mm512_set1_epi16(2 * EXPERT_REACH)));
 }
 
-/* The steps whose hashes are the low halves of the lanes. An entry is even, and twice its index in the table.
- */
-INLINE void expert_steps(const lattice_tables *tables, ivec hashes, ivec *quads) {
-    ivec entries = _mm512_and_si512(hashes, _mm512_set1_epi32(0x7FFF)), mask = _mm512_set1_epi8(15);
-    ivec nibbles = _mm512_i32gather_epi32(entries, tables->expert_nibbles, 2);
-    ivec mirrors = _mm512_and_si512(_mm512_srai_epi16(hashes, 15), _mm512_set1_epi32(2 * EXPERT_REACH));
+INLINE void expert_step(__m256i upper, __m256i lower, ivec mirrors, ivec *quads) {
+    ivec nibbles = _mm512_inserti64x4(_mm512_castsi256_si512(upper), lower, 1), mask = _mm512_set1_epi8(15);
     quads[0] = _mm512_abs_epi8(_mm512_sub_epi8(_mm512_and_si512(nibbles, mask), mirrors));
     quads[1] = _mm512_and_si512(_mm512_srli_epi16(nibbles, 4), mask);
 }
 
-INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys *keys) {
+INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *keys) {
+    expert_entries upper = expert_eight_rows(table, keys), lower = expert_eight_rows(table, keys + 16);
+    ivec mirrors = load_512(keys + MIRRORS);
     tile_weights w;
-    expert_steps(tables, _mm512_srli_epi32(load_512(keys->key), 16), &w.quads[0]);
-    expert_steps(tables, load_512(keys->key), &w.quads[2]);
+    expert_step(upper.first, lower.first, _mm512_srli_epi32(mirrors, 16), &w.quads[0]);
+    expert_step(upper.second, lower.second, _mm512_and_si512(mirrors, _mm512_set1_epi32(0xFF)), &w.quads[2]);
     return w;
 }
 
-INLINE void block_set_biases(input_block *x, int reach) {
-    x->bias = 0;
-    UNROLLED for (size_t t = 0; t < BLOCK_TILES; t++) {
-        __m128i lifted = _mm_xor_si128(load_128(x->x + t * TILE), _mm_set1_epi8(INT8_MIN));
-        __m128i halves = _mm_sad_epu8(lifted, _mm_setzero_si128());
-        x->tile_bias[t] = reach * (TILE * 128 - _mm_cvtsi128_si32(halves) - _mm_extract_epi32(halves, 2));
-        x->bias += x->tile_bias[t];
+/* The even 32-bit lanes of two vectors, or their odd ones. */
+INLINE ivec every_other(ivec a, ivec b, int first) {
+    const ivec even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    return _mm512_permutex2var_epi32(a, _mm512_add_epi32(even, _mm512_set1_epi32(first)), b);
+}
+
+/* For the spine, the even columns of each eight go before the odd ones. */
+INLINE void block_finish(input_block *x, bool expert) {
+    const ivec evens_first = _mm512_set4_epi32(0x0F0D0B09, 0x0E0C0A08, 0x07050301, 0x06040200);
+    ivec eights[4];
+    UNROLLED for (size_t i = 0; i < 4; i++) {
+        ivec bytes = load_512(x->x + 64 * i);
+        eights[i] =
+            _mm512_sad_epu8(_mm512_xor_si512(bytes, _mm512_set1_epi8(INT8_MIN)), _mm512_setzero_si512());
+        if (!expert) _mm512_storeu_si512(x->x + 64 * i, _mm512_shuffle_epi8(bytes, evens_first));
     }
+    ivec front = every_other(eights[0], eights[1], 0), back = every_other(eights[2], eights[3], 0);
+    ivec lifted = _mm512_add_epi32(every_other(front, back, 0), every_other(front, back, 1));
+    ivec biases = _mm512_mullo_epi32(_mm512_sub_epi32(_mm512_set1_epi32(TILE * 128), lifted),
+                                     _mm512_set1_epi32(expert ? EXPERT_REACH : SPINE_REACH));
+    _mm512_storeu_si512(x->tile_bias, biases);
+    x->bias = _mm512_reduce_add_epi32(biases);
 }
 
 INLINE ivec block_start(const input_block *x, bool expert) {
@@ -170,12 +193,12 @@ INLINE ivec block_start(const input_block *x, bool expert) {
 
 /* An expert's tile sums to at most 16 * 7 * 127, so the low half of a lane holds it, and one more instruction
  * multiplies it by its wave and adds it. */
-INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert,
-                     int16_t wave) {
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size_t t, bool expert,
+                     int32_t wave) {
     ivec dot = expert ? _mm512_set1_epi32(x->tile_bias[t]) : sum;
-    UNROLLED for (int q = 0; q < 4; q++) dot =
+    UNROLLED for (size_t q = 0; q < 4; q++) dot =
         _mm512_dpbusd_epi32(dot, w->quads[q], _mm512_set1_epi32(load_32(&x->x[t * TILE + 4 * q])));
-    return expert ? _mm512_dpwssd_epi32(sum, dot, _mm512_set1_epi32((uint16_t)wave)) : dot;
+    return expert ? _mm512_dpwssd_epi32(sum, dot, _mm512_set1_epi32(wave)) : dot;
 }
 
 #include "backend/cpu/kernels/float_kernels.h"

@@ -51,8 +51,9 @@ const row_run *head_run(const matrix *w, int row) {
 static void spine_tables_fill(lattice_tables *t, const int8_t *lattice) {
     for (int entry = 0; entry < SPINE_ENTRIES; entry++, lattice += SPINE_WIDTH) {
         int first = SPINE_REACH + lattice[0], second = SPINE_REACH + lattice[1];
-        t->spine_planes[0][entry] = (uint8_t)first;
-        t->spine_planes[1][entry] = (uint8_t)second;
+        int place = entry % 4 * (SPINE_ENTRIES / 4) + entry / 4;
+        t->spine_planes[0][place] = (uint8_t)first;
+        t->spine_planes[1][place] = (uint8_t)second;
         t->spine_pairs[entry] = (uint16_t)(first | second << 8);
         t->spine_pairs[SPINE_ENTRIES + entry] = (uint16_t)((2 * SPINE_REACH - first) | second << 8);
     }
@@ -79,9 +80,9 @@ void lattice_tables_add(lattice_tables *t, const codebook *book) {
     }
 }
 
-/* The unit is a power of two and the largest wave has 15 bits, so a gamma within a factor of 16 of the
- * largest is kept exactly. A block's sum is at most 64 * 7 * 127 * 32767, which is under 2^31. */
-float lattice_waves(const trellis_matrix *t, int16_t *waves) {
+/* The unit is a power of two and the largest wave has 13 bits, so a gamma within a factor of 4 of the
+ * largest is kept exactly. A block's sum is at most 256 * 7 * 127 * 8192, which is under 2^31. */
+float lattice_waves(const trellis_matrix *t, int32_t *waves) {
     int down = t->m / TILE, across = t->n / TILE, exponent;
     f16 largest = 0;
     for (int i = 0; i < down + across; i++) largest = MAX(largest, t->gamma[i] & 0x7FFF);
@@ -90,10 +91,10 @@ float lattice_waves(const trellis_matrix *t, int16_t *waves) {
         return NAN;
     }
     frexpf(f16_to_float(largest), &exponent);
-    float per_unit = ldexpf(1, 15 - exponent);
+    float per_unit = ldexpf(1, 13 - exponent);
     for (int i = 0; i < down + across - 1; i++) {
         float wave = f16_to_float(t->gamma[trellis_wave(i, 0, down, across)]) * per_unit;
-        waves[i] = (int16_t)(wave + copysignf(0.5F, wave));
+        waves[i] = (uint16_t)(int16_t)(wave + copysignf(0.5F, wave));
     }
     return 1 / per_unit;
 }

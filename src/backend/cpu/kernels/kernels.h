@@ -6,13 +6,19 @@
 
 #include "backend/backend.h"
 
+/* Inlined into callers that pass constants, which lets loops unroll and arrays live in registers. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+
+enum { CACHE_LINE = 64 };
 enum { LANES = 16 }; /* floats that the fast kernels take at once. A "padded" length is a multiple of it */
 
 /* BLOCK_COLUMNS rotated activations as 8-bit integers under one scale. Lattice weights are decoded unsigned,
  * lifted by their code's REACH; the biases take that lift out of a sum again. */
-enum { BLOCK_TILES = 4, BLOCK_COLUMNS = BLOCK_TILES * TILE };
+enum { BLOCK_TILES = 16, BLOCK_COLUMNS = BLOCK_TILES * TILE };
 typedef struct input_block {
-    int8_t x[BLOCK_COLUMNS];
+    int8_t x[BLOCK_COLUMNS];        /* within a tile, in the instruction set's own order */
     int32_t tile_bias[BLOCK_TILES]; /* in the form that the instruction set adds */
     int32_t bias;                   /* of all the tiles */
     float scale;
@@ -33,7 +39,7 @@ typedef struct head_input {
 
 /* The two lattices in the forms that kernels look up. Each value is lifted by its code's REACH. */
 typedef struct lattice_tables {
-    _Alignas(64) uint8_t spine_planes[SPINE_WIDTH][SPINE_ENTRIES]; /* [component][entry] */
+    _Alignas(64) uint8_t spine_planes[SPINE_WIDTH][SPINE_ENTRIES]; /* [component][entry % 4][entry / 4] */
     uint16_t spine_pairs[2 * SPINE_ENTRIES];                       /* by hash >> 6, with the sign applied */
     uint32_t expert_nibbles[EXPERT_ENTRIES / 2]; /* by entry / 2; byte i holds components i (low) and i + 4 */
     const codebook *spine, *expert;              /* that they stand for, or NULL */
@@ -49,7 +55,7 @@ typedef struct slice {
     float *y;
     size_t y_stride;
     const lattice_tables *tables;
-    const int16_t *waves; /* the experts' code: tile (a, b) is multiplied by waves[a + b] */
+    const int32_t *waves; /* the experts' code: tile (a, b) is multiplied by waves[a + b] */
     void *scratch;        /* KERNEL_SCRATCH bytes, aligned to 64 */
 } slice;
 
@@ -94,7 +100,7 @@ typedef struct kernels {
     multiply_kernel *plain[3];       /* by float_type; reads floats */
     multiply_kernel *spine, *expert; /* read what `quantize` writes */
     multiply_kernel *head;           /* reads what `quantize_head` writes; ignores the protected rows */
-    void (*quantize)(const float *x, int n, int reach, input_block *out); /* n is padded */
+    void (*quantize)(const float *x, int n, bool expert, input_block *out); /* n is padded */
     void (*quantize_head)(const float *x, int n, head_input *out);
 
     /* A head's part of a page is 2 * PAGE_TOKENS * (padded dim) numbers, in the kernels' own order. */
@@ -114,8 +120,9 @@ mach_status kernels_find(const char *isa, const kernels **out, mach_error *err);
 /* Adds a codebook to tables that start zeroed, if it is a lattice and the first of its code. */
 void lattice_tables_add(lattice_tables *t, const codebook *book);
 
-/* Writes a slice's waves, which are the gammas in fixed point, and returns their unit. */
-float lattice_waves(const trellis_matrix *t, int16_t *waves /* [(m + n) / TILE] */);
+/* Writes a slice's waves, which are the gammas as 16-bit integers in the low halves, and returns their unit.
+ */
+float lattice_waves(const trellis_matrix *t, int32_t *waves /* [(m + n) / TILE] */);
 
 /* The run of an INT5 matrix that holds a row. */
 const row_run *head_run(const matrix *w, int row);

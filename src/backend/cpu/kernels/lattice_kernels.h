@@ -1,177 +1,218 @@
-/* The integer kernels, written once over vector.h and compiled for each instruction set.
+/* The products of trellis matrices, written once over vector.h and compiled for each instruction set.
  *
  * A result is y = fma(exact integer sum of a block, the block's scale, y), block after block from the left.
  * One row of activations meets each tile in registers. Several rows share a panel of tiles, decoded once into
  * the first-level cache. The integers are the same either way, and so are the bits. */
 #pragma once
 
-#include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/kernels/quantize_kernels.h"
 
-enum { PANEL_STRIPS = 4, PANEL_TILES = 4 * BLOCK_TILES }; /* down and across: 16 KiB */
-enum { PREFETCH_TILES = 2 * PANEL_TILES };
+/* A strip is a row of the grid of tiles, and a run is the part of a strip that meets one block. A panel is
+ * the runs of up to PANEL_STRIPS strips, one under the other. */
+enum { PANEL_STRIPS = 4, PREFETCH_RUNS = 2 };
 
-/* The largest magnitude, by its bits, so that a NaN wins and reaches the results through the scale. */
-INLINE float largest_magnitude(const float *x, int n) {
-    uint32_t largest = 0;
-    for (int i = 0; i < n; i++) largest = MAX(largest, float_to_bits(x[i]) & 0x7FFFFFFF);
-    return float_from_bits(largest);
+typedef struct tile_run {
+    const uint16_t *tiles;
+    int strip, left, count; /* the strip counts from the slice's first. The count is 0 past its end */
+} tile_run;
+
+/* Walks a slice panel by panel. Three stages overlap: while it looks one run's weights up, it hashes the next
+ * run and asks memory for a later one. */
+typedef struct walker {
+    const slice *s;
+    const uint16_t *tiles;
+    bool expert;
+    int strips, across, panel_strips;
+    tile_run run, next, later;
+    uint16_t *keys; /* a run's: those of tiles not yet looked up, after the next run's */
+} walker;
+
+INLINE size_t tile_words(const walker *w) {
+    return w->expert ? EXPERT_WORDS : SPINE_WORDS;
 }
 
-/* The nearest integer, in the low 16 bits. */
-INLINE uint32_t rounded_bits(float x) {
-    return float_to_bits(x + 0x1.8p23F);
+INLINE uint16_t *tile_keys(const walker *w, int t) {
+    return w->keys + (size_t)t * (w->expert ? EXPERT_KEYS : SPINE_KEYS);
 }
 
-#define SMALLEST_PEAK 0x1p-100F /* whose reciprocal is safely finite */
-
-INLINE void quantize_block(const float *restrict x, int reach, input_block *restrict out) {
-    float peak = largest_magnitude(x, BLOCK_COLUMNS), steps = INT8_MAX / MAX(peak, SMALLEST_PEAK);
-    for (int i = 0; i < BLOCK_COLUMNS; i++) out->x[i] = (int8_t)rounded_bits(x[i] * steps);
-    out->scale = MAX(SMALLEST_PEAK, peak) / INT8_MAX;
-    block_set_biases(out, reach);
+INLINE tile_run run_at(const walker *w, int strip, int left) {
+    if (strip >= w->strips) return (tile_run){w->tiles, strip, 0, 0};
+    const uint16_t *tiles = w->tiles + ((size_t)strip * w->across + left) * tile_words(w);
+    return (tile_run){tiles, strip, left, MIN(BLOCK_TILES, w->across - left)};
 }
 
-static void quantize(const float *x, int n, int reach, input_block *out) {
-    for (; n >= BLOCK_COLUMNS; n -= BLOCK_COLUMNS, x += BLOCK_COLUMNS) quantize_block(x, reach, out++);
-    if (n == 0) return;
-    float last[BLOCK_COLUMNS] = {0};
-    memcpy(last, x, n * sizeof *x);
-    quantize_block(last, reach, out);
+INLINE bool ends_panel(const walker *w, tile_run run) {
+    return (run.strip + 1) % w->panel_strips == 0 || run.strip + 1 == w->strips;
 }
 
-static void quantize_head(const float *x, int n, head_input *out) {
-    float peak = largest_magnitude(x, n), steps = INT16_MAX / MAX(peak, SMALLEST_PEAK);
-    out->scale = MAX(SMALLEST_PEAK, peak) / INT16_MAX;
-    for (head_group *g = out->groups; g < out->groups + n / QUANT_GROUP; g++, x += QUANT_GROUP) {
-        memset(g->bias, 0, sizeof g->bias);
-        for (int i = 0; i < QUANT_GROUP; i++) {
-            g->x[i] = (int16_t)rounded_bits(x[i] * steps);
-            g->bias[i / 2 % HEAD_SUMS] -= HEAD_LIFT * g->x[i];
-        }
-    }
+INLINE tile_run run_after(const walker *w, tile_run run) {
+    if (run.count == 0) return run;
+    if (!ends_panel(w, run)) return run_at(w, run.strip + 1, run.left);
+    if (run.left + BLOCK_TILES >= w->across) return run_at(w, run.strip + 1, 0);
+    return run_at(w, run.strip - run.strip % w->panel_strips, run.left + BLOCK_TILES);
 }
 
-INLINE size_t tile_words(bool expert) {
-    return expert ? EXPERT_WORDS : SPINE_WORDS;
+INLINE void prefetch_tile(const walker *w, tile_run run, int t) {
+    for (size_t i = 0; i < tile_words(w); i += CACHE_LINE / sizeof *run.tiles)
+        __builtin_prefetch(run.tiles + t * tile_words(w) + i);
 }
 
-INLINE const uint16_t *tile_at(const slice *s, bool expert, int a, int b) {
+INLINE void hash_next(const walker *w, int t) {
+    const uint16_t *tile = w->next.tiles + t * tile_words(w);
+    prefetch_tile(w, w->later, t);
+    if (w->expert)
+        expert_hash(tile, tile_keys(w, t));
+    else
+        spine_hash(tile, tile_keys(w, t));
+}
+
+/* Starts before the first run. */
+INLINE walker walker_start(const slice *s, bool expert, int panel_strips, uint16_t *keys) {
     const trellis_matrix *t = &s->w->trellis;
-    return t->tiles + ((size_t)a * (t->n / TILE) + b) * tile_words(expert);
+    walker w = {s, t->tiles, expert, s->count / TILE, t->n / TILE, panel_strips, .keys = keys};
+    w.tiles += (size_t)(s->first / TILE) * w.across * tile_words(&w);
+    w.next = w.later = run_at(&w, 0, 0);
+    for (int i = 0; i < PREFETCH_RUNS; i++, w.later = run_after(&w, w.later))
+        for (int j = 0; j < w.later.count; j++) prefetch_tile(&w, w.later, j);
+    return w;
 }
 
-INLINE void hash_tiles(const uint16_t *tile, bool expert, int count, tile_keys *keys) {
-    for (int i = 0; i < count; i++, tile += tile_words(expert)) {
-        __builtin_prefetch(tile + PREFETCH_TILES * tile_words(expert));
-        if (expert) {
-            expert_hash(tile, &keys[i]);
-        } else {
-            __builtin_prefetch(tile + PREFETCH_TILES * tile_words(expert) + SPINE_WORDS / 2);
-            spine_hash(tile, &keys[i]);
+/* Moves to the next run, if there is one. The caller then decodes each of its tiles in turn. */
+INLINE bool walker_advance(walker *w) {
+    for (int t = w->run.count; t < w->next.count; t++) hash_next(w, t);
+    w->run = w->next;
+    w->next = run_after(w, w->next);
+    w->later = run_after(w, w->later);
+    return w->run.count > 0;
+}
+
+INLINE tile_weights walker_decode(const walker *w, const spine_table *spine, int t) {
+    tile_weights tile = w->expert ? expert_look_up(w->s->tables->expert_nibbles, tile_keys(w, t))
+                                  : spine_look_up(spine, tile_keys(w, t));
+    if (t < w->next.count) hash_next(w, t);
+    return tile;
+}
+
+/* What multiplies each tile of a run. */
+INLINE const int32_t *run_waves(const slice *s, int strip, int left) {
+    return s->waves + s->first / TILE + strip + left;
+}
+
+INLINE void add_block(float *y, bool first, ivec sum, const input_block *x) {
+    vec_store(y, vec_fma(vec_from_ivec(sum), vec_splat(x->scale), first ? vec_splat(0) : vec_load(y)));
+}
+
+INLINE const input_block *input_at(const slice *s, int row, int left) {
+    return (const input_block *)(s->x + row * s->x_bytes) + left / BLOCK_TILES;
+}
+
+INLINE void multiply_one_row(const slice *s, bool expert) {
+    const spine_table spine = spine_table_of(s->tables);
+    for (walker w = walker_start(s, expert, 1, s->scratch); walker_advance(&w);) {
+        const input_block *x = input_at(s, 0, w.run.left);
+        const int32_t *waves = run_waves(s, w.run.strip, w.run.left);
+        ivec sum = block_start(x, expert);
+        ROLLED for (int t = 0; t < w.run.count; t++) {
+            tile_weights tile = walker_decode(&w, &spine, t);
+            sum = tile_dot(sum, &tile, x, t, expert, expert ? waves[t] : 1);
         }
+        add_block(s->y + (size_t)w.run.strip * TILE, w.run.left == 0, sum, x);
     }
 }
 
-INLINE tile_weights look_up(const lattice_tables *tables, bool expert, const tile_keys *keys) {
-    return expert ? expert_look_up(tables, keys) : spine_look_up(tables, keys);
-}
-
-/* Row `a` of the grid of tiles, times the only row of activations. */
-INLINE vec fused_strip(const slice *s, bool expert, int a) {
-    const input_block *x = (const input_block *)s->x;
-    int across = s->w->trellis.n / TILE;
-    vec y = vec_splat(0);
-    for (int left = 0; left < across; left += PANEL_TILES) {
-        int count = MIN(PANEL_TILES, across - left);
-        tile_keys keys[PANEL_TILES];
-        hash_tiles(tile_at(s, expert, a, left), expert, count, keys);
-        for (int b = 0; b < count; b += BLOCK_TILES, x++) {
-            ivec sum = block_start(x, expert);
-            for (int t = 0; t < MIN(BLOCK_TILES, count - b); t++) {
-                tile_weights w = look_up(s->tables, expert, &keys[b + t]);
-                sum = tile_dot(sum, &w, x, t, expert, expert ? s->waves[a + left + b + t] : 1);
-            }
-            y = vec_fma(vec_from_ivec(sum), vec_splat(x->scale), y);
-        }
-    }
-    return y;
-}
-
-/* Up to PANEL_STRIPS by PANEL_TILES decoded tiles, the first of which is tile (top, left). */
 typedef struct panel {
-    tile_weights tiles[PANEL_STRIPS][PANEL_TILES];
-    int16_t waves[PANEL_STRIPS + PANEL_TILES];
+    _Alignas(CACHE_LINE) tile_weights tiles[PANEL_STRIPS][BLOCK_TILES];
+    uint16_t keys[BLOCK_TILES * SPINE_KEYS];
     int top, left, strips, count;
 } panel;
 
-/* Fills the last block up with zeros, which meet the zeros of the activations. */
-INLINE void panel_decode(panel *p, const slice *s, bool expert) {
-    for (int a = 0; a < p->strips; a++) {
-        tile_keys keys[PANEL_TILES];
-        hash_tiles(tile_at(s, expert, p->top + a, p->left), expert, p->count, keys);
-        for (int b = 0; b < p->count; b++) p->tiles[a][b] = look_up(s->tables, expert, &keys[b]);
-        for (int b = p->count; b % BLOCK_TILES != 0; b++) memset(&p->tiles[a][b], 0, sizeof(tile_weights));
-    }
-    if (!expert) return;
-    memset(p->waves, 0, sizeof p->waves);
-    memcpy(p->waves, s->waves + p->top + p->left, (p->strips + p->count - 1) * sizeof *p->waves);
+INLINE float *panel_output(const panel *p, const slice *s, int row, int strip) {
+    return s->y + row * s->y_stride + (size_t)(p->top + strip) * TILE;
 }
 
-/* Adds the panel's share to `rows` rows of results from `row` on. */
-INLINE void panel_multiply(const panel *p, const slice *s, bool expert, int row, int rows) {
-    size_t x_bytes = s->x_bytes, y_stride = s->y_stride;
-    const char *inputs = s->x + row * x_bytes + p->left / BLOCK_TILES * sizeof(input_block);
-    float *y = s->y + row * y_stride + (p->top * TILE - s->first);
-    for (int a = 0; a < p->strips; a++, y += TILE) {
-        const char *block = inputs;
-        for (int b = 0; b < p->count; b += BLOCK_TILES, block += sizeof(input_block)) {
-            const input_block *x[LATTICE_ROWS];
-            ivec sums[LATTICE_ROWS];
-            UNROLLED for (int r = 0; r < rows; r++) {
-                x[r] = (const input_block *)(block + r * x_bytes);
-                sums[r] = block_start(x[r], expert);
-            }
-            UNROLLED for (int t = 0; t < BLOCK_TILES; t++) {
-                int16_t wave = expert ? p->waves[a + b + t] : 1;
-                UNROLLED for (int r = 0; r < rows; r++) sums[r] =
-                    tile_dot(sums[r], &p->tiles[a][b + t], x[r], t, expert, wave);
-            }
-            UNROLLED for (int r = 0; r < rows; r++) {
-                float *out = y + r * y_stride;
-                vec_store(out, vec_fma(vec_from_ivec(sums[r]), vec_splat(x[r]->scale), vec_load(out)));
+/* `strips` of the panel's strips from `strip` on, with `rows` rows from `row` on: as much as registers hold.
+ */
+INLINE void multiply_patch(const panel *p, const slice *s, bool expert, int strip, int strips, int row,
+                           int rows) {
+    const int32_t *waves = run_waves(s, p->top + strip, p->left);
+    const input_block *x[LATTICE_ROWS];
+    ivec sums[LATTICE_ROWS][LATTICE_STRIPS];
+    UNROLLED for (int r = 0; r < rows; r++) {
+        x[r] = input_at(s, row + r, p->left);
+        UNROLLED for (int a = 0; a < strips; a++) sums[r][a] = block_start(x[r], expert);
+    }
+    ROLLED for (size_t t = 0; t < (size_t)p->count; t++) {
+        UNROLLED for (int r = 0; r < rows; r++) {
+            UNROLLED for (int a = 0; a < strips; a++) {
+                const tile_weights *tile = &p->tiles[strip + a][t];
+                sums[r][a] = tile_dot(sums[r][a], tile, x[r], t, expert, expert ? waves[a + t] : 1);
             }
         }
     }
+    float *y = panel_output(p, s, row, strip);
+    size_t stride = s->y_stride;
+    bool first = p->left == 0;
+    UNROLLED for (int r = 0; r < rows; r++) {
+        UNROLLED for (size_t a = 0; a < (size_t)strips; a++)
+            add_block(y + r * stride + a * TILE, first, sums[r][a], x[r]);
+    }
 }
 
-INLINE void multiply_lattice(const slice *s, bool expert) {
-    int top = s->first / TILE, bottom = top + s->count / TILE, across = s->w->trellis.n / TILE;
-    if (s->rows == 1) {
-        for (int a = top; a < bottom; a++)
-            vec_store(s->y + (size_t)(a - top) * TILE, fused_strip(s, expert, a));
-        return;
+INLINE void multiply_rows(const panel *p, const slice *s, bool expert, int row, int rows) {
+    for (int r = row + rows; r < MIN(row + 2 * rows, s->rows); r++) {
+        for (size_t i = 0; i < sizeof(input_block); i += CACHE_LINE)
+            __builtin_prefetch((const char *)input_at(s, r, p->left) + i);
+        for (int a = 0; a < PANEL_STRIPS; a++) __builtin_prefetch(panel_output(p, s, r, a));
     }
-    for (int row = 0; row < s->rows; row++) memset(s->y + row * s->y_stride, 0, s->count * sizeof *s->y);
+    int strip = 0;
+    for (; strip + LATTICE_STRIPS <= p->strips; strip += LATTICE_STRIPS)
+        multiply_patch(p, s, expert, strip, LATTICE_STRIPS, row, rows);
+    for (; strip < p->strips; strip++) multiply_patch(p, s, expert, strip, 1, row, rows);
+}
+
+INLINE void multiply_panel(const panel *p, const slice *s, bool expert) {
+    int row = 0;
+    UNROLLED for (int rows = LATTICE_ROWS; rows > 0; rows /= 2) {
+        for (; row + rows <= s->rows; row += rows) multiply_rows(p, s, expert, row, rows);
+    }
+}
+
+INLINE void multiply_many_rows(const slice *s, bool expert, void (*multiply)(const panel *, const slice *)) {
     panel *p = s->scratch;
-    for (p->top = top; p->top < bottom; p->top += PANEL_STRIPS)
-        for (p->left = 0; p->left < across; p->left += PANEL_TILES) {
-            p->strips = MIN(PANEL_STRIPS, bottom - p->top);
-            p->count = MIN(PANEL_TILES, across - p->left);
-            panel_decode(p, s, expert);
-            int row = 0;
-            for (; row + LATTICE_ROWS <= s->rows; row += LATTICE_ROWS)
-                panel_multiply(p, s, expert, row, LATTICE_ROWS);
-            for (; LATTICE_ROWS > 2 && row + 2 <= s->rows; row += 2) panel_multiply(p, s, expert, row, 2);
-            if (row < s->rows) panel_multiply(p, s, expert, row, 1);
-        }
+    for (walker w = walker_start(s, expert, PANEL_STRIPS, p->keys); walker_advance(&w);) {
+        const spine_table spine = spine_table_of(s->tables);
+        int strip = w.run.strip % PANEL_STRIPS;
+        ROLLED for (int t = 0; t < w.run.count; t++) p->tiles[strip][t] = walker_decode(&w, &spine, t);
+        if (!ends_panel(&w, w.run)) continue;
+        p->top = w.run.strip - strip;
+        p->left = w.run.left;
+        p->strips = strip + 1;
+        p->count = w.run.count;
+        multiply(p, s);
+    }
+}
+
+/* Apart from the decoding loops, so that each has all the registers. */
+static __attribute__((noinline)) void multiply_spine_panel(const panel *p, const slice *s) {
+    multiply_panel(p, s, false);
+}
+
+static __attribute__((noinline)) void multiply_expert_panel(const panel *p, const slice *s) {
+    multiply_panel(p, s, true);
 }
 
 static void multiply_spine(const slice *s) {
-    multiply_lattice(s, false);
+    if (s->rows == 1)
+        multiply_one_row(s, false);
+    else
+        multiply_many_rows(s, false, multiply_spine_panel);
 }
 
 static void multiply_expert(const slice *s) {
-    multiply_lattice(s, true);
+    if (s->rows == 1)
+        multiply_one_row(s, true);
+    else
+        multiply_many_rows(s, true, multiply_expert_panel);
 }
 
 #define LATTICE_KERNELS                                                                                      \

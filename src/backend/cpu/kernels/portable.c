@@ -13,7 +13,9 @@ typedef union ivec {
     uint8_t bytes[LANES][4];
 } ivec;
 
-enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, ATTENTION_VECS = 1 };
+typedef const uint16_t *spine_table;
+
+enum { PLAIN_ROWS = 2, LATTICE_ROWS = 1, LATTICE_STRIPS = 1, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
 
@@ -96,34 +98,38 @@ INLINE vec vec_from_ivec(ivec v) {
     RETURN_LANES((float)v.lane[i]);
 }
 
-INLINE void spine_hash(const uint16_t *tile, tile_keys *keys) {
-    for (int i = 0; i < TILE_WEIGHTS / SPINE_WIDTH; i++)
-        keys->key[i] = (uint16_t)trellis_hash(trellis_state(tile, SPINE_WORDS, i * SPINE_STRIDE));
+INLINE spine_table spine_table_of(const lattice_tables *tables) {
+    return tables->spine_pairs;
 }
 
-INLINE tile_weights spine_look_up(const lattice_tables *tables, const tile_keys *keys) {
+INLINE void spine_hash(const uint16_t *tile, uint16_t *keys) {
+    for (int i = 0; i < TILE_WEIGHTS / SPINE_WIDTH; i++)
+        keys[i] = (uint16_t)trellis_hash(trellis_state(tile, SPINE_WORDS, i * SPINE_STRIDE));
+}
+
+INLINE tile_weights spine_look_up(const spine_table *table, const uint16_t *keys) {
     tile_weights w;
-    const uint16_t *key = keys->key;
+    const uint16_t *key = keys;
     for (int row = 0; row < TILE; row++)
         for (int column = 0; column < TILE; column += SPINE_WIDTH) {
-            uint16_t pair = tables->spine_pairs[*key++ >> 6];
+            uint16_t pair = (*table)[*key++ >> 6];
             w.quads[column / 4].bytes[row][column % 4] = (uint8_t)pair;
             w.quads[column / 4].bytes[row][column % 4 + 1] = (uint8_t)(pair >> 8);
         }
     return w;
 }
 
-INLINE void expert_hash(const uint16_t *tile, tile_keys *keys) {
+INLINE void expert_hash(const uint16_t *tile, uint16_t *keys) {
     for (int i = 0; i < TILE_WEIGHTS / EXPERT_WIDTH; i++)
-        keys->key[i] = (uint16_t)trellis_hash(trellis_state(tile, EXPERT_WORDS, i * EXPERT_STRIDE));
+        keys[i] = (uint16_t)trellis_hash(trellis_state(tile, EXPERT_WORDS, i * EXPERT_STRIDE));
 }
 
-INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys *keys) {
+INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *keys) {
     tile_weights w;
-    const uint16_t *key = keys->key;
+    const uint16_t *key = keys;
     for (int row = 0; row < TILE; row++)
         for (int q = 0; q < TILE / 4; q += 2, key++) {
-            uint32_t nibbles = tables->expert_nibbles[(*key & 0x7FFF) / 2];
+            uint32_t nibbles = table[(*key & 0x7FFF) / 2];
             uint8_t *low = w.quads[q].bytes[row], *high = w.quads[q + 1].bytes[row];
             for (int i = 0; i < 4; i++) {
                 low[i] = nibbles >> 8 * i & 15;
@@ -134,7 +140,8 @@ INLINE tile_weights expert_look_up(const lattice_tables *tables, const tile_keys
     return w;
 }
 
-INLINE void block_set_biases(input_block *x, int reach) {
+INLINE void block_finish(input_block *x, bool expert) {
+    int reach = expert ? EXPERT_REACH : SPINE_REACH;
     memset(x->tile_bias, 0, sizeof x->tile_bias);
     for (int i = 0; i < BLOCK_COLUMNS; i++) x->tile_bias[i / TILE] -= reach * x->x[i];
 }
@@ -144,17 +151,17 @@ INLINE ivec block_start(const input_block *x, bool expert) {
     return (ivec){{0}};
 }
 
-INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, int t, bool expert,
-                     int16_t wave) {
+INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size_t t, bool expert,
+                     int32_t wave) {
     (void)expert;
     int16_t products[LANES][4] = {{0}}; /* at most 4 * 64 * 127 */
     for (int q = 0; q < TILE / 4; q++)
         for (int row = 0; row < TILE; row++)
             for (int i = 0; i < 4; i++)
-                products[row][i] += w->quads[q].bytes[row][i] * x->x[t * TILE + 4 * q + i];
+                products[row][i] += w->quads[q].bytes[row][i] * x->x[t * TILE + (size_t)4 * q + i];
     for (int row = 0; row < TILE; row++) {
         const int16_t *p = products[row];
-        sum.lane[row] += wave * (p[0] + p[1] + p[2] + p[3] + x->tile_bias[t]);
+        sum.lane[row] += (int16_t)wave * (p[0] + p[1] + p[2] + p[3] + x->tile_bias[t]);
     }
     return sum;
 }
