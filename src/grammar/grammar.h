@@ -61,10 +61,13 @@ mach_status grammar_compile(grammar_cache *cache, const grammar_spec *spec, gram
 void grammar_release(grammar *g); /* NULL is fine */
 
 /* The XML form writes a string bare and any other value as JSON, so only the schema tells `7` from "7". These
- * two read a VALUE by the schema, and serve just as well for a reply that no matcher constrained. */
+ * read a VALUE by the schema, and serve just as well for a reply that no matcher constrained. */
 
 /* Whether the VALUE is a string whatever it holds, so that it can be passed on before it is complete. */
 bool grammar_argument_is_string(const grammar *g, const char *tool, const char *key);
+
+/* Whether the schema takes no string there, so that under a matcher the VALUE is never one. */
+bool grammar_argument_is_json(const grammar *g, const char *tool, const char *key);
 
 /* Appends the JSON for a whole VALUE in valid UTF-8: itself if the schema takes it as something other than a
  * string (True, False and None become JSON's words), else a string. A failure shows in the buffer. */

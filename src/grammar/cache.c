@@ -1,0 +1,162 @@
+/* The cache of compiled grammars, by the text of what they were compiled from. The least recently used go
+ * first; one that is still in use lives on outside the cache. */
+#include "grammar/cache.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "grammar/compile.h"
+
+enum {
+    MAX_SPEC_BYTES = 8 << 20,
+    MAX_CACHED = 64,
+    MAX_CACHED_BYTES = 64 << 20,
+};
+
+typedef struct cached {
+    buffer key;
+    grammar *grammar;
+} cached;
+
+struct grammar_cache {
+    const tokenizer *tokenizer;
+    int32_t *end_tokens;
+    int end_count;
+
+    pthread_mutex_t lock; /* guards the rest */
+    vocabulary *vocabulary;
+    cached entries[MAX_CACHED + 1]; /* the latest first */
+    int count;
+    size_t bytes;
+};
+
+mach_status grammar_cache_open(const tokenizer *t, const int32_t *end_tokens, int end_count,
+                               grammar_cache **out, mach_error *err) {
+    grammar_cache *cache = calloc(1, sizeof *cache);
+    int32_t *ends = calloc((size_t)end_count + 1, sizeof *ends);
+    if (!cache || !ends) {
+        free(ends);
+        free(cache);
+        return FAIL_MEMORY(err);
+    }
+    for (int i = 0; i < end_count; i++)
+        if (end_tokens[i] >= 0 && end_tokens[i] < tokenizer_size(t)) ends[cache->end_count++] = end_tokens[i];
+    cache->tokenizer = t;
+    cache->end_tokens = ends;
+    pthread_mutex_init(&cache->lock, NULL);
+    *out = cache;
+    return MACH_OK;
+}
+
+static size_t size_of(const cached *entry) {
+    return entry->key.capacity + entry->grammar->memory.bytes;
+}
+
+static void drop_oldest(grammar_cache *cache) {
+    cached *oldest = &cache->entries[--cache->count];
+    cache->bytes -= size_of(oldest);
+    buffer_free(&oldest->key);
+    grammar_release(oldest->grammar);
+}
+
+void grammar_cache_close(grammar_cache *cache) {
+    if (!cache) return;
+    while (cache->count) drop_oldest(cache);
+    vocabulary_close(cache->vocabulary);
+    pthread_mutex_destroy(&cache->lock);
+    free(cache->end_tokens);
+    free(cache);
+}
+
+mach_status cache_vocabulary(grammar_cache *cache, const vocabulary **out, mach_error *err) {
+    mach_status status = MACH_OK;
+    pthread_mutex_lock(&cache->lock);
+    if (!cache->vocabulary)
+        status =
+            vocabulary_open(cache->tokenizer, cache->end_tokens, cache->end_count, &cache->vocabulary, err);
+    *out = cache->vocabulary;
+    pthread_mutex_unlock(&cache->lock);
+    return status;
+}
+
+static void describe_schema(buffer *key, grammar_schema schema) {
+    const char *text = json_object_to_json_string_ext(schema.json, JSON_C_TO_STRING_PLAIN);
+    if (text)
+        buffer_printf(key, "%d%s\n", schema.strict, text);
+    else
+        key->failed = true;
+}
+
+static mach_status describe(const grammar_spec *spec, buffer *key, mach_error *err) {
+    buffer_printf(key, "%d %d %d\n", spec->form, spec->calling, spec->parallel);
+    describe_schema(key, spec->answer);
+    for (size_t i = 0; i < spec->tool_count && key->size <= MAX_SPEC_BYTES; i++) {
+        buffer_append(key, spec->tools[i].name, strlen(spec->tools[i].name) + 1);
+        describe_schema(key, spec->tools[i].parameters);
+    }
+    if (key->failed) return FAIL_MEMORY(err);
+    if (key->size > MAX_SPEC_BYTES)
+        return FAIL(err, MACH_ERR_ARGUMENT, "the schemas take more than %d MiB together",
+                    MAX_SPEC_BYTES >> 20);
+    return MACH_OK;
+}
+
+/* Puts an entry first, in place of the one at `index`, and takes a reference to its grammar. */
+static grammar *promote(grammar_cache *cache, int index, cached entry) {
+    memmove(cache->entries + 1, cache->entries, (size_t)index * sizeof entry);
+    cache->entries[0] = entry;
+    entry.grammar->references++;
+    return entry.grammar;
+}
+
+static grammar *find(grammar_cache *cache, const buffer *key) {
+    grammar *found = NULL;
+    pthread_mutex_lock(&cache->lock);
+    for (int i = 0; i < cache->count && !found; i++) {
+        cached entry = cache->entries[i];
+        if (entry.key.size == key->size && memcmp(entry.key.data, key->data, key->size) == 0)
+            found = promote(cache, i, entry);
+    }
+    pthread_mutex_unlock(&cache->lock);
+    return found;
+}
+
+/* Compiles outside the lock, so two threads may add equal grammars; the spare one ages out. Takes the key. */
+static mach_status add(grammar_cache *cache, const grammar_spec *spec, buffer *key, grammar **out,
+                       mach_error *err) {
+    grammar *g = calloc(1, sizeof *g);
+    if (!g) return FAIL_MEMORY(err);
+    mach_status status = compile_reply(spec, g, err);
+    if (status != MACH_OK) {
+        free(g);
+        return status;
+    }
+    g->cache = cache;
+    atomic_init(&g->references, 1);
+    cached entry = {*key, g};
+    *key = (buffer){0};
+
+    pthread_mutex_lock(&cache->lock);
+    *out = promote(cache, cache->count++, entry);
+    cache->bytes += size_of(&entry);
+    while (cache->count > MAX_CACHED || (cache->count > 1 && cache->bytes > MAX_CACHED_BYTES))
+        drop_oldest(cache);
+    pthread_mutex_unlock(&cache->lock);
+    return MACH_OK;
+}
+
+mach_status grammar_compile(grammar_cache *cache, const grammar_spec *spec, grammar **out, mach_error *err) {
+    buffer key = {0};
+    mach_status status = describe(spec, &key, err);
+    *out = status == MACH_OK ? find(cache, &key) : NULL;
+    if (status == MACH_OK && !*out) status = add(cache, spec, &key, out, err);
+    buffer_free(&key);
+    return status;
+}
+
+void grammar_release(grammar *g) {
+    if (!g || --g->references > 0) return;
+    arena_free(&g->memory);
+    free(g);
+}

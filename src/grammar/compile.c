@@ -1,0 +1,114 @@
+/* The rules for a whole reply: free text, an answer in JSON, and calls. */
+#include "grammar/compile.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "grammar/tools.h"
+#include "text/unicode.h"
+
+#define CALL_START "<tool_call>"
+
+typedef struct job {
+    const grammar_spec *spec;
+    grammar *grammar;
+    budget budget;
+    compiler compiler;
+    writer writer;
+    rule_id newlines; /* up to two */
+} job;
+
+static rule_id write_answer(job *j) {
+    snprintf(j->compiler.subject, sizeof j->compiler.subject, "the answer's schema");
+    schema s;
+    schema_open(&s, &j->compiler, j->spec->answer);
+    rule_id value = write_node(&j->writer, s.root);
+    writer_settle(&j->writer, &s);
+    if (j->writer.rules.items[value].height == IMPOSSIBLE)
+        budget_fail(&j->budget, "no value matches it within %d levels of nesting", MAX_NESTING);
+    return value;
+}
+
+static bool is_repeated(const grammar_tool *tools, size_t index) {
+    for (size_t i = 0; i < index; i++)
+        if (strcmp(tools[i].name, tools[index].name) == 0) return true;
+    return false;
+}
+
+/* From the tool's name to the end of its arguments. */
+static rule_id write_tools(job *j) {
+    const grammar_spec *spec = j->spec;
+    budget *b = &j->budget;
+    if (spec->tool_count > MAX_PHRASES) budget_fail(b, "there are more than %d tools", MAX_PHRASES);
+    tool_parameters *described = budget_alloc(b, &b->kept, spec->tool_count, sizeof *described);
+    tool_writer t = {.writer = &j->writer, .compiler = &j->compiler, .form = spec->form};
+    phrase_list names = {0};
+    for (size_t i = 0; i < spec->tool_count; i++) {
+        const char *name = spec->tools[i].name;
+        snprintf(j->compiler.subject, sizeof j->compiler.subject, "tool \"%.80s\"", name);
+        if (strchr(name, '\n') || utf8_valid_prefix(name, strlen(name)) < strlen(name))
+            budget_fail(b, "its name holds a newline or is not UTF-8");
+        if (is_repeated(spec->tools, i)) continue;
+        const char *opening =
+            spec->form == GRAMMAR_XML_CALLS
+                ? budget_format(b, &b->kept, "<function=%s>\n", name)
+                : budget_format(b, &b->kept, "{\"name\": %s, \"arguments\": ", write_quoted(b, name));
+        rule_id arguments = write_arguments(&t, &spec->tools[i], &described[names.count]);
+        APPEND(b, &b->scratch, names, (phrase){{opening, strlen(opening)}, .next = arguments});
+    }
+    j->grammar->tools = described;
+    j->grammar->tool_count = names.count;
+    return write_phrases(&j->writer, names);
+}
+
+static rule_id write_calls(job *j) {
+    writer *w = &j->writer;
+    rule_id opening = write_phrase(w, CALL_START "\n", write_tools(j));
+    const char *closing =
+        j->spec->form == GRAMMAR_XML_CALLS ? "</function>\n</tool_call>" : "}\n</tool_call>";
+    rule_id call = WRITE_PARTS(w, RULE_SEQUENCE, opening, write_phrase(w, closing, j->newlines));
+    if (!j->spec->parallel) return call;
+
+    rule_id calls = w->rules.count + 1; /* the number that the sequence below gets */
+    rule_id more = WRITE_PARTS(w, RULE_CHOICE, EMPTY_RULE, calls);
+    return WRITE_PARTS(w, RULE_SEQUENCE, call, more);
+}
+
+static rule_id write_reply(job *j) {
+    writer *w = &j->writer;
+    grammar_calling calling = j->spec->tool_count ? j->spec->calling : GRAMMAR_NO_CALL;
+    if (calling == GRAMMAR_MUST_CALL) return WRITE_PARTS(w, RULE_SEQUENCE, j->newlines, write_calls(j));
+
+    if (j->spec->answer.json) {
+        rule_id body = write_answer(j);
+        if (calling == GRAMMAR_MAY_CALL) body = WRITE_PARTS(w, RULE_CHOICE, body, write_calls(j));
+        return WRITE_PARTS(w, RULE_SEQUENCE, j->newlines, body);
+    }
+    const char *marker = calling == GRAMMAR_MAY_CALL ? CALL_START "\n" : CALL_START;
+    rule_id prose = write_text(w, RULE_BARE, language_without(&j->budget, marker, false));
+    if (calling == GRAMMAR_NO_CALL) return prose;
+    rule_id ending = WRITE_PARTS(w, RULE_CHOICE, EMPTY_RULE, write_calls(j));
+    return WRITE_PARTS(w, RULE_SEQUENCE, prose, ending);
+}
+
+static void run_job(void *context) {
+    job *j = context;
+    budget *b = &j->budget;
+    writer *w = &j->writer;
+    writer_open(w, b);
+    j->newlines =
+        write_text(w, RULE_BARE, language_of_words(b, (span[]){{"", 0}, {"\n", 1}, {"\n\n", 2}}, 3));
+    j->grammar->start = write_reply(j);
+    writer_settle(w, NULL);
+    j->grammar->rules = budget_copy(b, &b->kept, w->rules.items, w->rules.count, sizeof(rule));
+}
+
+mach_status compile_reply(const grammar_spec *spec, grammar *g, mach_error *err) {
+    job j = {.spec = spec, .grammar = g};
+    j.compiler.budget = &j.budget;
+    mach_status status = budget_run(&j.budget, run_job, &j, err);
+    if (status != MACH_OK) arena_free(&j.budget.kept);
+    if (status != MACH_OK && j.compiler.subject[0]) error_prefix(err, "%s", j.compiler.subject);
+    g->memory = j.budget.kept;
+    return status;
+}

@@ -1,0 +1,76 @@
+/* A compiled grammar: rules that refer to each other by number. The compiler writes them and matchers read
+ * them.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "grammar/grammar.h"
+#include "grammar/sets/language.h"
+
+enum {
+    MAX_NESTING = 64,             /* arrays and objects inside each other, in a reply */
+    IMPOSSIBLE = MAX_NESTING + 1, /* the height of a rule that no text can complete */
+    MAX_PHRASES = 1024,           /* of one rule */
+    MAX_PHRASE_BYTES = 1 << 16,
+};
+
+typedef uint32_t rule_id;
+
+enum { EMPTY_RULE = 0 }; /* a sequence of no parts */
+
+typedef enum {
+    RULE_SEQUENCE, /* each of `parts` in turn */
+    RULE_CHOICE,   /* one of `parts` */
+    RULE_PHRASE,   /* one of `phrases` */
+    RULE_BARE,     /* a string of `text`, as it is */
+    RULE_LINES,    /* the same, where a newline follows */
+    RULE_QUOTED,   /* a string of `text`, as a JSON string */
+    RULE_ARRAY,    /* a JSON array of `parts`, the last over and over */
+    RULE_OBJECT, /* a JSON object whose entries are `phrases`, each at most once, and `parts`, in any order */
+    RULE_ENTRIES, /* the same with no braces, commas or blanks */
+} rule_kind;
+
+/* Fixed bytes, and what follows them. The phrases of a rule are sorted, and none begins another. */
+typedef struct phrase {
+    span text;
+    uint32_t shared; /* bytes in common with the phrase before */
+    rule_id next;
+    bool required; /* in an object */
+} phrase;
+
+typedef struct rule {
+    rule_kind kind;
+    uint32_t
+        height; /* the least nesting that completes it; a matcher enters it only with that much to spare */
+    const rule_id *parts;
+    const phrase *phrases;
+    uint32_t part_count, phrase_count;
+    uint32_t least, most; /* items or entries */
+    language text;
+} rule;
+
+/* One way in which the XML form may write a parameter. */
+typedef struct parameter {
+    const char *name; /* NULL for any of `names` */
+    language names;
+    bool as_string;
+    rule_id as_json; /* its values other than strings; or EMPTY_RULE, if there are none */
+} parameter;
+
+typedef struct tool_parameters {
+    const char *tool;
+    const parameter *items;
+    uint32_t count;
+} tool_parameters;
+
+struct grammar {
+    arena memory;
+    const rule *rules;
+    rule_id start;
+    const tool_parameters *tools;
+    uint32_t tool_count;
+
+    grammar_cache *cache;
+    atomic_int references;
+};

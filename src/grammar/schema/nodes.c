@@ -1,0 +1,188 @@
+/* Nodes and shapes: making them, and telling when they are empty. */
+#include <string.h>
+
+#include "base/log.h"
+#include "grammar/schema/keywords.h"
+#include "grammar/sets/numbers.h"
+#include "grammar/sets/regex.h"
+
+enum {
+    MAX_WARNINGS = 8, /* for one grammar */
+    MAX_PROBES = 3,   /* how deep a shape is searched for a contradiction */
+    MAX_ALIASES = 8,
+};
+
+language compiler_pattern(compiler *c, const char *pattern, size_t size) {
+    budget *b = c->budget;
+    c->patterns.budget = b;
+    c->patterns.arena = &b->scratch;
+    const language *known = catalog_get(&c->patterns, pattern, size);
+    if (known) return *known;
+    language l = regex_language(b, (span){pattern, size});
+    catalog_put(&c->patterns, pattern, size, budget_copy(b, &b->scratch, &l, 1, sizeof l));
+    return l;
+}
+
+void schema_loosen(schema *s, json_object *where, const char *keyword, const char *reason) {
+    const void *key[] = {where, keyword};
+    if (catalog_get(&s->loosened, key, sizeof key)) return;
+    catalog_put(&s->loosened, key, sizeof key, s);
+    if (!s->strict && s->compiler->warnings++ >= MAX_WARNINGS) return;
+    const char *path = document_path(&s->document, where);
+    if (s->strict)
+        budget_fail(s->budget, "\"%s\" at %.200s cannot be enforced (%s); remove it or switch \"strict\" off",
+                    keyword, path, reason);
+    log_warning("%s: \"%s\" at %.200s is not enforced (%s)", s->compiler->subject, keyword, path, reason);
+}
+
+void shapes_add(schema *s, shapes *out, const shape *p) {
+    budget_charge(s->budget, 1 + out->count / 16);
+    for (uint32_t i = 0; i < out->count; i++)
+        if (out->items[i] == p) return;
+    APPEND(s->budget, &s->budget->scratch, *out, p);
+}
+
+void shapes_add_all(schema *s, shapes *out, shapes more) {
+    for (uint32_t i = 0; i < more.count; i++) shapes_add(s, out, more.items[i]);
+}
+
+#define COPY_LIST(b, list)                                                                                   \
+    ((list).capacity = (list).count,                                                                         \
+     (list).items = budget_copy(b, &(b)->scratch, (list).items, (list).count, sizeof *(list).items))
+
+shape *shape_copy(schema *s, const shape *from) {
+    shape *p = budget_copy(s->budget, &s->budget->scratch, from, 1, sizeof *from);
+    COPY_LIST(s->budget, p->items);
+    COPY_LIST(s->budget, p->members);
+    COPY_LIST(s->budget, p->extras);
+    return p;
+}
+
+static node *node_of_terms(schema *s, const term *terms, uint32_t count) {
+    uint32_t number = catalog_add(&s->nodes, terms, count * sizeof *terms);
+    catalog_entry *entry = &s->nodes.entries.items[number];
+    if (!entry->value) {
+        node fresh = {.terms = entry->key, .term_count = count};
+        entry->value = budget_copy(s->budget, &s->budget->scratch, &fresh, 1, sizeof fresh);
+    }
+    return entry->value;
+}
+
+static int count_keywords(schema *s, json_object *json) {
+    if (!json_object_is_type(json, json_type_object)) return 0;
+    int count = 0;
+    json_object_iter entry;
+    json_object_object_foreachC(json, entry) {
+        budget_charge(s->budget, 10);
+        count += is_keyword(entry.key);
+    }
+    return count;
+}
+
+/* A schema that only refers to another gives way to it, so that recursion meets the same node again. */
+node *node_of(schema *s, term t) {
+    for (int i = 0; !t.literal && i < MAX_ALIASES; i++) {
+        int keywords = count_keywords(s, t.json);
+        if (keywords == 0) {
+            bool allows = !json_object_is_type(t.json, json_type_boolean) || json_object_get_boolean(t.json);
+            return allows != t.negated ? s->anything : s->nothing;
+        }
+        const char *reference = keywords == 1 ? json_string(t.json, "$ref") : NULL;
+        json_object *target = reference ? document_resolve(&s->document, t.json, reference) : NULL;
+        if (!target) break;
+        t.json = target;
+    }
+    return node_of_terms(s, &t, 1);
+}
+
+node *node_of_subschema(schema *s, const clause *k, json_object *subschema) {
+    if (!json_object_is_type(subschema, json_type_object) &&
+        !json_object_is_type(subschema, json_type_boolean))
+        schema_loosen(s, k->schema, k->keyword, "it holds something that is no schema");
+    return node_of(s, (term){.json = subschema, .negated = k->negated});
+}
+
+/* Terms keep the order in which they were met, which unlike their addresses is the same every time. */
+node *node_both(schema *s, node *x, node *y) {
+    if (x == s->anything || y == s->nothing || x == y) return y;
+    if (y == s->anything || x == s->nothing) return x;
+    budget_charge(s->budget, (size_t)x->term_count * y->term_count);
+    uint32_t count = x->term_count;
+    term *terms = budget_alloc(s->budget, &s->budget->scratch, count + y->term_count, sizeof *terms);
+    memcpy(terms, x->terms, count * sizeof *terms);
+    for (const term *t = y->terms; t < y->terms + y->term_count; t++) {
+        const term *same = x->terms, *end = x->terms + x->term_count;
+        while (same < end && (same->json != t->json || same->literal != t->literal)) same++;
+        if (same == end)
+            terms[count++] = *t;
+        else if (same->negated != t->negated)
+            return s->nothing;
+    }
+    return node_of_terms(s, terms, count);
+}
+
+shapes node_shapes(schema *s, node *n) {
+    if (n->progress == NODE_UNSEEN) {
+        const struct open_reference *outer = s->inside;
+        uint64_t omissions = s->omissions;
+        s->inside = NULL;
+        n->progress = NODE_BUSY;
+        shapes result = s->universe;
+        for (int negated = 0; negated <= 1; negated++) /* there is less to take from what is narrow already */
+            for (const term *t = n->terms; t < n->terms + n->term_count; t++)
+                if (t->negated == (uint32_t)negated) result = narrow(s, result, *t);
+        n->shapes = result;
+        n->partial = s->omissions != omissions;
+        n->progress = NODE_KNOWN;
+        s->omissions = omissions;
+        s->inside = outer;
+    }
+    return n->shapes;
+}
+
+static bool node_is_void(schema *s, node *n) {
+    if (n == s->nothing) return true;
+    if (n->progress == NODE_BUSY || s->probes == MAX_PROBES) return false;
+    s->probes++;
+    shapes all = node_shapes(s, n);
+    bool is_void = !n->partial;
+    for (uint32_t i = 0; i < all.count && is_void; i++) is_void = shape_is_void(s, all.items[i]);
+    s->probes--;
+    return is_void;
+}
+
+static bool is_tag(const node *n) {
+    for (const term *t = n->terms; t < n->terms + n->term_count; t++)
+        if (t->literal || json_member(t->json, "const") || json_member(t->json, "enum")) return true;
+    return n->term_count == 0;
+}
+
+bool shape_is_void(schema *s, const shape *p) {
+    budget_charge(s->budget, 1 + p->members.count);
+    for (uint32_t i = 0; i < p->least && i < p->items.count; i++)
+        if (node_is_void(s, p->items.items[i])) return true;
+    for (int tags = 1; tags >= 0; tags--) /* a tag is cheap, and tells most alternatives apart */
+        for (uint32_t i = 0; i < p->members.count; i++) {
+            member m = p->members.items[i];
+            if (m.required && is_tag(m.value) == tags && node_is_void(s, m.value)) return true;
+        }
+    return false;
+}
+
+void schema_open(schema *s, compiler *c, grammar_schema source) {
+    budget *b = c->budget;
+    catalog empty = {.budget = b, .arena = &b->scratch};
+    *s = (schema){c, b, source.strict, .nodes = empty, .loosened = empty};
+    document_index(&s->document, b, source.json);
+    s->anything = node_of_terms(s, &(term){0}, 0);
+    s->nothing = budget_copy(b, &b->scratch, &(node){.progress = NODE_KNOWN}, 1, sizeof(node));
+
+    for (shape_kind kind = 0; kind < SHAPE_KINDS; kind++) {
+        shape *p = shape_copy(s, &(shape){.kind = kind, .text = ALL_STRINGS, .most = UNBOUNDED});
+        if (kind == SHAPE_NUMBER) p->text = compiler_pattern(c, NUMBER_PATTERN, strlen(NUMBER_PATTERN));
+        if (kind == SHAPE_ARRAY) APPEND(b, &b->scratch, p->items, s->anything);
+        if (kind == SHAPE_OBJECT) APPEND(b, &b->scratch, p->extras, (extra){ALL_STRINGS, s->anything});
+        shapes_add(s, &s->universe, p);
+    }
+    s->root = source.json ? node_of_subschema(s, &(clause){.keyword = "schema"}, source.json) : s->anything;
+}

@@ -1,0 +1,76 @@
+/* JSON Schema's formats, as regular expressions. */
+#include <string.h>
+
+#include "base/number.h"
+#include "grammar/sets/regex.h"
+
+#define HEX "[0-9A-Fa-f]"
+
+/* RFC 3339, without the year 0 and leap seconds, which most parsers refuse. */
+#define BY_FOUR "(0[48]|[2468][048]|[13579][26])"
+#define YEAR "(\\d{3}[1-9]|\\d\\d[1-9]0|\\d[1-9]00|[1-9]000)"
+#define MONTH_DAY "((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+#define DATE "(" YEAR "-" MONTH_DAY "|(\\d\\d" BY_FOUR "|" BY_FOUR "00)-02-29)"
+#define HOUR_MINUTE "([01]\\d|2[0-3]):[0-5]\\d"
+#define TIME HOUR_MINUTE ":[0-5]\\d(\\.\\d{1,9})?(Z|[+-]" HOUR_MINUTE ")"
+#define COUNT "\\d{1,9}"
+#define DURATION_TIME "T(" COUNT "H(" COUNT "M(" COUNT "S)?)?|" COUNT "M(" COUNT "S)?|" COUNT "S)"
+#define DURATION_DATE "(" COUNT "Y(" COUNT "M(" COUNT "D)?)?|" COUNT "M(" COUNT "D)?|" COUNT "D)"
+
+/* RFC 1123 and RFC 5321, without quoted names and address literals. */
+#define LABEL "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+#define DOMAIN_LABEL "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
+#define ATOM "[\\w!#$%&'*+/=?^`{|}~-]+"
+
+/* RFC 3986. */
+#define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
+#define IPV4 OCTET "(\\." OCTET "){3}"
+#define H16 HEX "{1,4}"
+#define GROUPS(n) "(" H16 ":){" #n "}"
+#define UP_TO(n) "((" H16 ":){0," #n "}" H16 ")?::"
+#define LOW32 "(" H16 ":" H16 "|" IPV4 ")"
+#define BEFORE_LOW32                                                                                         \
+    GROUPS(6)                                                                                                \
+    "|::" GROUPS(5) "|" UP_TO(0) GROUPS(4) "|" UP_TO(1) GROUPS(3) "|" UP_TO(2) GROUPS(2) "|" UP_TO(3)        \
+        GROUPS(1) "|" UP_TO(4)
+#define IPV6 "((" BEFORE_LOW32 ")" LOW32 "|" UP_TO(5) H16 "|" UP_TO(6) ")"
+#define URI_CHARACTER(more) "([\\w.~!$&'()*+,;=" more "-]|%" HEX HEX ")"
+#define AUTHORITY "//(" URI_CHARACTER(":") "*@)?(\\[" IPV6 "\\]|" URI_CHARACTER("") "*)(:\\d*)?"
+#define SEGMENTS "(/" URI_CHARACTER(":@/") "*)?"
+#define PATH(first)                                                                                          \
+    "(" AUTHORITY SEGMENTS "|/(" URI_CHARACTER(":@") "+" SEGMENTS ")?|" URI_CHARACTER(first) "+" SEGMENTS ")?"
+#define SCHEME "[A-Za-z][A-Za-z0-9+.-]*:"
+#define QUERY_FRAGMENT "(\\?" URI_CHARACTER(":@/?") "*)?(#" URI_CHARACTER(":@/?") "*)?"
+
+/* RFC 6901. */
+#define POINTER "(/([^~]|~[01])*)?"
+
+static const struct {
+    const char *name, *pattern;
+} FORMATS[] = {
+    {"date", "^" DATE "$"},
+    {"time", "^" TIME "$"},
+    {"date-time", "^" DATE "T" TIME "$"},
+    {"duration", "^P(" DURATION_DATE "(" DURATION_TIME ")?|" DURATION_TIME "|" COUNT "W)$"},
+    {"email", "^" ATOM "(\\." ATOM ")*@" DOMAIN_LABEL "(\\." DOMAIN_LABEL ")*$"},
+    {"hostname", "^(?=" LABEL "(\\." LABEL ")*$)(?!(.*\\.)?[^.]{2}--).{1,253}$"},
+    {"ipv4", "^" IPV4 "$"},
+    {"ipv6", "^" IPV6 "$"},
+    {"uri", "^" SCHEME PATH(":@") QUERY_FRAGMENT "$"},
+    {"uri-reference", "^(" SCHEME PATH(":@") "|" PATH("@") ")" QUERY_FRAGMENT "$"},
+    {"uuid", "^" HEX "{8}(-" HEX "{4}){3}-" HEX "{12}$"},
+    {"json-pointer", "^" POINTER "$"},
+    {"relative-json-pointer", "^(0|[1-9]\\d*)(#|" POINTER ")$"},
+    {"idn-email", ""},
+    {"idn-hostname", ""},
+    {"iri", ""},
+    {"iri-reference", ""},
+    {"regex", ""},
+    {"uri-template", ""},
+};
+
+const char *regex_of_format(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(FORMATS); i++)
+        if (strcmp(FORMATS[i].name, name) == 0) return FORMATS[i].pattern;
+    return NULL;
+}

@@ -1,0 +1,172 @@
+/* The algebra of sets of strings. */
+#include "grammar/sets/language.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/number.h"
+#include "text/unicode.h"
+
+static const automaton EVERYTHING = {
+    .states = (const automaton_state[]){{0, 2, 0}},
+    .edges = (const edge[]){{0, 0xD7FF, 0}, {0xE000, LAST_CHARACTER, 0}},
+    .state_count = 1,
+    .edge_count = 2,
+};
+static const automaton NOTHING = {0};
+
+const language ALL_STRINGS = {&EVERYTHING, UNBOUNDED}, NO_STRINGS = {&NOTHING, UNBOUNDED};
+
+int span_compare(const void *x, const void *y) {
+    const span *a = x, *b = y;
+    int order = memcmp(a->bytes, b->bytes, MIN(a->size, b->size));
+    return order ? order : (a->size > b->size) - (a->size < b->size);
+}
+
+/* The sorted words that share their first `offset` bytes. */
+typedef struct word_range {
+    size_t begin, end, offset;
+} word_range;
+
+static bool expand_words(explorer *x, const void *context, const void *state, size_t size) {
+    const span *words = context;
+    word_range r = *(const word_range *)state;
+    size_t i = r.begin;
+    while (i < r.end && words[i].size == r.offset) i++;
+    bool accepts = i > r.begin;
+    while (i < r.end) {
+        word_range next = {i, i, r.offset};
+        int32_t c = utf8_next(words[i].bytes, &next.offset);
+        for (size_t at = r.offset; i < r.end && utf8_next(words[i].bytes, &at) == c; at = r.offset) i++;
+        next.end = i;
+        explorer_add(x, c, c, &next, size);
+    }
+    return accepts;
+}
+
+language language_of_words(budget *b, span *words, size_t count) {
+    if (count == 0) return NO_STRINGS;
+    for (size_t i = 0; i < count; i++) budget_charge(b, 16 + words[i].size / 2);
+    qsort(words, count, sizeof *words, span_compare);
+    word_range all = {0, count, 0};
+    return (language){automaton_explore(b, expand_words, words, &all, sizeof all), UNBOUNDED};
+}
+
+static bool expand_owed(explorer *x, const void *context, const void *state, size_t size) {
+    (void)context;
+    uint32_t owed = *(const uint32_t *)state;
+    explorer_add(x, 0, LAST_CHARACTER, &(uint32_t){owed ? owed - 1 : 0}, size);
+    return owed == 0;
+}
+
+language language_of_lengths(budget *b, uint32_t shortest, uint32_t longest) {
+    if (shortest == 0) return (language){&EVERYTHING, longest};
+    if (shortest > LANGUAGE_MAX_SHORTEST) return (language){0};
+    return (language){automaton_explore(b, expand_owed, NULL, &shortest, sizeof shortest), longest};
+}
+
+typedef struct avoided {
+    const char *marker;
+    bool framed;
+} avoided;
+
+/* A state is how much of the marker the text ends with. */
+static bool expand_without(explorer *x, const void *context, const void *state, size_t size) {
+    const avoided *a = context;
+    uint32_t matched = *(const uint32_t *)state;
+    int32_t first = (unsigned char)a->marker[0], expected = (unsigned char)a->marker[matched];
+    bool last = a->marker[matched + 1] == '\0';
+    for (int32_t c = 0; c < 0x80; c++)
+        if (c != expected || !last)
+            explorer_add(x, c, c, &(uint32_t){c == expected ? matched + 1 : c == first}, size);
+    explorer_add(x, 0x80, LAST_CHARACTER, &(uint32_t){0}, size);
+    return !(last && a->framed);
+}
+
+language language_without(budget *b, const char *marker, bool framed) {
+    uint32_t matched = framed;
+    return (language){
+        automaton_explore(b, expand_without, &(avoided){marker, framed}, &matched, sizeof matched),
+        UNBOUNDED};
+}
+
+typedef enum { BOTH, EITHER, FIRST_ONLY } combination;
+
+typedef struct product {
+    const automaton *sides[2];
+    combination how;
+} product;
+
+#define OUTSIDE UINT32_MAX /* the state of a side that has refused the text */
+
+static bool combine(combination how, bool first, bool second) {
+    return how == BOTH ? first && second : how == EITHER ? first || second : first && !second;
+}
+
+/* Where `c` leads on one side. Lowers `*last` to the end of the characters that lead there too. */
+static uint32_t follow(const automaton *a, uint32_t state, int32_t c, int32_t *last) {
+    if (state == OUTSIDE) return OUTSIDE;
+    const edge *e = automaton_seek(a, state, c);
+    if (e == a->edges + a->states[state].edges_end) return OUTSIDE;
+    *last = MIN(*last, e->first > c ? e->first - 1 : e->last);
+    return e->first > c ? OUTSIDE : e->to;
+}
+
+static bool accepts(const automaton *a, uint32_t state) {
+    return state != OUTSIDE && a->states[state].distance == 0;
+}
+
+static bool expand_product(explorer *x, const void *context, const void *state, size_t size) {
+    const product *p = context;
+    const uint32_t *pair = state;
+    for (int32_t c = 0, last; c <= LAST_CHARACTER; c = last + 1) {
+        last = LAST_CHARACTER;
+        uint32_t next[2];
+        for (int i = 0; i < 2; i++) next[i] = follow(p->sides[i], pair[i], c, &last);
+        if (combine(p->how, next[0] != OUTSIDE, next[1] != OUTSIDE && p->how != FIRST_ONLY))
+            explorer_add(x, c, last, next, size);
+    }
+    return combine(p->how, accepts(p->sides[0], pair[0]), accepts(p->sides[1], pair[1]));
+}
+
+static const automaton *multiply(budget *b, const automaton *x, const automaton *y, combination how) {
+    if (!x || !y) return NULL;
+    if (x->state_count == 0) return how == EITHER ? y : x;
+    if (y->state_count == 0) return how == BOTH ? y : x;
+    if (how == BOTH && (x == &EVERYTHING || y == &EVERYTHING || x == y)) return x == &EVERYTHING ? y : x;
+    uint32_t start[2] = {0, 0};
+    return automaton_explore(b, expand_product, &(product){{x, y}, how}, start, sizeof start);
+}
+
+/* An automaton that counts for itself. */
+static const automaton *fold_length(budget *b, language l) {
+    if (l.longest == UNBOUNDED) return l.automaton;
+    return multiply(b, l.automaton, language_of_lengths(b, l.longest + 1, UNBOUNDED).automaton, FIRST_ONLY);
+}
+
+language language_intersect(budget *b, language x, language y) {
+    return (language){multiply(b, x.automaton, y.automaton, BOTH), MIN(x.longest, y.longest)};
+}
+
+language language_unite(budget *b, language x, language y) {
+    if (x.automaton == &NOTHING) return y;
+    const automaton *first = fold_length(b, x);
+    return (language){multiply(b, first, fold_length(b, y), EITHER), UNBOUNDED};
+}
+
+language language_subtract(budget *b, language x, language y) {
+    const automaton *taken = y.longest >= x.longest ? y.automaton : fold_length(b, y);
+    return (language){multiply(b, x.automaton, taken, FIRST_ONLY), x.longest};
+}
+
+bool language_is_empty(language l) {
+    return l.automaton->state_count == 0 || l.automaton->states[0].distance > l.longest;
+}
+
+bool language_has(language l, const char *text, size_t size) {
+    if (language_is_empty(l) || utf8_count(text, size) > l.longest) return false;
+    uint32_t state = 0;
+    for (size_t at = 0; at < size && state != OUTSIDE;)
+        state = follow(l.automaton, state, utf8_next(text, &at), &(int32_t){0});
+    return accepts(l.automaton, state);
+}

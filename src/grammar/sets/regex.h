@@ -1,0 +1,12 @@
+/* The strings in which a regular expression finds a match, and those of JSON Schema's formats. */
+#pragma once
+
+#include "grammar/sets/language.h"
+
+/* The automaton is NULL for what regex_parse refuses, for a look-ahead anywhere but right after a leading ^,
+ * and where it would be too large. */
+language regex_language(budget *b, span pattern);
+
+/* The pattern of a format: NULL if the name is no standard format, and "" if Mach has no pattern for it. A
+ * pattern may leave out rare spellings, but admits nothing invalid. */
+const char *regex_of_format(const char *name);

@@ -1,0 +1,269 @@
+/* A recursive-descent parser of regular expressions. */
+#include "grammar/sets/regex_parser.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "base/number.h"
+#include "text/unicode.h"
+
+enum { A_CLASS = -1 }; /* what an escape gives that stands for more than one character */
+
+static const character_range DIGITS[] = {{'0', '9'}};
+static const character_range WORD[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
+static const character_range LINE_ENDS[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
+static const character_range SPACES[] = {
+    {'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680}, {0x2000, 0x200A},
+    {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
+
+typedef struct parser {
+    budget *budget;
+    span text;
+    size_t at;
+    int depth;
+    bool failed;
+} parser;
+
+static bool more(const parser *p) {
+    return !p->failed && p->at < p->text.size;
+}
+
+static bool sees(const parser *p, const char *text) {
+    size_t size = strlen(text);
+    return p->text.size - p->at >= size && memcmp(p->text.bytes + p->at, text, size) == 0;
+}
+
+static bool take(parser *p, const char *text) {
+    if (!sees(p, text)) return false;
+    p->at += strlen(text);
+    return true;
+}
+
+static int32_t fail(parser *p) {
+    p->failed = true;
+    return 0;
+}
+
+static int32_t next(parser *p) {
+    return more(p) ? utf8_next(p->text.bytes, &p->at) : fail(p);
+}
+
+/* Reads at most `most` digits, and says how many. Large values stop short of UNBOUNDED. */
+static int read_number(parser *p, uint32_t base, int most, uint32_t *value) {
+    int count = 0;
+    for (*value = 0; count < most && more(p); count++, p->at++) {
+        int c = (unsigned char)p->text.bytes[p->at], letter = (c | 0x20) - 'a';
+        uint32_t digit = c >= '0' && c <= '9' ? (uint32_t)(c - '0') : letter >= 0 ? 10U + letter : base;
+        if (digit >= base) break;
+        *value = (uint32_t)MIN((uint64_t)*value * base + digit, INT32_MAX);
+    }
+    return count;
+}
+
+static void add_range(parser *p, character_set *set, int32_t first, int32_t last) {
+    if (first <= last) APPEND(p->budget, &p->budget->scratch, *set, (character_range){first, last});
+}
+
+/* Adds ranges that are in order, or all that they leave out. */
+static int32_t add_class(parser *p, character_set *set, const character_range *ranges, size_t count,
+                         bool inverted) {
+    int32_t from = 0;
+    for (size_t i = 0; i < count; from = ranges[i++].last + 1)
+        if (inverted)
+            add_range(p, set, from, ranges[i].first - 1);
+        else
+            add_range(p, set, ranges[i].first, ranges[i].last);
+    if (inverted) add_range(p, set, from, LAST_CHARACTER);
+    return A_CLASS;
+}
+
+/* After \p or \P: a general category by its short name, such as {L} or {Nd}. */
+static int32_t add_category(parser *p, character_set *set, bool inverted) {
+    char name[3] = {0};
+    if (!take(p, "{")) return fail(p);
+    if (take(p, "Letter}"))
+        name[0] = 'L';
+    else
+        for (int i = 0; !p->failed && !take(p, "}"); i++) name[i] = (char)(i < 2 ? next(p) : fail(p));
+    if (p->failed || !name[0]) return fail(p);
+
+    budget_charge(p->budget, LAST_CHARACTER / 4);
+    character_set found = {0};
+    for (int32_t c = 0; c <= LAST_CHARACTER; c++) {
+        const char *category = utf8proc_category_string(c);
+        if (category[0] != name[0] || (name[1] && category[1] != name[1])) continue;
+        if (found.count && found.items[found.count - 1].last == c - 1)
+            found.items[found.count - 1].last = c;
+        else
+            add_range(p, &found, c, c);
+    }
+    return found.count ? add_class(p, set, found.items, found.count, inverted) : fail(p);
+}
+
+static uint32_t read_hex(parser *p, int digits) {
+    uint32_t value;
+    return read_number(p, 16, digits, &value) == digits ? value : (uint32_t)fail(p);
+}
+
+/* After \u: {1F600}, 00E9, or a surrogate pair. */
+static int32_t read_unicode(parser *p) {
+    uint32_t c;
+    if (take(p, "{"))
+        return read_number(p, 16, 8, &c) && c <= LAST_CHARACTER && take(p, "}") ? (int32_t)c : fail(p);
+    c = read_hex(p, 4);
+    size_t after = p->at;
+    uint32_t low;
+    if (c >> 10 == 0x36 && take(p, "\\u") && read_number(p, 16, 4, &low) == 4 && low >> 10 == 0x37)
+        return (int32_t)(0x10000 + ((c & 0x3FF) << 10) + (low & 0x3FF));
+    p->at = after;
+    return (int32_t)c;
+}
+
+/* After a backslash: the character, or A_CLASS, which has been added to the set. */
+static int32_t read_escape(parser *p, character_set *set) {
+    int32_t c = next(p);
+    switch (c) {
+    case 'd':
+    case 'D': return add_class(p, set, DIGITS, COUNT_OF(DIGITS), c == 'D');
+    case 'w':
+    case 'W': return add_class(p, set, WORD, COUNT_OF(WORD), c == 'W');
+    case 's':
+    case 'S': return add_class(p, set, SPACES, COUNT_OF(SPACES), c == 'S');
+    case 'p':
+    case 'P': return add_category(p, set, c == 'P');
+    case 'f': return '\f';
+    case 'n': return '\n';
+    case 'r': return '\r';
+    case 't': return '\t';
+    case 'v': return '\v';
+    case '0': return read_number(p, 10, 1, &(uint32_t){0}) ? fail(p) : 0;
+    case 'c': return next(p) % 32;
+    case 'x': return (int32_t)read_hex(p, 2);
+    case 'u': return read_unicode(p);
+    default: return (c >= '1' && c <= '9') || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z') ? fail(p) : c;
+    }
+}
+
+static int32_t read_member(parser *p, character_set *set) {
+    return take(p, "\\b") ? '\b' : take(p, "\\") ? read_escape(p, set) : next(p);
+}
+
+static int compare_ranges(const void *x, const void *y) {
+    return ((const character_range *)x)->first - ((const character_range *)y)->first;
+}
+
+static void tidy(character_set *set) {
+    if (set->count == 0) return;
+    qsort(set->items, set->count, sizeof *set->items, compare_ranges);
+    character_range *kept = set->items;
+    for (uint32_t i = 1; i < set->count; i++)
+        if (set->items[i].first <= kept->last + 1)
+            kept->last = MAX(kept->last, set->items[i].last);
+        else
+            *++kept = set->items[i];
+    set->count = (uint32_t)(kept - set->items) + 1;
+}
+
+/* After [. A dash beside a class is itself, as most dialects have it. */
+static void read_brackets(parser *p, character_set *out) {
+    bool inverted = take(p, "^");
+    character_set set = {0};
+    while (!p->failed && !take(p, "]")) {
+        int32_t first = read_member(p, &set), last = first;
+        if (first == A_CLASS) continue;
+        if (!sees(p, "-]") && take(p, "-")) last = read_member(p, &set);
+        if (last == A_CLASS) add_range(p, &set, '-', '-');
+        if (last != A_CLASS && last < first) fail(p);
+        add_range(p, &set, first, MAX(first, last));
+    }
+    tidy(&set);
+    add_class(p, out, set.items, set.count, inverted);
+}
+
+static regex *new_regex(parser *p, regex_kind kind, const regex *part) {
+    regex *r = budget_alloc(p->budget, &p->budget->scratch, 1, sizeof *r);
+    r->kind = kind;
+    if (part) APPEND(p->budget, &p->budget->scratch, r->parts, part);
+    return r;
+}
+
+static const regex *read_choice(parser *p);
+
+/* After (. */
+static const regex *read_group(parser *p) {
+    regex_kind kind = take(p, "?=") ? REGEX_AHEAD : take(p, "?!") ? REGEX_NOT_AHEAD : REGEX_SEQUENCE;
+    if (kind == REGEX_SEQUENCE && !take(p, "?:") && take(p, "?")) {
+        take(p, "P");
+        if (!take(p, "<") || sees(p, "=") || sees(p, "!")) fail(p);
+        while (!p->failed && next(p) != '>') continue;
+    }
+    if (++p->depth > REGEX_MAX_DEPTH) fail(p);
+    const regex *inside = read_choice(p);
+    p->depth--;
+    if (!take(p, ")")) fail(p);
+    return new_regex(p, kind, inside);
+}
+
+static const regex *read_atom(parser *p) {
+    int32_t c = next(p);
+    if (c == '(') return read_group(p);
+    if (c == '^' || c == '$') return new_regex(p, c == '^' ? REGEX_BEGIN : REGEX_END, NULL);
+    if (c == '*' || c == '+' || c == '?') fail(p);
+    regex *r = new_regex(p, REGEX_SET, NULL);
+    if (c == '[') {
+        read_brackets(p, &r->set);
+    } else if (c == '.') {
+        add_class(p, &r->set, LINE_ENDS, COUNT_OF(LINE_ENDS), true);
+    } else {
+        if (c == '\\') c = read_escape(p, &r->set);
+        if (c != A_CLASS) add_range(p, &r->set, c, c);
+    }
+    return r;
+}
+
+/* A brace that opens no count is an ordinary character. */
+static bool read_quantifier(parser *p, uint32_t *least, uint32_t *most) {
+    *least = sees(p, "+");
+    *most = sees(p, "?") ? 1 : UNBOUNDED;
+    if (take(p, "*") || take(p, "+") || take(p, "?")) return true;
+    size_t start = p->at;
+    if (sees(p, "{,")) fail(p); /* dialects disagree */
+    if (take(p, "{") && read_number(p, 10, REGEX_MAX_BYTES, least)) {
+        *most = *least;
+        if (take(p, ",") && !read_number(p, 10, REGEX_MAX_BYTES, most)) *most = UNBOUNDED;
+        if (take(p, "}")) return true;
+    }
+    p->at = start;
+    return false;
+}
+
+static const regex *read_repeat(parser *p) {
+    const regex *atom = read_atom(p);
+    uint32_t least, most;
+    if (!read_quantifier(p, &least, &most)) return atom;
+    take(p, "?"); /* being lazy changes which match is found, not whether one is */
+    if (least > most) fail(p);
+    regex *r = new_regex(p, REGEX_REPEAT, atom);
+    r->least = least;
+    r->most = most;
+    return r;
+}
+
+static const regex *read_choice(parser *p) {
+    regex *choice = new_regex(p, REGEX_CHOICE, NULL);
+    do {
+        regex *sequence = new_regex(p, REGEX_SEQUENCE, NULL);
+        while (more(p) && !sees(p, "|") && !sees(p, ")"))
+            APPEND(p->budget, &p->budget->scratch, sequence->parts, read_repeat(p));
+        APPEND(p->budget, &p->budget->scratch, choice->parts, sequence);
+    } while (take(p, "|"));
+    return choice->parts.count == 1 ? choice->parts.items[0] : choice;
+}
+
+const regex *regex_parse(budget *b, span pattern) {
+    if (pattern.size > REGEX_MAX_BYTES) return NULL;
+    parser p = {.budget = b, .text = pattern};
+    const regex *r = read_choice(&p);
+    return p.failed || more(&p) ? NULL : r;
+}

@@ -1,0 +1,131 @@
+/* The rule for one tool's arguments, in either form. */
+#include "grammar/tools.h"
+
+#include <string.h>
+
+#include "grammar/schema/keywords.h"
+
+#define VALUE_END "\n</parameter>\n"
+
+/* A string between its two framing newlines, and the closing tag. */
+static rule_id write_bare_string(tool_writer *t, language text) {
+    writer *w = t->writer;
+    language writable = language_intersect(w->budget, text, t->values);
+    if (!writable.automaton) {
+        schema_loosen(&t->schema, NULL, "properties", "a string parameter's constraints are too large");
+        writable = t->values;
+    }
+    rule_id lines = write_text(w, RULE_LINES, writable);
+    rule_id framed = WRITE_PARTS(w, RULE_SEQUENCE, lines, write_phrase(w, VALUE_END, EMPTY_RULE));
+    if (!language_has(text, "", 0)) return framed;
+    return WRITE_PARTS(w, RULE_CHOICE, framed, write_phrase(w, &VALUE_END[1], EMPTY_RULE));
+}
+
+/* Qwen3.5's template writes these three as Python does, so its models do. */
+static const char *const PYTHON_WORDS[] = {
+    [SHAPE_NULL] = "None", [SHAPE_FALSE] = "False", [SHAPE_TRUE] = "True"};
+
+/* A parameter's value with its closing tag. */
+static rule_id write_value(tool_writer *t, node *value, parameter *p) {
+    writer *w = t->writer;
+    budget *b = w->budget;
+    shapes all = node_shapes(&t->schema, value);
+    rule_list ways = {0}, json = {0};
+    for (uint32_t i = 0; i < all.count; i++) {
+        const shape *one = all.items[i];
+        if (one->kind == SHAPE_STRING)
+            APPEND(b, &b->scratch, ways, write_bare_string(t, one->text));
+        else
+            APPEND(b, &b->scratch, json, write_shape(w, &t->schema, one));
+        if (one->kind <= SHAPE_TRUE)
+            APPEND(b, &b->scratch, json, write_phrase(w, PYTHON_WORDS[one->kind], EMPTY_RULE));
+    }
+    p->as_string = ways.count > 0;
+    if (json.count) {
+        p->as_json = write_parts(w, RULE_CHOICE, json.items, json.count);
+        APPEND(b, &b->scratch, ways,
+               WRITE_PARTS(w, RULE_SEQUENCE, p->as_json, write_phrase(w, VALUE_END, EMPTY_RULE)));
+    }
+    return write_parts(w, RULE_CHOICE, ways.items, ways.count);
+}
+
+/* A value is read back knowing only its name. If one alternative of the arguments takes a string there and
+ * another takes, say, a number, then the first's "7" would be read as the second's 7. */
+static void check_meaning(tool_writer *t, const parameter *p, node *value) {
+    for (uint32_t i = 0; i < t->parameters.count; i++) {
+        const parameter *other = &t->parameters.items[i];
+        budget_charge(t->writer->budget, 1);
+        if (t->meanings.items[i] != value && strcmp(other->name, p->name) == 0 &&
+            ((other->as_string && p->as_json && t->meanings.items[i] != t->schema.anything) ||
+             (p->as_string && other->as_json && value != t->schema.anything)))
+            schema_loosen(&t->schema, NULL, "properties",
+                          "alternatives give one parameter a string and another type");
+    }
+}
+
+static phrase xml_member(void *context, const member *m) {
+    tool_writer *t = context;
+    budget *b = t->writer->budget;
+    if (strchr(m->name, '\n')) budget_fail(b, "the name of a parameter holds a newline");
+    parameter p = {.name = budget_format(b, &b->kept, "%s", m->name)};
+    rule_id value = write_value(t, m->value, &p);
+    check_meaning(t, &p, m->value);
+    APPEND(b, &b->scratch, t->parameters, p);
+    APPEND(b, &b->scratch, t->meanings, m->value);
+    const char *tag = budget_format(b, &b->kept, "<parameter=%s>\n", m->name);
+    return (phrase){{tag, strlen(tag)}, .next = value};
+}
+
+static rule_id xml_extra(void *context, const extra *e) {
+    tool_writer *t = context;
+    writer *w = t->writer;
+    rule_id name = write_text(w, RULE_BARE, language_intersect(w->budget, e->keys, t->names));
+    parameter p = {.names = w->rules.items[name].text};
+    rule_id value = write_value(t, e->value, &p);
+    APPEND(w->budget, &w->budget->scratch, t->unnamed, p);
+    return write_phrase(w, "<parameter=", WRITE_PARTS(w, RULE_SEQUENCE, name, write_phrase(w, ">\n", value)));
+}
+
+/* A tool whose list of parameters is empty or absent takes none. */
+static rule_id write_alternatives(tool_writer *t, shapes all, bool closed) {
+    writer *w = t->writer;
+    entry_syntax xml = {RULE_ENTRIES, xml_member, xml_extra, t};
+    rule_list objects = {0};
+    t->parameters.count = t->meanings.count = t->unnamed.count = 0;
+    for (uint32_t i = 0; i < all.count; i++) {
+        shape p = *all.items[i];
+        if (p.kind != SHAPE_OBJECT) continue;
+        if (closed || (p.lists_members && !p.speaks_of_extras && p.least == 0)) p.extras.count = 0;
+        APPEND(w->budget, &w->budget->scratch, objects,
+               t->form == GRAMMAR_XML_CALLS ? write_object(w, &t->schema, &p, &xml)
+                                            : write_shape(w, &t->schema, &p));
+    }
+    rule_id any = write_parts(w, RULE_CHOICE, objects.items, objects.count);
+    writer_settle(w, &t->schema);
+    return any;
+}
+
+rule_id write_arguments(tool_writer *t, const grammar_tool *tool, tool_parameters *out) {
+    static const char ANY_NAME[] = "^[^<>\\n]+$";
+    budget *b = t->writer->budget;
+    if (t->form == GRAMMAR_XML_CALLS && !t->values.automaton) {
+        t->values = language_without(b, VALUE_END, true);
+        t->names = compiler_pattern(t->compiler, ANY_NAME, strlen(ANY_NAME));
+    }
+    schema *s = &t->schema;
+    schema_open(s, t->compiler, tool->parameters);
+    rule_id arguments = write_alternatives(t, node_shapes(s, s->root), !tool->parameters.json);
+    if (t->writer->rules.items[arguments].height == IMPOSSIBLE) {
+        schema_loosen(s, NULL, "parameters", "no object that Mach can write matches");
+        arguments = write_alternatives(t, s->universe, false);
+    }
+
+    for (uint32_t i = 0; i < t->unnamed.count; i++)
+        APPEND(b, &b->scratch, t->parameters, t->unnamed.items[i]);
+    *out = (tool_parameters){
+        .tool = budget_format(b, &b->kept, "%s", tool->name),
+        .items = budget_copy(b, &b->kept, t->parameters.items, t->parameters.count, sizeof(parameter)),
+        .count = t->parameters.count,
+    };
+    return arguments;
+}

@@ -1,0 +1,3 @@
+# The Python tests in this folder reach the library through this program.
+add_executable(grammar_driver grammar_driver.c)
+target_link_libraries(grammar_driver PRIVATE mach_grammar)
