@@ -95,7 +95,7 @@ static void run_job(void *context) {
     job *j = context;
     budget *b = &j->budget;
     writer *w = &j->writer;
-    writer_open(w, b);
+    writer_begin(w, b);
     j->newlines =
         write_text(w, RULE_BARE, language_of_words(b, (span[]){{"", 0}, {"\n", 1}, {"\n\n", 2}}, 3));
     j->grammar->start = write_reply(j);

@@ -65,7 +65,7 @@ rule_id write_text(writer *w, rule_kind kind, language text) {
     return id;
 }
 
-void writer_open(writer *w, budget *b) {
+void writer_begin(writer *w, budget *b) {
     *w = (writer){.budget = b, .texts = {.budget = b, .arena = &b->scratch}};
     add_rule(w, (rule){.kind = RULE_SEQUENCE});
     w->space = write_text(w, RULE_BARE, language_of_words(b, (span[]){{"", 0}, {" ", 1}}, 2));

@@ -16,7 +16,7 @@ typedef struct writer {
     rule_id space, colon; /* a space or nothing; and ":" before that */
 } writer;
 
-void writer_open(writer *w, budget *b);
+void writer_begin(writer *w, budget *b);
 
 /* These copy the arrays, but the bytes of a phrase must last as long as the grammar. */
 rule_id write_parts(writer *w, rule_kind kind, const rule_id *parts, size_t count);
