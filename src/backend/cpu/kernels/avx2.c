@@ -12,7 +12,7 @@ typedef struct ivec {
 
 typedef const uint16_t *spine_table;
 
-enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, LATTICE_STRIPS = 1, ATTENTION_VECS = 1 };
+enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, LATTICE_STRIPS = 1, HEAD_ROWS = 4, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
 
@@ -219,7 +219,38 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size
                   _mm256_add_epi32(sum.high, _mm256_madd_epi16(high, waves))};
 }
 
-#include "backend/cpu/kernels/float_kernels.h"
-#include "backend/cpu/kernels/lattice_kernels.h"
+/* The head's code j starts at bit 5j. A lane takes the two bytes that hold it, and a product moves it to the
+ * top. */
+#define FOUR_CODES(of, j) of(j), of((j) + 1), of((j) + 2), of((j) + 3)
+#define SIXTEEN_CODES(of) FOUR_CODES(of, 0), FOUR_CODES(of, 4), FOUR_CODES(of, 8), FOUR_CODES(of, 12)
+#define CODE_BYTES(j) (5 * (j) / 8 * 0x101 + 0x100)
+#define CODE_RAISE(j) (1 << (11 - 5 * (j) % 8))
 
-const kernels avx2_kernels = {.name = "AVX2", .head = avx2_head, FLOAT_KERNELS, LATTICE_KERNELS};
+/* Codes 16i to 16i + 15 of a group. The last ten bytes are loaded with the six before them, not the six
+ * after. */
+INLINE __m256i sixteen_codes(const uint8_t *group, size_t i) {
+    __m256i pick = _mm256_setr_epi16(SIXTEEN_CODES(CODE_BYTES));
+    if (i == 3) pick = _mm256_add_epi8(pick, _mm256_set1_epi8(6));
+    __m256i bytes = _mm256_broadcastsi128_si256(load_128(group + 10 * i - (i == 3 ? 6 : 0)));
+    __m256i raise = _mm256_setr_epi16(SIXTEEN_CODES(CODE_RAISE));
+    return _mm256_srli_epi16(_mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, pick), raise), 11);
+}
+
+INLINE head_codes head_decode(const uint8_t *group) {
+    return (head_codes){{{sixteen_codes(group, 0), sixteen_codes(group, 1)},
+                         {sixteen_codes(group, 2), sixteen_codes(group, 3)}}};
+}
+
+INLINE ivec head_dot(const head_codes *w, const head_group *x) {
+    ivec sum = {load_256(x->bias), load_256(x->bias + 8)};
+    UNROLLED for (size_t i = 0; i < 2; i++) {
+        sum.low = _mm256_add_epi32(sum.low, _mm256_madd_epi16(w->halves[i].low, load_256(x->x + 32 * i)));
+        sum.high =
+            _mm256_add_epi32(sum.high, _mm256_madd_epi16(w->halves[i].high, load_256(x->x + 32 * i + 16)));
+    }
+    return sum;
+}
+
+#include "backend/cpu/kernels/fast_kernels.h"
+
+const kernels avx2_kernels = FAST_KERNELS("AVX2");

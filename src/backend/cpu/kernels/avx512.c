@@ -10,7 +10,7 @@ typedef struct spine_table {
     ivec planes[SPINE_WIDTH][SPINE_ENTRIES / 64];
 } spine_table;
 
-enum { PLAIN_ROWS = 6, LATTICE_ROWS = 8, LATTICE_STRIPS = 2, ATTENTION_VECS = 4 };
+enum { PLAIN_ROWS = 6, LATTICE_ROWS = 8, LATTICE_STRIPS = 2, HEAD_ROWS = 4, ATTENTION_VECS = 4 };
 
 #include "backend/cpu/kernels/vector.h"
 
@@ -201,7 +201,25 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size
     return expert ? _mm512_dpwssd_epi32(sum, dot, _mm512_set1_epi32(wave)) : dot;
 }
 
-#include "backend/cpu/kernels/float_kernels.h"
-#include "backend/cpu/kernels/lattice_kernels.h"
+/* Each 64-bit lane takes the three bytes of its four codes in the first half, and then those in the second.
+ */
+#define HEAD_BYTES(j) (5 * (j) / 2 * 0x010101010101 + 0x161514020100)
+#define HEAD_SHIFTS(j) ((j) % 2 * 0x0004000400040004 + 0x000F000A00050000)
+#define EIGHT_LANES(of) _mm512_setr_epi64(of(0), of(1), of(2), of(3), of(4), of(5), of(6), of(7))
 
-const kernels avx512_kernels = {.name = "AVX-512", .head = avx2_head, FLOAT_KERNELS, LATTICE_KERNELS};
+INLINE head_codes head_decode(const uint8_t *group) {
+    const ivec shifts = EIGHT_LANES(HEAD_SHIFTS), mask = _mm512_set1_epi16(31);
+    ivec bytes = _mm512_permutexvar_epi8(EIGHT_LANES(HEAD_BYTES), _mm512_maskz_loadu_epi64(0x1F, group));
+    ivec front = _mm512_multishift_epi64_epi8(shifts, bytes);
+    ivec back = _mm512_multishift_epi64_epi8(_mm512_add_epi16(shifts, _mm512_set1_epi16(24)), bytes);
+    return (head_codes){{_mm512_and_si512(front, mask), _mm512_and_si512(back, mask)}};
+}
+
+INLINE ivec head_dot(const head_codes *w, const head_group *x) {
+    ivec sum = _mm512_dpwssd_epi32(load_512(x->bias), w->halves[0], load_512(x->x));
+    return _mm512_dpwssd_epi32(sum, w->halves[1], load_512(x->x + 32));
+}
+
+#include "backend/cpu/kernels/fast_kernels.h"
+
+const kernels avx512_kernels = FAST_KERNELS("AVX-512");

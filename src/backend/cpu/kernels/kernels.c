@@ -42,12 +42,6 @@ mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) 
                 isa);
 }
 
-const row_run *head_run(const matrix *w, int row) {
-    const row_run *run = w->coded.runs;
-    while (row >= run->first + run->rows) run++;
-    return run;
-}
-
 static void spine_tables_fill(lattice_tables *t, const int8_t *lattice) {
     for (int entry = 0; entry < SPINE_ENTRIES; entry++, lattice += SPINE_WIDTH) {
         int first = SPINE_REACH + lattice[0], second = SPINE_REACH + lattice[1];

@@ -24,12 +24,12 @@ typedef struct input_block {
     float scale;
 } input_block;
 
-/* A row for the head, as 16-bit integers under one scale. A group's products go to HEAD_SUMS sums, columns 2i
- * and 2i + 1 of every 16 to sum i. Codes are read unsigned, and the biases make up for it. */
-enum { HEAD_SUMS = 8, HEAD_LIFT = 16, HEAD_GROUP_BYTES = 5 * QUANT_GROUP / 8 };
+/* A row for the head, as 16-bit integers under one scale. A group's products go to LANES sums, columns 2i
+ * and 2i + 1 of every 32 to sum i. Codes are read unsigned, and the biases make up for it. */
+enum { HEAD_LIFT = 16, HEAD_GROUP_BYTES = 5 * QUANT_GROUP / 8 };
 typedef struct head_group {
-    _Alignas(32) int16_t x[QUANT_GROUP];
-    int32_t bias[HEAD_SUMS];
+    _Alignas(CACHE_LINE) int16_t x[QUANT_GROUP];
+    int32_t bias[LANES];
 } head_group;
 
 typedef struct head_input {
@@ -123,9 +123,3 @@ void lattice_tables_add(lattice_tables *t, const codebook *book);
 /* Writes a slice's waves, which are the gammas as 16-bit integers in the low halves, and returns their unit.
  */
 float lattice_waves(const trellis_matrix *t, int32_t *waves /* [(m + n) / TILE] */);
-
-/* The run of an INT5 matrix that holds a row. */
-const row_run *head_run(const matrix *w, int row);
-
-/* Both x86 tables use this one, since the head waits for memory. */
-multiply_kernel avx2_head;

@@ -5,7 +5,7 @@
  * the first-level cache. The integers are the same either way, and so are the bits. */
 #pragma once
 
-#include "backend/cpu/kernels/quantize_kernels.h"
+#include "backend/cpu/kernels/vector.h"
 
 /* A strip is a row of the grid of tiles, and a run is the part of a strip that meets one block. A panel is
  * the runs of up to PANEL_STRIPS strips, one under the other. */
@@ -214,6 +214,3 @@ static void multiply_expert(const slice *s) {
     else
         multiply_many_rows(s, true, multiply_expert_panel);
 }
-
-#define LATTICE_KERNELS                                                                                      \
-    .spine = multiply_spine, .expert = multiply_expert, .quantize = quantize, .quantize_head = quantize_head

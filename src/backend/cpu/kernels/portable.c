@@ -10,12 +10,13 @@ typedef struct vec {
 
 typedef union ivec {
     int32_t lane[LANES];
+    int16_t words[2 * LANES];
     uint8_t bytes[LANES][4];
 } ivec;
 
 typedef const uint16_t *spine_table;
 
-enum { PLAIN_ROWS = 2, LATTICE_ROWS = 1, LATTICE_STRIPS = 1, ATTENTION_VECS = 1 };
+enum { PLAIN_ROWS = 2, LATTICE_ROWS = 1, LATTICE_STRIPS = 1, HEAD_ROWS = 2, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
 
@@ -84,14 +85,10 @@ INLINE vec vec_butterflies(vec v) {
     return butterfly(butterfly(butterfly(butterfly(v, 1), 2), 4), 8);
 }
 
-INLINE float fold(float *x, int n) {
-    for (int span = n / 2; span > 0; span /= 2)
-        for (int i = 0; i < span; i++) x[i] += x[i + span];
-    return x[0];
-}
-
 INLINE float vec_sum(vec v) {
-    return fold(v.lane, LANES);
+    for (int span = LANES / 2; span > 0; span /= 2)
+        for (int i = 0; i < span; i++) v.lane[i] += v.lane[i + span];
+    return v.lane[0];
 }
 
 INLINE vec vec_from_ivec(ivec v) {
@@ -166,35 +163,24 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size
     return sum;
 }
 
-#include "backend/cpu/kernels/float_kernels.h"
-#include "backend/cpu/kernels/lattice_kernels.h"
-
-static float head_row(const uint8_t *codes, const f16 *scales, const head_input *x, int groups) {
-    float sums[HEAD_SUMS] = {0};
-    for (int g = 0; g < groups; g++) {
-        int32_t exact[HEAD_SUMS];
-        memcpy(exact, x->groups[g].bias, sizeof exact);
-        for (int i = 0; i < QUANT_GROUP; i += 8, codes += 5) {
-            uint64_t bits = 0;
-            for (int j = 0; j < 5; j++) bits |= (uint64_t)codes[j] << 8 * j;
-            for (int j = 0; j < 8; j++)
-                exact[(i + j) / 2 % HEAD_SUMS] += (int)(bits >> 5 * j & 31) * x->groups[g].x[i + j];
-        }
-        for (int i = 0; i < HEAD_SUMS; i++) sums[i] = fmaf((float)exact[i], f16_to_float(scales[g]), sums[i]);
+INLINE head_codes head_decode(const uint8_t *group) {
+    head_codes w;
+    for (int i = 0; i < QUANT_GROUP; i += 8, group += 5) {
+        uint64_t bits = 0;
+        for (int j = 0; j < 5; j++) bits |= (uint64_t)group[j] << 8 * j;
+        for (int j = 0; j < 8; j++) w.halves[i / 32].words[i % 32 + j] = (int16_t)(bits >> 5 * j & 31);
     }
-    return fold(sums, HEAD_SUMS) * x->scale;
+    return w;
 }
 
-static void multiply_head(const slice *s) {
-    int groups = s->w->cols / QUANT_GROUP;
-    for (int i = 0; i < s->count; i++) {
-        const row_run *run = head_run(s->w, s->first + i);
-        size_t group = (size_t)(s->first + i - run->first) * groups;
-        for (int r = 0; r < s->rows; r++)
-            s->y[r * s->y_stride + i] = head_row(run->codes + group * HEAD_GROUP_BYTES, run->scales + group,
-                                                 (const head_input *)(s->x + r * s->x_bytes), groups);
-    }
+INLINE ivec head_dot(const head_codes *w, const head_group *x) {
+    ivec sum;
+    memcpy(sum.lane, x->bias, sizeof sum.lane);
+    for (int i = 0; i < QUANT_GROUP; i++)
+        sum.lane[i / 2 % LANES] += w->halves[i / 32].words[i % 32] * x->x[i];
+    return sum;
 }
 
-const kernels portable_kernels = {
-    .name = "portable C", .head = multiply_head, FLOAT_KERNELS, LATTICE_KERNELS};
+#include "backend/cpu/kernels/fast_kernels.h"
+
+const kernels portable_kernels = FAST_KERNELS("portable C");

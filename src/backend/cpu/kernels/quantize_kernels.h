@@ -40,7 +40,7 @@ static void quantize_head(const float *x, int n, head_input *out) {
         memset(g->bias, 0, sizeof g->bias);
         for (int i = 0; i < QUANT_GROUP; i++) {
             g->x[i] = (int16_t)rounded_bits(x[i] * steps);
-            g->bias[i / 2 % HEAD_SUMS] -= HEAD_LIFT * g->x[i];
+            g->bias[i / 2 % LANES] -= HEAD_LIFT * g->x[i];
         }
     }
 }

@@ -1,4 +1,4 @@
-/* What an instruction set supplies to float_kernels.h and lattice_kernels.h, which are written once over it.
+/* What an instruction set supplies to the kernels of fast_kernels.h, which are written once over it.
  *
  * Its file defines the types `vec` (LANES floats), `ivec` (LANES 32-bit integers) and `spine_table`, and the
  * block sizes, then includes this header and defines the functions below. They are exact or correctly
@@ -8,6 +8,7 @@
  *     PLAIN_ROWS       rows of activations that meet two rows of a plain matrix
  *     LATTICE_ROWS     rows of activations that meet ...
  *     LATTICE_STRIPS   ... so many decoded tiles, one under the other
+ *     HEAD_ROWS        rows of activations that meet one row of the head
  *     ATTENTION_VECS   vectors of a page that meet four queries; it divides 4 */
 #pragma once
 
@@ -53,3 +54,11 @@ INLINE void block_finish(input_block *x, bool expert);
 INLINE ivec block_start(const input_block *x, bool expert);
 INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size_t t, bool expert,
                      int32_t wave);
+
+/* A group of the head's codes, as 16-bit integers in order. */
+typedef struct head_codes {
+    ivec halves[2];
+} head_codes;
+
+INLINE head_codes head_decode(const uint8_t *group);            /* reads no more than HEAD_GROUP_BYTES */
+INLINE ivec head_dot(const head_codes *w, const head_group *x); /* with the biases */
