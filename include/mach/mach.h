@@ -47,18 +47,32 @@ MACH_API void mach_model_close(mach_model *model);
 MACH_API mach_status mach_request_create(mach_model *model, mach_request **out, mach_error *err);
 MACH_API void mach_request_free(mach_request *request);
 
-/* Appends to the conversation. `role` is "system", "developer", "user" or "assistant"; `reasoning` is NULL or
- * what the assistant thought before `text`. A control token that is spelled out in either stays text. */
+/* Appends to the conversation. `role` is "system", "developer", "user", "assistant" or "tool", whose messages
+ * answer the last calls in their order. `reasoning` is NULL or what the assistant thought before `text`. A
+ * control token that is spelled out in either stays text. */
 MACH_API mach_status mach_request_add_message(mach_request *request, const char *role, const char *text,
                                               const char *reasoning, mach_error *err);
+
+/* Appends a call to the last message, which is the assistant's. `arguments` is a JSON object. */
+MACH_API mach_status mach_request_add_call(mach_request *request, const char *name, const char *arguments,
+                                           mach_error *err);
+
+/* Offers the model a tool. `schema` is the JSON Schema of its arguments; it and `description` may be NULL. */
+MACH_API mach_status mach_request_add_tool(mach_request *request, const char *name, const char *description,
+                                           const char *schema, mach_error *err);
 
 /* Instead of a conversation: text to continue, with no chat template. Control tokens in it are recognised. */
 MACH_API mach_status mach_request_set_prompt(mach_request *request, const char *text, mach_error *err);
 
 /* Sets "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty",
- * "repetition_penalty", "seed", "max_tokens", "n", "logprobs", "score_prompt", "ignore_eos" or
- * "enable_thinking". */
+ * "repetition_penalty", "seed", "max_tokens", "n", "logprobs", "score_prompt", "ignore_eos",
+ * "enable_thinking", "thinking_budget", "parallel_tool_calls" or "tool_grammar". */
 MACH_API mach_status mach_request_set(mach_request *request, const char *name, double value, mach_error *err);
+
+/* Sets "schema", the JSON Schema of the answer ("" for none); "tool_choice", which is "auto", "required" or
+ * "none"; or, after that and once for each, an "allowed_tool", so that no other is called. */
+MACH_API mach_status mach_request_set_text(mach_request *request, const char *name, const char *value,
+                                           mach_error *err);
 
 /* The answer ends just before `text`, if that ever occurs in it. */
 MACH_API mach_status mach_request_add_stop(mach_request *request, const char *text, mach_error *err);
@@ -71,6 +85,9 @@ typedef enum mach_event_kind {
     MACH_EVENT_TIMEOUT,      /* nothing happened in time; ask again */
     MACH_EVENT_REASONING,    /* more of the model's thinking */
     MACH_EVENT_TEXT,         /* more of the answer */
+    MACH_EVENT_CALL,         /* a call begins; `text` is the tool's name */
+    MACH_EVENT_ARGUMENTS,    /* more of the call's arguments, which add up to a JSON object */
+    MACH_EVENT_CALL_END,     /* the call is complete. Never run one that was not */
     MACH_EVENT_TOKEN,        /* a token was generated; it follows the text that it completed */
     MACH_EVENT_PROMPT_TOKEN, /* with "score_prompt": each token of the prompt but the first */
     MACH_EVENT_FINISH,       /* the last event of one choice */
@@ -80,7 +97,8 @@ typedef enum mach_event_kind {
 typedef enum mach_finish {
     MACH_FINISH_END,    /* the model ended its turn */
     MACH_FINISH_STOP,   /* the answer reached a stop string, which is the event's `text` */
-    MACH_FINISH_LENGTH, /* max_tokens, or the context, ran out */
+    MACH_FINISH_LENGTH, /* max_tokens, or the context, ran out; or a call was left unfinished */
+    MACH_FINISH_CALLS,  /* the model ended its turn with calls, and waits for their results */
 } mach_finish;
 
 typedef struct mach_token {

@@ -1,5 +1,7 @@
-add_library(mach_chat STATIC boundaries.c conversation.c format.c model.c parser.c reply.c request.c utf8.c)
-target_link_libraries(mach_chat PUBLIC mach_engine mach_text mach_checkpoint mach_base)
+add_library(mach_chat STATIC
+  boundaries.c call_parser.c conversation.c format.c json_text.c model.c parser.c pieces.c render.c reply.c
+  request.c steering.c utf8.c)
+target_link_libraries(mach_chat PUBLIC mach_engine mach_grammar mach_text mach_checkpoint mach_base)
 
 # libmach is that same archive, with every symbol hidden but those of include/mach.
 add_library(libmach SHARED $<TARGET_OBJECTS:mach_chat>)

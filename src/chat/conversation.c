@@ -1,14 +1,18 @@
-/* Building a conversation, and handing it to a chat template in the shape that templates expect. */
+/* Building a conversation: its messages, their calls, its tools and its switches. */
 #include "chat/conversation.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/number.h"
+#include "chat/utf8.h"
 
 static const char *const role_names[] = {
-    [ROLE_SYSTEM] = "system", [ROLE_USER] = "user", [ROLE_ASSISTANT] = "assistant"};
+    [ROLE_SYSTEM] = "system", [ROLE_USER] = "user", [ROLE_ASSISTANT] = "assistant", [ROLE_TOOL] = "tool"};
+
+const char *role_name(chat_role role) {
+    return role_names[role];
+}
 
 mach_status conversation_add(conversation *c, const char *role, chat_message **out, mach_error *err) {
     if (strcmp(role, "developer") == 0) role = "system";
@@ -20,25 +24,104 @@ mach_status conversation_add(conversation *c, const char *role, chat_message **o
         **out = (chat_message){.role = (chat_role)i};
         return MACH_OK;
     }
-    return FAIL(err, MACH_ERR_ARGUMENT, "role must be system, developer, user or assistant");
+    return FAIL(err, MACH_ERR_ARGUMENT, "role must be system, developer, user, assistant or tool");
 }
 
-/* Gives `value`, which is NULL if it could not be made, to `object`. */
-static bool put(json_object *object, const char *key, json_object *value) {
-    if (value && json_object_object_add(object, key, value) == 0) return true;
-    json_object_put(value);
-    return false;
+chat_message *conversation_last(const conversation *c) {
+    return c->count ? &c->messages[c->count - 1] : NULL;
 }
 
-/* json-c's reference counts are not atomic, so trees are copied instead of shared. */
-static bool put_copy(json_object *object, const char *key, json_object *value) {
-    json_object *copy = NULL;
-    return json_object_deep_copy(value, &copy, NULL) == 0 && put(object, key, copy);
+static void join_name(buffer *out, const char *space, const char *name) {
+    buffer_printf(out, "%s%s%s", space, *space ? "." : "", name);
 }
 
-static bool put_text(json_object *object, const char *key, const buffer *text) {
-    if (text->failed || text->size > INT_MAX) return false;
-    return put(object, key, json_object_new_string_len(text->size ? text->data : "", (int)text->size));
+static json_object *arguments_object(json_object *given) {
+    if (json_object_is_type(given, json_type_object)) return json_object_get(given);
+    size_t size = (size_t)json_object_get_string_len(given);
+    json_object *object = size ? json_parse_object(json_object_get_string(given), size) : NULL;
+    if (object) return object;
+
+    object = json_object_new_object();
+    bool empty = !given || (json_object_is_type(given, json_type_string) && !size);
+    if (empty || json_put(object, "unreadable_arguments", json_object_get(given))) return object;
+    json_object_put(object);
+    return NULL;
+}
+
+static void call_free(chat_call *call) {
+    buffer_free(&call->id);
+    buffer_free(&call->name);
+    json_object_put(call->arguments);
+}
+
+mach_status message_add_call(chat_message *m, const char *id, const char *space, const char *name,
+                             json_object *arguments, mach_error *err) {
+    chat_call call = {.arguments = arguments_object(arguments)};
+    buffer_puts(&call.id, id);
+    join_name(&call.name, space, name);
+    if (!call.arguments || call.id.failed || call.name.failed ||
+        !array_reserve(&m->calls, &m->call_capacity, m->call_count + 1, sizeof call)) {
+        call_free(&call);
+        return FAIL_MEMORY(err);
+    }
+    m->calls[m->call_count++] = call;
+    return MACH_OK;
+}
+
+chat_tool *conversation_find_tool(const conversation *c, const char *space, const char *name) {
+    size_t size = strlen(space);
+    for (size_t i = 0; i < c->tool_count; i++) {
+        const char *known = c->tools[i].name;
+        if (size && (strncmp(known, space, size) != 0 || known[size] != '.')) continue;
+        if (strcmp(known + size + (size > 0), name) == 0) return &c->tools[i];
+    }
+    return NULL;
+}
+
+/* A name must be able to stand as it is in both forms of call. */
+static bool is_tool_name(const buffer *name) {
+    for (size_t i = 0; i < name->size; i++)
+        if ((unsigned char)name->data[i] < ' ' || strchr("<>\"\\", name->data[i])) return false;
+    return name->size <= MAX_TOOL_NAME && utf8_is_valid(name->data, name->size);
+}
+
+static mach_status define_tool(chat_tool *t, const buffer *name, const buffer *description, mach_error *err) {
+    if (name->size == t->prefix || !is_tool_name(name))
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "a tool's name must have 1 to %d bytes of UTF-8, with no control character and none of "
+                    "< > \" \\",
+                    MAX_TOOL_NAME);
+    t->definition = json_object_new_object();
+    bool ok = json_put(t->definition, "type", json_object_new_string("function")) &&
+              json_put(t->definition, "function", json_object_new_object());
+    json_object *function = json_member(t->definition, "function");
+    ok = ok && json_put_text(function, "name", name) &&
+         (!description || json_put_text(function, "description", description)) &&
+         (!t->schema || json_put(function, "parameters", json_object_get(t->schema)));
+    t->name = json_string(function, "name");
+    if (ok) return MACH_OK;
+    json_object_put(t->definition);
+    return FAIL_MEMORY(err);
+}
+
+mach_status conversation_add_tool(conversation *c, const char *space, const char *name,
+                                  const buffer *description, json_object *schema, chat_tool **out,
+                                  mach_error *err) {
+    if (c->tool_count == MAX_TOOLS)
+        return FAIL(err, MACH_ERR_ARGUMENT, "a request may have at most %d tools; send fewer", MAX_TOOLS);
+    if (conversation_find_tool(c, space, name))
+        return FAIL(err, MACH_ERR_ARGUMENT, "two tools are named %s; rename one", name);
+    if (!array_reserve(&c->tools, &c->tool_capacity, c->tool_count + 1, sizeof *c->tools))
+        return FAIL_MEMORY(err);
+
+    buffer whole = {0};
+    join_name(&whole, space, name);
+    *out = &c->tools[c->tool_count];
+    **out = (chat_tool){.schema = schema, .prefix = *space ? strlen(space) + 1 : 0};
+    mach_status status = whole.failed ? FAIL_MEMORY(err) : define_tool(*out, &whole, description, err);
+    c->tool_count += status == MACH_OK;
+    buffer_free(&whole);
+    return status;
 }
 
 mach_status conversation_set(conversation *c, const char *name, json_object *value, mach_error *err) {
@@ -48,7 +131,7 @@ mach_status conversation_set(conversation *c, const char *name, json_object *val
             return FAIL(err, MACH_ERR_ARGUMENT, "%s is not a switch of the chat template; leave it out",
                         name);
     if (!c->switches) c->switches = json_object_new_object();
-    return c->switches && put_copy(c->switches, name, value) ? MACH_OK : FAIL_MEMORY(err);
+    return json_put(c->switches, name, json_object_get(value)) ? MACH_OK : FAIL_MEMORY(err);
 }
 
 mach_status conversation_set_thinking(conversation *c, bool enabled, mach_error *err) {
@@ -58,74 +141,26 @@ mach_status conversation_set_thinking(conversation *c, bool enabled, mach_error 
     return status;
 }
 
+bool conversation_forbids_thinking(const conversation *c) {
+    json_object *enabled = json_member(c->switches, "enable_thinking");
+    return enabled && !json_object_get_boolean(enabled);
+}
+
 void conversation_truncate(conversation *c, size_t count) {
     while (c->count > count) {
         chat_message *last = &c->messages[--c->count];
         buffer_free(&last->text);
         buffer_free(&last->reasoning);
+        buffer_free(&last->call_id);
+        for (size_t i = 0; i < last->call_count; i++) call_free(&last->calls[i]);
+        free(last->calls);
     }
 }
 
 void conversation_free(conversation *c) {
     conversation_truncate(c, 0);
+    for (size_t i = 0; i < c->tool_count; i++) json_object_put(c->tools[i].definition);
+    free(c->tools);
     free(c->messages);
     json_object_put(c->switches);
-}
-
-static bool append_message(json_object *list, const chat_message *m) {
-    json_object *object = json_object_new_object();
-    if (!object || json_object_array_add(list, object) != 0) {
-        json_object_put(object);
-        return false;
-    }
-    bool reasoned = m->role == ROLE_ASSISTANT && (m->reasoning.data || m->reasoning.failed);
-    return put(object, "role", json_object_new_string(role_names[m->role])) &&
-           put_text(object, "content", &m->text) &&
-           (!reasoned || put_text(object, "reasoning_content", &m->reasoning));
-}
-
-/* Templates want at most one system message, in first place. The leading ones become that. A later one stays
- * where it is, as the user's if need be, so that a longer conversation only ever appends to the prompt. */
-static bool append_messages(json_object *list, const conversation *c, bool late_system) {
-    chat_message first = {.role = ROLE_SYSTEM};
-    size_t i = 0;
-    for (; i < c->count && c->messages[i].role == ROLE_SYSTEM; i++) {
-        const buffer *text = &c->messages[i].text;
-        first.text.failed |= text->failed;
-        if (first.text.size && text->size) buffer_puts(&first.text, "\n\n");
-        if (text->size) buffer_append(&first.text, text->data, text->size);
-    }
-    bool ok = i == 0 || append_message(list, &first);
-    buffer_free(&first.text);
-
-    for (; ok && i < c->count; i++) {
-        chat_message m = c->messages[i];
-        if (m.role == ROLE_SYSTEM && !late_system) m.role = ROLE_USER;
-        ok = append_message(list, &m);
-    }
-    return ok;
-}
-
-static bool put_variables(json_object *variables, const conversation *c, bool late_system) {
-    /* Without preserve_thinking, each new question would rewrite the turns before it. */
-    bool ok = put(variables, "preserve_thinking", json_object_new_boolean(true)) &&
-              put(variables, "add_generation_prompt", json_object_new_boolean(true)) &&
-              put(variables, "messages", json_object_new_array()) &&
-              append_messages(json_member(variables, "messages"), c, late_system);
-    if (c->switches) {
-        json_object_object_foreach(c->switches, name, value) ok = ok && put_copy(variables, name, value);
-    }
-    return ok;
-}
-
-mach_status conversation_render(const conversation *c, const chat_format *f, rendered_text *out,
-                                mach_error *err) {
-    if (!f->compiled) return FAIL(err, MACH_ERR_UNSUPPORTED, "%s", f->unusable.message);
-    if (!c->count) return FAIL(err, MACH_ERR_ARGUMENT, "messages must hold at least one message");
-    json_object *variables = json_object_new_object();
-    mach_status status = variables && put_variables(variables, c, f->late_system)
-                             ? template_render(f->compiled, f->variables, variables, out, err)
-                             : FAIL_MEMORY(err);
-    json_object_put(variables);
-    return status;
 }

@@ -1,46 +1,72 @@
-/* The one conversation type that every dialect translates to, and how a model writes it as a prompt. */
+/* The one conversation type that every dialect translates to. It shares JSON trees with its caller, and
+ * json-c's reference counts are not atomic, so both stay with one thread at a time. */
 #pragma once
 
-#include "text/template.h"
+#include "chat/json_text.h"
 
-typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT } chat_role;
+enum { MAX_TOOLS = 1024, MAX_TOOL_NAME = 256 };
 
-/* Buffers hold valid UTF-8. */
+typedef enum { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL } chat_role;
+
+/* Here and below, buffers hold valid UTF-8. */
+typedef struct chat_call {
+    buffer id, name;
+    json_object *arguments; /* always an object */
+} chat_call;
+
 typedef struct chat_message {
     chat_role role;
-    buffer text;
-    buffer reasoning; /* its `data` is NULL if none was sent */
+    buffer text, reasoning;
+    buffer call_id; /* of the call that a tool's message answers; may be empty */
+    chat_call *calls;
+    size_t call_count, call_capacity;
 } chat_message;
+
+typedef struct chat_tool {
+    const char *name;        /* as the model knows it. It and `schema` belong to `definition` */
+    json_object *schema;     /* NULL if it takes no arguments */
+    json_object *definition; /* in the one shape that templates see, whatever the dialect */
+    size_t prefix;           /* the bytes of `name` that are a namespace and a dot */
+    bool strict;             /* its schema must be enforced in full */
+    bool deferred;           /* it is left out of the prompt's head, and cannot be called ... */
+    bool revealed;           /* ... until a message shows its definition */
+    bool chosen;             /* if any tool is, no other may be called */
+} chat_tool;
 
 /* Starts as {0}. */
 typedef struct conversation {
     chat_message *messages;
-    size_t count, capacity;
+    chat_tool *tools;
+    size_t count, capacity, tool_count, tool_capacity;
     json_object *switches; /* further variables for the template, such as enable_thinking */
+    bool continued;        /* the last message is the assistant's, and the reply goes on with its text */
 } conversation;
 
-/* Appends an empty message for the caller to fill, before adding another. */
+const char *role_name(chat_role role);
+
+/* Appends an empty message for the caller to fill. Earlier messages may move. */
 mach_status conversation_add(conversation *c, const char *role, chat_message **out, mach_error *err);
 
-/* Sets a switch to a copy of `value`, which is not NULL. */
+chat_message *conversation_last(const conversation *c); /* or NULL */
+
+/* `arguments` is an object, or a string of JSON. Anything else is kept as text, since refusing a history
+ * would refuse every later turn too. `space` is "" if the tool has no namespace. */
+mach_status message_add_call(chat_message *m, const char *id, const char *space, const char *name,
+                             json_object *arguments, mach_error *err);
+
+/* `description` and `schema` may be NULL. Earlier tools may move. */
+mach_status conversation_add_tool(conversation *c, const char *space, const char *name,
+                                  const buffer *description, json_object *schema, chat_tool **out,
+                                  mach_error *err);
+
+chat_tool *conversation_find_tool(const conversation *c, const char *space, const char *name); /* or NULL */
+
+/* `value` is not NULL. */
 mach_status conversation_set(conversation *c, const char *name, json_object *value, mach_error *err);
 mach_status conversation_set_thinking(conversation *c, bool enabled, mach_error *err);
 
+/* Whether thinking was switched off. Not every template heeds that. */
+bool conversation_forbids_thinking(const conversation *c);
+
 void conversation_truncate(conversation *c, size_t count);
 void conversation_free(conversation *c);
-
-/* A model's chat template, with what it needs to run. Starts as {0}; constant once open. */
-typedef struct chat_format {
-    chat_template *compiled; /* NULL if the model cannot chat ... */
-    mach_error unusable;     /* ... for this reason */
-    json_object *variables;  /* bos_token, eos_token and the like */
-    bool late_system;        /* the template writes a system message where it stands */
-} chat_format;
-
-/* A template that is absent or beyond the interpreter is no failure: the model can still continue text. */
-mach_status format_open(const char *directory, chat_format *f, mach_error *err);
-void format_close(chat_format *f);
-
-/* The conversation, then the opening of the assistant's next turn. */
-mach_status conversation_render(const conversation *c, const chat_format *f, rendered_text *out,
-                                mach_error *err);

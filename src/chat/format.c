@@ -1,9 +1,10 @@
-/* Finding a model's chat template, in each place where transformers saves one. */
+/* Finding a model's chat template, in each place where transformers saves one, and trying what it can do. */
+#include "chat/format.h"
+
 #include <string.h>
 
 #include "base/file.h"
 #include "base/number.h"
-#include "chat/conversation.h"
 
 enum { MAX_TEMPLATE_BYTES = 1 << 20 };
 
@@ -56,20 +57,48 @@ static mach_status read_source(const char *directory, json_object *config, buffe
     return source->failed ? FAIL_MEMORY(err) : MACH_OK;
 }
 
-/* Some templates refuse a late system message, and others drop it or move it up. Only a trial tells. */
-static bool writes_late_system(chat_format f) {
-    char early[] = "early-user-text", late[] = "late-system-text";
-    chat_message messages[] = {{.role = ROLE_USER, .text = {.data = early, .size = sizeof early - 1}},
-                               {.role = ROLE_SYSTEM, .text = {.data = late, .size = sizeof late - 1}}};
-    conversation trial = {.messages = messages, .count = COUNT_OF(messages)};
+static void say(conversation *c, const char *role, const char *text) {
+    chat_message *m;
+    if (conversation_add(c, role, &m, NULL) == MACH_OK) buffer_puts(&m->text, text);
+}
+
+/* Whether the prompt of `trial` holds these texts, in this order. */
+static bool writes(const chat_format *f, const conversation *trial, const char *const *texts) {
     rendered_text out = {0};
-    f.late_system = true;
-    bool rendered = conversation_render(&trial, &f, &out, NULL) == MACH_OK && out.text.size;
-    const char *first = rendered ? strstr(out.text.data, early) : NULL;
-    bool in_place = first && strstr(first, late);
+    const char *at = format_render(f, trial, &out, NULL) == MACH_OK ? out.text.data : NULL;
+    for (; at && *texts; texts++) at = strstr(at, *texts);
+    bool found = at != NULL;
     buffer_free(&out.text);
     buffer_free(&out.quoted);
-    return in_place;
+    return found;
+}
+
+/* Some templates refuse a late system message, and others drop it or move it up. */
+static void try_late_system(chat_format *f) {
+    conversation trial = {0};
+    say(&trial, "user", "the-question");
+    say(&trial, "system", "the-reminder");
+    f->late_system = true;
+    f->late_system = writes(f, &trial, (const char *[]){"the-question", "the-reminder", NULL});
+    conversation_free(&trial);
+}
+
+/* A template that writes calls in neither known form is treated like one that has no tools. */
+static void try_tools(chat_format *f) {
+    conversation trial = {0};
+    chat_tool *tool;
+    conversation_add_tool(&trial, "", "the-tool", NULL, NULL, &tool, NULL);
+    say(&trial, "user", "the-question");
+    say(&trial, "assistant", "");
+    if (trial.count) message_add_call(conversation_last(&trial), "", "", "the-tool", NULL, NULL);
+    say(&trial, "tool", "the-result");
+
+    f->writes_tools = true;
+    const char *texts[] = {"the-tool", "<tool_call>\n<function=the-tool>\n", "the-result", NULL};
+    f->calls = writes(f, &trial, texts) ? GRAMMAR_XML_CALLS : GRAMMAR_JSON_CALLS;
+    texts[1] = "<tool_call>\n{\"name\": \"the-tool\", \"arguments\": ";
+    f->writes_tools = f->calls == GRAMMAR_XML_CALLS || writes(f, &trial, texts);
+    conversation_free(&trial);
 }
 
 static void compile(const buffer *source, chat_format *f) {
@@ -79,8 +108,9 @@ static void compile(const buffer *source, chat_format *f) {
                   "an instruction-tuned model");
     else if (template_compile(source->data, source->size, &f->compiled, &f->unusable) != MACH_OK)
         error_prefix(&f->unusable, "this model can only continue a plain prompt");
-    else
-        f->late_system = writes_late_system(*f);
+    if (!f->compiled) return;
+    try_late_system(f);
+    try_tools(f);
 }
 
 mach_status format_open(const char *directory, chat_format *f, mach_error *err) {

@@ -37,6 +37,7 @@ static mach_status load(mach_model *m, const char *directory, engine_options opt
                     directory, options.backend.vocab, w->config.vocab);
     TRY(format_open(directory, &m->format, err));
     find_tokens(m);
+    TRY(grammar_cache_open(m->tokenizer, m->end_tokens, m->end_count, &m->grammars, err));
     return engine_open(w, &options, &m->engine, err);
 }
 
@@ -78,6 +79,7 @@ mach_status mach_model_open(const char *directory, const mach_model_options *opt
 void mach_model_close(mach_model *model) {
     if (!model) return;
     if (model->engine) engine_close(model->engine);
+    if (model->grammars) grammar_cache_close(model->grammars);
     format_close(&model->format);
     if (model->tokenizer) tokenizer_close(model->tokenizer);
     if (model->checkpoint) checkpoint_close(model->checkpoint);

@@ -2,7 +2,7 @@
  * so any thread may use it. mach_model_close closes it. */
 #pragma once
 
-#include "chat/conversation.h"
+#include "chat/format.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "mach/mach.h"
@@ -12,6 +12,7 @@ struct mach_model {
     checkpoint *checkpoint;
     tokenizer *tokenizer;
     chat_format format;
+    grammar_cache *grammars;
     engine *engine;
     int32_t think_open, think_close; /* both -1 if the tokenizer lacks either */
     int32_t end_tokens[MAX_END_TOKENS + 1];

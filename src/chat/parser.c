@@ -1,7 +1,9 @@
-/* The reply parser: one choice's tokens to reasoning and answer, in whole characters, up to a stop string. */
+/* The reply parser: one choice's tokens to reasoning, answer and calls. */
 #include "chat/parser.h"
 
 #include <string.h>
+
+enum { TAG_SIZE = sizeof CALL_OPENING - 1 };
 
 /* How much of `stop` ends the text once `byte` is added, if `matched` bytes did before (Knuth-Morris-Pratt).
  */
@@ -29,10 +31,8 @@ static const char *held_text(const reply_parser *p, size_t *size) {
 }
 
 /* The first stop string to be complete wins, and the longest of those that end together. */
-static void take_answer(reply_parser *p, char byte, parsed_text *out) {
-    if (p->stopped || (p->framing && byte == '\n')) return;
-    p->framing = false;
-
+static void take_answer(reply_parser *p, char byte, parser_output *out) {
+    if (p->stopped) return;
     size_t before, after;
     const char *held = held_text(p, &before);
     for (int i = 0; i < p->stop_count; i++) {
@@ -45,64 +45,137 @@ static void take_answer(reply_parser *p, char byte, parsed_text *out) {
     /* Of the held text and this byte, all is released but the last `after` bytes. */
     held_text(p, &after);
     if (p->stopped) after = p->stopped->size;
-    buffer_append(&out->answer, held, after ? before + 1 - after : before);
-    if (!after) buffer_append(&out->answer, &byte, 1);
+    pieces_add(out->pieces, MACH_EVENT_TEXT, held, after ? before + 1 - after : before);
+    if (!after) pieces_add(out->pieces, MACH_EVENT_TEXT, &byte, 1);
 }
 
-static void take_reasoning(reply_parser *p, char byte, parsed_text *out) {
-    if (byte == '\n') {
-        p->blanks += p->said;
+/* No stop string can be completed any more. */
+static void end_answer(reply_parser *p, parser_output *out) {
+    size_t size;
+    const char *held = held_text(p, &size);
+    if (out && !p->stopped) pieces_add(out->pieces, MACH_EVENT_TEXT, held, size);
+    memset(p->matched, 0, sizeof p->matched);
+}
+
+static void say(reply_parser *p, char byte, parser_output *out) {
+    p->said = true;
+    if (p->part == PART_ANSWER)
+        take_answer(p, byte, out);
+    else if (out)
+        pieces_add(out->pieces, MACH_EVENT_REASONING, &byte, 1);
+}
+
+static void release_blanks(reply_parser *p, parser_output *out) {
+    if (!p->said && (p->framed || p->part == PART_REASONING)) p->blanks = 0;
+    for (; p->blanks; p->blanks--) say(p, '\n', out);
+}
+
+/* What looked like a tag is text. Its newline, if it has one, may yet frame another. */
+static void release_tag(reply_parser *p, parser_output *out) {
+    if (!p->tag) return;
+    release_blanks(p, out);
+    for (size_t i = 0; i < p->tag && i < TAG_SIZE - 1; i++) say(p, CALL_OPENING[i], out);
+    p->blanks = p->tag == TAG_SIZE;
+    p->tag = 0;
+}
+
+static void begin_call(reply_parser *p, parser_output *out) {
+    end_answer(p, out);
+    p->calling = true;
+    p->call = (call_parser){.form = p->form};
+    p->tag = 0;
+}
+
+static void begin_answer(reply_parser *p) {
+    p->part = PART_ANSWER;
+    p->framed = true;
+    p->said = false;
+    p->blanks = 0;
+}
+
+static void give_call_back(reply_parser *p, parser_output *out) {
+    p->calling = false;
+    release_blanks(p, out);
+    p->said = true;
+    if (out)
+        call_reader_give_back(&out->reader, p->part == PART_ANSWER ? MACH_EVENT_TEXT : MACH_EVENT_REASONING,
+                              out->pieces);
+}
+
+/* False if the byte is not the call's after all. */
+static bool take_call(reply_parser *p, char byte, parser_output *out) {
+    call_step step = call_feed(&p->call, byte, out ? &out->reader : NULL, out ? out->pieces : NULL);
+    if (step == CALL_WAS_TEXT) {
+        give_call_back(p, out);
+    } else if (step != CALL_GOES_ON) {
+        p->calling = false;
+        p->calls++;
+        begin_answer(p);
+    }
+    return step == CALL_GOES_ON || step == CALL_ENDED;
+}
+
+/* In the answer a call may begin anywhere. In the reasoning, which also talks about calls, only on a new
+ * line.
+ */
+static void take_prose(reply_parser *p, char byte, parser_output *out) {
+    if (p->tag && p->tag < TAG_SIZE && byte == CALL_OPENING[p->tag]) {
+        if (++p->tag == TAG_SIZE && p->part == PART_ANSWER) begin_call(p, out);
         return;
     }
-    if (out) {
-        for (size_t i = 0; i < p->blanks; i++) buffer_puts(&out->reasoning, "\n");
-        buffer_append(&out->reasoning, &byte, 1);
-    }
-    p->blanks = 0;
-    p->said = true;
-}
-
-/* No think block came, so the newlines before this point are the answer's. */
-static void leave_opening(reply_parser *p, parsed_text *out) {
-    if (p->part != PART_OPENING) return;
-    p->part = PART_ANSWER;
-    for (; p->blanks; p->blanks--) take_answer(p, '\n', out);
-}
-
-static void take(reply_parser *p, const char *text, size_t size, parsed_text *out) {
-    for (size_t i = 0; i < size; i++) {
-        if (text[i] != '\n') leave_opening(p, out);
-        switch (p->part) {
-        case PART_OPENING: p->blanks++; break;
-        case PART_REASONING: take_reasoning(p, text[i], out); break;
-        case PART_ANSWER: take_answer(p, text[i], out); break;
-        }
+    release_tag(p, out);
+    if (byte != '\n' && p->part == PART_OPENING) p->part = PART_ANSWER;
+    if (byte == '\n') {
+        p->blanks++;
+        if (p->part == PART_ANSWER && !p->finds_calls) release_blanks(p, out);
+    } else if (byte == '<' && p->finds_calls && (p->part == PART_ANSWER || p->blanks || !p->said)) {
+        p->tag = 1;
+    } else {
+        release_blanks(p, out);
+        say(p, byte, out);
     }
 }
 
-static void flush_character(reply_parser *p, parsed_text *out) {
+static void take(reply_parser *p, const char *text, size_t size, parser_output *out) {
+    for (size_t i = 0; i < size && !p->stopped; i++)
+        if (!p->calling || !take_call(p, text[i], out)) take_prose(p, text[i], out);
+}
+
+static void flush_character(reply_parser *p, parser_output *out) {
     char text[UTF8_MAX_OUTPUT];
     take(p, text, utf8_flush(&p->decoder, text), out);
 }
 
-void parser_feed(reply_parser *p, int32_t token, const char *bytes, size_t size, parsed_text *out) {
-    if (token == p->think_open || token == p->think_close) flush_character(p, out);
-    if (p->part == PART_OPENING && token == p->think_open) {
+/* A think block may also close after a call that was made inside it. */
+static bool take_think_tag(reply_parser *p, int32_t token, parser_output *out) {
+    if (p->calling || (token != p->think_open && token != p->think_close)) return false;
+    flush_character(p, out);
+    release_tag(p, out);
+    if (token == p->think_open && p->part == PART_OPENING) {
         p->part = PART_REASONING;
-        p->blanks = 0;
-    } else if (p->part == PART_REASONING && token == p->think_close) {
-        p->part = PART_ANSWER;
-        p->framing = true;
-    } else {
-        char text[UTF8_MAX_OUTPUT];
-        for (size_t i = 0; i < size; i++) take(p, text, utf8_push(&p->decoder, bytes[i], text), out);
+        return true;
     }
+    if (token != p->think_close || (p->part != PART_REASONING && (!p->calls || p->said))) return false;
+    begin_answer(p);
+    return true;
 }
 
-void parser_finish(reply_parser *p, parsed_text *out) {
+void parser_feed(reply_parser *p, int32_t token, const char *bytes, size_t size, parser_output *out) {
+    if (take_think_tag(p, token, out)) return;
+    char text[UTF8_MAX_OUTPUT];
+    for (size_t i = 0; i < size; i++) take(p, text, utf8_push(&p->decoder, bytes[i], text), out);
+    /* A call in the reasoning begins only with a token's end, so that a grammar rules all of it. */
+    if (p->tag == TAG_SIZE && !p->decoder.size) begin_call(p, out);
+}
+
+bool parser_finish(reply_parser *p, parser_output *out) {
     flush_character(p, out);
-    leave_opening(p, out);
-    size_t size;
-    const char *held = held_text(p, &size);
-    if (!p->stopped) buffer_append(&out->answer, held, size);
+    if (p->calling && p->call.place == CALL_TAIL) return !out->reader.open;
+    if (p->calling && (out->reader.open || out->reader.constrained)) return false;
+    if (p->calling) give_call_back(p, out);
+    release_tag(p, out);
+    if (p->part == PART_OPENING) p->part = PART_ANSWER;
+    if (p->part == PART_ANSWER) release_blanks(p, out);
+    end_answer(p, out);
+    return true;
 }

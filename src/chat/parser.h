@@ -1,11 +1,12 @@
-/* The reply parser: one choice's tokens to reasoning and answer, in whole characters, up to a stop string.
+/* The reply parser: one choice's tokens to reasoning, answer and calls, in whole characters, up to a stop
+ * string.
  *
  * Its state is a plain value that points to no storage of its own: what it holds back is always a count of
- * newlines, the start of a character or the start of a stop string. So it can run on the engine's thread
- * without allocating, and a copy of it is a point to rewind to. */
+ * newlines, or the start of a character, a tag or a stop string. So it can run on the engine's thread without
+ * allocating, and a copy of it is a point to rewind to. */
 #pragma once
 
-#include "base/buffer.h"
+#include "chat/call_parser.h"
 #include "chat/utf8.h"
 
 enum { MAX_STOPS = 32, MAX_STOP_BYTES = 1024 };
@@ -24,27 +25,40 @@ typedef enum {
     PART_ANSWER, /* from here on, think tags are text */
 } reply_part;
 
-/* Set the first five fields, and leave the others zero. */
+/* Set the first group of fields, and leave the others zero. */
 typedef struct reply_parser {
     reply_part part;
     int32_t think_open, think_close; /* or -1 */
     const stop_string *stops;        /* borrowed */
     int stop_count;
+    bool finds_calls; /* if not, their tags are text */
+    grammar_form form;
+    bool framed; /* newlines that open the answer are dropped, as they are after a think block or a call */
 
     const stop_string *stopped; /* the one that ended the answer; nothing is parsed after it */
     utf8_decoder decoder;
-    bool said;     /* the reasoning has more than newlines */
-    bool framing;  /* the newlines that follow a think block are being dropped */
-    size_t blanks; /* newlines that are held back, since those beside a think tag only frame it */
+    bool said;     /* this part has more than newlines */
+    size_t blanks; /* newlines that are held back, since those beside a tag only frame it */
+    size_t tag;    /* the bytes of CALL_OPENING that are held back after them */
     uint16_t matched[MAX_STOPS];
+
+    bool calling; /* `call` has the bytes, and `part` is where it began */
+    call_parser call;
+    int calls; /* that have ended */
 } reply_parser;
 
-typedef struct parsed_text {
-    buffer reasoning, answer;
-} parsed_text;
+static inline bool is_reasoning(const reply_parser *p) {
+    return p->part == PART_REASONING && !p->calling;
+}
 
-/* Appends the text that this token releases to `out`, which may be NULL. */
-void parser_feed(reply_parser *p, int32_t token, const char *bytes, size_t size, parsed_text *out);
+/* What a parser needs in order to release anything. Set up `reader`, and leave the rest zero. */
+typedef struct parser_output {
+    piece_list *pieces; /* borrowed */
+    call_reader reader;
+} parser_output;
 
-/* Releases what is still held back, when no more tokens will come. */
-void parser_finish(reply_parser *p, parsed_text *out);
+/* Adds what this token releases to `out`, which may be NULL. */
+void parser_feed(reply_parser *p, int32_t token, const char *bytes, size_t size, parser_output *out);
+
+/* Releases what is still held back, when no more tokens will come. False if that cuts a call short. */
+bool parser_finish(reply_parser *p, parser_output *out);

@@ -4,43 +4,32 @@
 #include <sys/random.h>
 
 #include "chat/boundaries.h"
-#include "chat/request.h"
+#include "chat/steering.h"
 
-/* Each choice is parsed twice, to the same result: by `ahead` on the engine's thread, which only wants to
- * know when a stop string is complete, and by `parser` on the reader's. So the two threads share nothing. */
+/* Each choice is parsed twice, to the same result: by `ahead` on the engine's thread, which only steers it,
+ * and by `parser` on the reader's. So the two threads share nothing that changes. */
 typedef struct choice {
-    const mach_reply *reply;
-    reply_parser ahead, parser;
+    steering ahead;
+    reply_parser parser;
+    parser_output output;
+    bool called; /* a call of it is complete */
 } choice;
 
 struct mach_reply {
-    const mach_model *model;
+    reply_rules rules;
     generation *generation;
-    int end_count, top_count;
+    int top_count;
     choice choices[MAX_CHOICES];
 
-    /* An event of the engine is handed out in up to three steps: its reasoning, its answer, and `own`. */
-    parsed_text text;
+    /* An event of the engine is handed out as the pieces that it releases, and then as `own`. */
+    piece_list pieces;
+    size_t handed;
+    bool fetched;
     mach_event own, piece;
-    enum { STEP_FETCH, STEP_REASONING, STEP_ANSWER } step;
     mach_token top[MAX_TOP_LOGPROBS];
 
     stop_string stops[];
 };
-
-static void parse_token(const mach_reply *r, reply_parser *p, int32_t token, parsed_text *out) {
-    size_t size;
-    const char *bytes = tokenizer_bytes(r->model->tokenizer, token, &size);
-    bool hidden = tokenizer_is_special(r->model->tokenizer, token);
-    for (int i = 0; i < r->end_count; i++) hidden |= token == r->model->end_tokens[i];
-    parser_feed(p, token, bytes, hidden ? 0 : size, out);
-}
-
-static bool choice_advance(void *self, int32_t token) {
-    choice *c = self;
-    parse_token(c->reply, &c->ahead, token, NULL);
-    return !c->ahead.stopped;
-}
 
 /* A template may end the prompt with a think block opened, or opened and closed, or leave it to the model. */
 static reply_part first_part(const mach_model *m, const token_list *prompt) {
@@ -56,21 +45,35 @@ static reply_part first_part(const mach_model *m, const token_list *prompt) {
     return PART_OPENING;
 }
 
-static mach_status start(mach_reply *r, const mach_request *request, const token_list *prompt,
-                         mach_error *err) {
-    const mach_model *m = r->model;
+static mach_status open_choices(mach_reply *r, const mach_request *request, const token_list *prompt,
+                                mach_error *err) {
+    const mach_model *m = request->model;
+    const conversation *c = &request->conversation;
     reply_parser parser = {
-        .part = request->conversation.count ? first_part(m, prompt) : PART_ANSWER,
+        .part = c->count && !c->continued ? first_part(m, prompt) : PART_ANSWER,
         .think_open = m->think_open,
         .think_close = m->think_close,
         .stops = r->stops,
         .stop_count = (int)request->stop_count,
+        .finds_calls = r->rules.calling != GRAMMAR_NO_CALL,
+        .form = m->format.calls,
+        .framed = request->answer.json != NULL,
     };
-    controller controllers[MAX_CHOICES];
-    for (int i = 0; i < request->choices; i++) {
-        r->choices[i] = (choice){r, parser, parser};
-        controllers[i] = (controller){.self = &r->choices[i], .advance = choice_advance};
+    for (choice *each = r->choices; each < r->choices + request->choices; each++) {
+        each->parser = parser;
+        each->output = (parser_output){&r->pieces, {r->rules.grammar, .constrained = r->rules.constrained}};
+        TRY(steering_open(&each->ahead, &r->rules, &parser, err));
     }
+    return MACH_OK;
+}
+
+static mach_status start(mach_reply *r, const mach_request *request, const token_list *prompt,
+                         mach_error *err) {
+    const mach_model *m = request->model;
+    TRY(rules_open(&r->rules, request, r->own.prompt_tokens, err));
+    TRY(open_choices(r, request, prompt, err));
+    controller controllers[MAX_CHOICES];
+    for (int i = 0; i < request->choices; i++) controllers[i] = steering_controller(&r->choices[i].ahead);
     engine_request work = {
         .prompt = prompt->ids,
         .prompt_count = r->own.prompt_tokens,
@@ -81,10 +84,10 @@ static mach_status start(mach_reply *r, const mach_request *request, const token
         .biases = request->biases,
         .bias_count = (int)request->bias_count,
         .end_tokens = m->end_tokens,
-        .end_count = r->end_count,
+        .end_count = r->rules.end_count,
         .logprobs = request->logprobs,
         .score_prompt = request->score_prompt,
-        .controllers = request->stop_count ? controllers : NULL,
+        .controllers = controllers,
     };
     if (!request->seeded && getentropy(&work.seed, sizeof work.seed) != 0)
         return FAIL(err, MACH_ERR_IO, "the system gives no random numbers; set a seed");
@@ -101,8 +104,6 @@ mach_status reply_open(const mach_request *request, const token_list *prompt, ma
                        mach_error *err) {
     mach_reply *r = calloc(1, sizeof *r + request->stop_count * sizeof *r->stops);
     if (!r) return FAIL_MEMORY(err);
-    r->model = request->model;
-    r->end_count = request->ignore_eos ? 0 : r->model->end_count;
     r->top_count = MAX(request->logprobs, 0);
     r->own.prompt_tokens = (int)MIN(prompt->count, INT_MAX);
     for (size_t i = 0; i < request->stop_count; i++) r->stops[i] = request->stops[i];
@@ -111,21 +112,25 @@ mach_status reply_open(const mach_request *request, const token_list *prompt, ma
     if (status == MACH_OK)
         *out = r;
     else
-        free(r);
+        mach_reply_close(r);
     return status;
 }
 
 void mach_reply_close(mach_reply *reply) {
     if (!reply) return;
-    generation_release(reply->generation);
-    buffer_free(&reply->text.reasoning);
-    buffer_free(&reply->text.answer);
+    if (reply->generation) generation_release(reply->generation);
+    for (choice *c = reply->choices; c < reply->choices + MAX_CHOICES; c++) {
+        steering_close(&c->ahead);
+        call_reader_free(&c->output.reader);
+    }
+    rules_close(&reply->rules);
+    pieces_free(&reply->pieces);
     free(reply);
 }
 
 static mach_token describe_token(const mach_reply *r, int32_t id, float logprob) {
     mach_token token = {.id = id, .logprob = logprob};
-    token.bytes = tokenizer_bytes(r->model->tokenizer, id, &token.size);
+    token.bytes = tokenizer_bytes(r->rules.model->tokenizer, id, &token.size);
     return token;
 }
 
@@ -139,29 +144,31 @@ static void describe_sample(mach_reply *r, mach_event_kind kind, const sample_re
 }
 
 /* A token counts as reasoning from the tag that opens the block to the one that closes it. */
-static void take_token(mach_reply *r, reply_parser *p, const sample_result *sample) {
-    bool was_reasoning = p->part == PART_REASONING;
-    parse_token(r, p, sample->token, &r->text);
+static void take_token(mach_reply *r, choice *c, const sample_result *sample) {
+    bool was_reasoning = is_reasoning(&c->parser);
+    rules_parse(&r->rules, &c->parser, sample->token, &c->output);
+    for (size_t i = 0; i < r->pieces.count; i++) c->called |= r->pieces.items[i].kind == MACH_EVENT_CALL_END;
     describe_sample(r, MACH_EVENT_TOKEN, sample);
     r->own.generated_tokens++;
-    r->own.reasoning_tokens += was_reasoning || p->part == PART_REASONING;
+    r->own.reasoning_tokens += was_reasoning || is_reasoning(&c->parser);
 }
 
-static void take_finish(mach_reply *r, reply_parser *p, finish_reason reason) {
-    parser_finish(p, &r->text);
+static void take_finish(mach_reply *r, choice *c, finish_reason reason) {
+    bool whole = parser_finish(&c->parser, &c->output) && reason != FINISH_LENGTH;
     r->own.kind = MACH_EVENT_FINISH;
-    r->own.finish = reason == FINISH_LENGTH ? MACH_FINISH_LENGTH : MACH_FINISH_END;
-    if (!p->stopped) return;
+    r->own.finish = !whole ? MACH_FINISH_LENGTH : c->called ? MACH_FINISH_CALLS : MACH_FINISH_END;
+    const stop_string *stop = c->parser.stopped;
+    if (!stop) return;
     r->own.finish = MACH_FINISH_STOP;
-    r->own.text = p->stopped->text;
-    r->own.size = p->stopped->size;
+    r->own.text = stop->text;
+    r->own.size = stop->size;
 }
 
 static mach_status fetch(mach_reply *r, double seconds, mach_error *err) {
     engine_event e;
     TRY(generation_next(r->generation, seconds, &e, err));
-    buffer_truncate(&r->text.reasoning, 0);
-    buffer_truncate(&r->text.answer, 0);
+    pieces_clear(&r->pieces);
+    r->handed = 0;
     r->own = (mach_event){.choice = e.choice,
                           .text = "",
                           .prompt_tokens = r->own.prompt_tokens,
@@ -171,32 +178,26 @@ static mach_status fetch(mach_reply *r, double seconds, mach_error *err) {
     switch (e.kind) {
     case EVENT_TIMEOUT: r->own.kind = MACH_EVENT_TIMEOUT; break;
     case EVENT_PROMPT_TOKEN: describe_sample(r, MACH_EVENT_PROMPT_TOKEN, &e.sample); break;
-    case EVENT_TOKEN: take_token(r, &r->choices[e.choice].parser, &e.sample); break;
-    case EVENT_FINISH: take_finish(r, &r->choices[e.choice].parser, e.reason); break;
+    case EVENT_TOKEN: take_token(r, &r->choices[e.choice], &e.sample); break;
+    case EVENT_FINISH: take_finish(r, &r->choices[e.choice], e.reason); break;
     case EVENT_DONE: r->own.kind = MACH_EVENT_DONE; break;
     }
-    return r->text.reasoning.failed || r->text.answer.failed ? FAIL_MEMORY(err) : MACH_OK;
-}
-
-static const mach_event *piece(mach_reply *r, mach_event_kind kind, const buffer *text) {
-    r->piece = r->own;
-    r->piece.kind = kind;
-    r->piece.text = text->data;
-    r->piece.size = text->size;
-    return &r->piece;
+    return r->pieces.text.failed ? FAIL_MEMORY(err) : MACH_OK;
 }
 
 mach_status mach_reply_next(mach_reply *reply, double seconds, const mach_event **event, mach_error *err) {
-    if (reply->step == STEP_FETCH) TRY(fetch(reply, seconds, err));
-    if (reply->step < STEP_REASONING && reply->text.reasoning.size) {
-        reply->step = STEP_REASONING;
-        *event = piece(reply, MACH_EVENT_REASONING, &reply->text.reasoning);
-    } else if (reply->step < STEP_ANSWER && reply->text.answer.size) {
-        reply->step = STEP_ANSWER;
-        *event = piece(reply, MACH_EVENT_TEXT, &reply->text.answer);
-    } else {
-        reply->step = STEP_FETCH;
-        *event = &reply->own;
-    }
+    if (!reply->fetched) TRY(fetch(reply, seconds, err));
+    reply->fetched = reply->handed < reply->pieces.count;
+    *event = reply->fetched ? &reply->piece : &reply->own;
+    if (!reply->fetched) return MACH_OK;
+    const piece *next = &reply->pieces.items[reply->handed++];
+    reply->piece = reply->own;
+    reply->piece.kind = next->kind;
+    reply->piece.text = reply->pieces.text.data + next->start;
+    reply->piece.size = next->size;
     return MACH_OK;
+}
+
+bool reply_is_reasoning(const mach_reply *reply) {
+    return is_reasoning(&reply->choices[0].parser);
 }

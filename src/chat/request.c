@@ -20,6 +20,10 @@ mach_status mach_request_create(mach_model *model, mach_request **out, mach_erro
         .max_tokens = INT_MAX,
         .choices = 1,
         .logprobs = -1,
+        .calling = GRAMMAR_MAY_CALL,
+        .parallel_calls = true,
+        .tool_grammar = true,
+        .thinking_budget = DEFAULT_THINKING_BUDGET,
     };
     *out = r;
     return MACH_OK;
@@ -29,6 +33,7 @@ void mach_request_free(mach_request *request) {
     if (!request) return;
     free(request->biases);
     free(request->stops);
+    json_object_put(request->answer.json);
     free(request->prompt.ids);
     conversation_free(&request->conversation);
     free(request);
@@ -57,6 +62,9 @@ static const setting settings[] = {
     {"logprobs", SETTING_COUNT, 0, MAX_TOP_LOGPROBS, AT(logprobs)},
     {"ignore_eos", SETTING_FLAG, 0, 1, AT(ignore_eos)},
     {"score_prompt", SETTING_FLAG, 0, 1, AT(score_prompt)},
+    {"thinking_budget", SETTING_COUNT, 0, INFINITY, AT(thinking_budget)},
+    {"parallel_tool_calls", SETTING_FLAG, 0, 1, AT(parallel_calls)},
+    {"tool_grammar", SETTING_FLAG, 0, 1, AT(tool_grammar)},
     {"seed", SETTING_SEED, -0x1p53, 0x1p53, 0},
     {"enable_thinking", SETTING_THINKING, 0, 1, 0},
 };
@@ -102,6 +110,85 @@ mach_status mach_request_add_message(mach_request *request, const char *role, co
     if (!m->text.failed && !m->reasoning.failed) return MACH_OK;
     conversation_truncate(c, c->count - 1);
     return FAIL_MEMORY(err);
+}
+
+static mach_status parse_schema(const char *text, json_object **out, mach_error *err) {
+    *out = json_parse_object(text, strlen(text));
+    return *out ? MACH_OK : FAIL(err, MACH_ERR_ARGUMENT, "a schema must be one JSON object, in UTF-8");
+}
+
+mach_status mach_request_add_tool(mach_request *request, const char *name, const char *description,
+                                  const char *schema, mach_error *err) {
+    buffer words = {.data = (char *)description, .size = description ? strlen(description) : 0};
+    if (!utf8_is_valid(words.data, words.size))
+        return FAIL(err, MACH_ERR_ARGUMENT, "the description is not valid UTF-8; convert it first");
+    json_object *parsed = NULL;
+    if (schema) TRY(parse_schema(schema, &parsed, err));
+    chat_tool *tool;
+    mach_status status = conversation_add_tool(&request->conversation, "", name, description ? &words : NULL,
+                                               parsed, &tool, err);
+    json_object_put(parsed);
+    return status;
+}
+
+mach_status mach_request_add_call(mach_request *request, const char *name, const char *arguments,
+                                  mach_error *err) {
+    chat_message *m = conversation_last(&request->conversation);
+    if (!m || m->role != ROLE_ASSISTANT)
+        return FAIL(err, MACH_ERR_ARGUMENT, "a call belongs to an assistant's message; add that first");
+    if (!utf8_is_valid(name, strlen(name)) || !utf8_is_valid(arguments, strlen(arguments)))
+        return FAIL(err, MACH_ERR_ARGUMENT, "the call is not valid UTF-8; convert it first");
+    json_object *text = json_object_new_string(arguments);
+    mach_status status = text ? message_add_call(m, "", "", name, text, err) : FAIL_MEMORY(err);
+    json_object_put(text);
+    return status;
+}
+
+mach_status request_set_schema(mach_request *r, json_object *schema, mach_error *err) {
+    schema = schema ? json_object_get(schema) : json_tokener_parse("{\"type\":\"object\"}");
+    if (!schema) return FAIL_MEMORY(err);
+    json_object_put(r->answer.json);
+    r->answer.json = schema;
+    return MACH_OK;
+}
+
+static mach_status set_schema_text(mach_request *r, const char *text, mach_error *err) {
+    json_object *schema = NULL;
+    if (*text) TRY(parse_schema(text, &schema, err));
+    json_object_put(r->answer.json);
+    r->answer.json = schema;
+    return MACH_OK;
+}
+
+mach_status request_choose_tool(mach_request *r, const char *space, const char *name, mach_error *err) {
+    chat_tool *tool = conversation_find_tool(&r->conversation, space, name);
+    for (size_t i = 0; !tool && !*space && i < r->conversation.tool_count; i++) {
+        chat_tool *member = &r->conversation.tools[i];
+        if (strcmp(member->name + member->prefix, name) == 0) tool = member;
+    }
+    if (!tool) return FAIL(err, MACH_ERR_ARGUMENT, "no tool is named '%s'; add it to the tools", name);
+    tool->chosen = true;
+    return MACH_OK;
+}
+
+static mach_status set_tool_choice(mach_request *r, const char *word, mach_error *err) {
+    static const char *const words[] = {
+        [GRAMMAR_MAY_CALL] = "auto", [GRAMMAR_MUST_CALL] = "required", [GRAMMAR_NO_CALL] = "none"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcmp(word, words[i]) != 0) continue;
+        r->calling = (grammar_calling)i;
+        for (size_t j = 0; j < r->conversation.tool_count; j++) r->conversation.tools[j].chosen = false;
+        return MACH_OK;
+    }
+    return FAIL(err, MACH_ERR_ARGUMENT, "tool_choice must be auto, required or none");
+}
+
+mach_status mach_request_set_text(mach_request *request, const char *name, const char *value,
+                                  mach_error *err) {
+    if (strcmp(name, "schema") == 0) return set_schema_text(request, value, err);
+    if (strcmp(name, "tool_choice") == 0) return set_tool_choice(request, value, err);
+    if (strcmp(name, "allowed_tool") == 0) return request_choose_tool(request, "", value, err);
+    return FAIL(err, MACH_ERR_ARGUMENT, "libmach " MACH_VERSION " has no text setting named %s", name);
 }
 
 /* The tokenizer's own first token goes before the text, unless the text starts with it already. */
@@ -160,7 +247,7 @@ mach_status request_add_bias(mach_request *r, int64_t token, double bias, mach_e
 
 mach_status request_encode(const mach_request *r, token_list *out, mach_error *err) {
     rendered_text rendered = {0};
-    mach_status status = conversation_render(&r->conversation, &r->model->format, &rendered, err);
+    mach_status status = format_render(&r->model->format, &r->conversation, &rendered, err);
     if (status == MACH_OK && rendered.text.size)
         status = tokenizer_encode(r->model->tokenizer, rendered.text.data, rendered.text.size,
                                   (const uint8_t *)rendered.quoted.data, out, err);

@@ -16,12 +16,18 @@ struct mach_request {
     bool seeded; /* if not, each reply draws a seed of its own */
     bool ignore_eos, score_prompt;
 
+    grammar_schema answer; /* what the answer must match; the request holds a reference to it */
+    grammar_calling calling;
+    bool parallel_calls;
+    bool tool_grammar; /* if not, calls that are neither forced nor strict are left free */
+    int thinking_budget;
+
     stop_string *stops;
     token_bias *biases; /* no token twice */
     size_t stop_count, stop_capacity, bias_count, bias_capacity;
 };
 
-enum { MAX_BIASES = 16384 };
+enum { MAX_BIASES = 16384, DEFAULT_THINKING_BUDGET = 32768 };
 
 /* As their namesakes in mach.h, for text that may hold NULs. A failure leaves the request as it was. */
 mach_status request_set_prompt(mach_request *r, const char *text, size_t size, mach_error *err);
@@ -29,9 +35,18 @@ mach_status request_add_stop(mach_request *r, const char *text, size_t size, mac
 
 mach_status request_add_bias(mach_request *r, int64_t token, double bias, mach_error *err);
 
+/* The answer must match `schema`, or be any object if that is NULL. */
+mach_status request_set_schema(mach_request *r, json_object *schema, mach_error *err);
+
+/* Narrows the tools that may be called to those chosen. `space` may be "" for any namespace. */
+mach_status request_choose_tool(mach_request *r, const char *space, const char *name, mach_error *err);
+
 /* Appends the tokens of the request's conversation. */
 mach_status request_encode(const mach_request *r, token_list *out, mach_error *err);
 
 /* The second half of mach_request_submit: starts on the conversation's tokens or, if the request has no
  * messages, on any. Only a conversation's reply can have reasoning. */
 mach_status reply_open(const mach_request *r, const token_list *prompt, mach_reply **out, mach_error *err);
+
+/* Whether the first choice is inside a think block, as of the last event. */
+bool reply_is_reasoning(const mach_reply *reply);

@@ -4,7 +4,7 @@
 
 #include "backend/backend.h"
 #include "base/progress.h"
-#include "chat/conversation.h"
+#include "chat/format.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/goldens.h"
 #include "cli/command.h"

@@ -11,19 +11,20 @@
 
 typedef mach_status command_function(const cli_options *options, mach_error *err);
 
-command_function command_serve, command_run, command_pull, command_list, command_remove, command_check,
-    command_convert, command_bench;
+command_function command_serve, command_run, command_launch, command_pull, command_list, command_remove,
+    command_check, command_convert, command_bench;
 
 typedef enum {
     MODEL_NONE,
     MODEL_REQUIRED,
     MODEL_DEFAULTED, /* DEFAULT_MODEL if none is named */
     MODEL_OPTIONAL,  /* NULL if none is named */
+    MODEL_BY_FLAG,   /* the operand is an agent, and what follows `--` is for it */
 } model_operand;
 
 typedef struct command {
     const char *name;
-    unsigned bit;
+    unsigned bit; /* with the bit of any other command whose flags it takes too */
     model_operand model;
     const char *operands; /* for the usage line */
     const char *summary;

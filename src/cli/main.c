@@ -13,10 +13,12 @@ enum { EXIT_FAILED = 1, EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 
 static const command commands[] = {
 #ifndef MACH_ENGINE_ONLY
-    {"serve", COMMAND_SERVE, MODEL_DEFAULTED, "[MODEL]", "Serve a model over HTTP, with OpenAI's API",
-     command_serve},
+    {"serve", COMMAND_SERVE, MODEL_DEFAULTED, "[MODEL]",
+     "Serve a model over HTTP, with OpenAI's and Anthropic's APIs", command_serve},
     {"run", COMMAND_RUN, MODEL_DEFAULTED, "[MODEL]", "Answer one prompt, or chat in the terminal",
      command_run},
+    {"launch", COMMAND_LAUNCH | COMMAND_SERVE, MODEL_BY_FLAG, "claude|codex|opencode [-- ARGS]",
+     "Run a coding agent on a local model", command_launch},
     {"pull", COMMAND_PULL, MODEL_REQUIRED, "MODEL", "Download a model", command_pull},
     {"list", COMMAND_LIST, MODEL_NONE, "", "List the downloaded models", command_list},
     {"remove", COMMAND_REMOVE, MODEL_REQUIRED, "MODEL", "Delete a downloaded model", command_remove},

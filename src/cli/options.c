@@ -29,6 +29,11 @@ const option option_table[] = {
      .help = "Further names by which clients may reach the server"},
     {"served-model-name", "NAME", OPTION_TEXT, COMMAND_SERVE, FIELD(served_model_name),
      .help = "The model id that replies carry", .fallback = "from MODEL"},
+    {"no-tool-grammar", NULL, OPTION_ON, COMMAND_SERVE, FIELD(no_tool_grammar),
+     .help = "Do not hold tool calls to their schemas, unless they are forced or strict"},
+
+    {"model", "MODEL", OPTION_TEXT, COMMAND_LAUNCH, FIELD(model), .help = "The model that the agent uses",
+     .fallback = "the running server's, or the default model"},
 
     {"prompt", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(prompt), .help = "Answer this and exit",
      .fallback = "chat in the terminal"},

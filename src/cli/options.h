@@ -17,6 +17,7 @@ enum {
     COMMAND_CHECK = 1 << 5,
     COMMAND_CONVERT = 1 << 6,
     COMMAND_BENCH = 1 << 7,
+    COMMAND_LAUNCH = 1 << 8,
 };
 
 enum { MAX_LIST_ITEMS = 64 };
@@ -46,6 +47,11 @@ typedef struct cli_options {
     const char *host, *api_key, *served_model_name;
     int port;
     text_list allow_origins, allow_hosts;
+    bool no_tool_grammar;
+
+    /* launch */
+    const char *agent;
+    char *const *agent_arguments; /* end with NULL, or are NULL */
 
     /* run. The numbers are negative when not given. */
     const char *prompt, *system, *thinking;

@@ -151,6 +151,9 @@ static mach_status unknown_flag(const command *c, const char *argument, mach_err
     suggestion_offer(&s, "help");
     for (const option *o = option_table; o < option_table + option_count; o++)
         if (o->commands & c->bit) suggestion_offer(&s, o->name);
+    if (c->model == MODEL_BY_FLAG)
+        return FAIL(err, MACH_ERR_ARGUMENT, "'mach %s' has no flag %s; the agent's own arguments go after --",
+                    c->name, flag);
     if (strcmp(s.typed, "model") == 0 && c->model != MODEL_NONE)
         return FAIL(err, MACH_ERR_ARGUMENT, "the model takes no flag: mach %s %s", c->name, c->operands);
     if (s.best && !option_find(~0U, argument))
@@ -166,7 +169,11 @@ static bool takes_next(const command *c, const option *o, char *const *argument)
 }
 
 static mach_status parse_operand(const command *c, const char *text, cli_options *out, mach_error *err) {
-    if (c->model == MODEL_NONE || out->model)
+    if (c->model == MODEL_BY_FLAG && !out->agent) {
+        out->agent = text;
+        return MACH_OK;
+    }
+    if (c->model == MODEL_NONE || c->model == MODEL_BY_FLAG || out->model)
         return FAIL(err, MACH_ERR_ARGUMENT, "unexpected '%s'; usage: mach %s %s", text, c->name, c->operands);
     if (!*text) return FAIL(err, MACH_ERR_ARGUMENT, "MODEL is empty; name a repository id or a folder");
     out->model = text;
@@ -182,6 +189,10 @@ static mach_status parse_arguments(const command *c, char *const *argument, cli_
             continue;
         }
         if (strcmp(*argument, "--") == 0) {
+            if (c->model == MODEL_BY_FLAG) {
+                out->agent_arguments = argument + 1;
+                break;
+            }
             flags = false;
             continue;
         }

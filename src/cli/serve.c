@@ -1,4 +1,6 @@
 /* mach serve: answers HTTP requests until a signal comes or the device is lost. */
+#include "cli/serve.h"
+
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
@@ -15,7 +17,7 @@
 enum { WATCH_MS = 100 };
 
 /* A folder is served under its last name, which tells clients nothing about this machine's paths. */
-static mach_status choose_id(const cli_options *options, path *id, mach_error *err) {
+mach_status serve_choose_id(const cli_options *options, path *id, mach_error *err) {
     if (options->served_model_name) return path_format(id, err, "%s", options->served_model_name);
     if (!path_is_directory(options->model)) return path_format(id, err, "%s", options->model);
     const char *folder = options->model, *end = folder + strlen(folder);
@@ -43,12 +45,14 @@ static void log_model(const mach_model *m, double seconds) {
     if (!m->format.compiled) log_warning("%s", m->format.unusable.message);
 }
 
-static mach_status serve(server *s, mach_model *model, const char *id, mach_error *err) {
+static mach_status serve(server *s, mach_model *model, const char *id, const serve_owner *owner,
+                         mach_error *err) {
     interrupt_catch(SIGINT);
     interrupt_catch(SIGTERM);
     TRY(server_start(s, model, id, err));
     log_info("serving %s on %s/v1", id, server_url(s));
-    while (!interrupt_pending()) {
+    if (owner) owner->ready(owner->self, server_port(s));
+    while (!interrupt_pending() && (!owner || owner->wanted(owner->self))) {
         TRY(engine_health(model->engine, err));
         poll(NULL, 0, WATCH_MS);
     }
@@ -56,10 +60,10 @@ static mach_status serve(server *s, mach_model *model, const char *id, mach_erro
     return MACH_OK;
 }
 
-mach_status command_serve(const cli_options *options, mach_error *err) {
+mach_status serve_model(const cli_options *options, const serve_owner *owner, mach_error *err) {
     signal(SIGPIPE, SIG_IGN); /* whoever reads the log may leave */
     path id;
-    TRY(choose_id(options, &id, err));
+    TRY(serve_choose_id(options, &id, err));
     server_options wanted = {
         .host = options->host,
         .port = options->port,
@@ -68,6 +72,7 @@ mach_status command_serve(const cli_options *options, mach_error *err) {
                   .origin_count = options->allow_origins.count,
                   .hosts = options->allow_hosts.items,
                   .host_count = options->allow_hosts.count},
+        .no_tool_grammar = options->no_tool_grammar,
     };
     server *s;
     TRY(server_open(&wanted, &s, err));
@@ -77,9 +82,13 @@ mach_status command_serve(const cli_options *options, mach_error *err) {
     mach_status status = load_model(options, &model, err);
     if (status == MACH_OK) {
         log_model(model, platform_seconds() - began);
-        status = serve(s, model, id.text, err);
+        status = serve(s, model, id.text, owner, err);
     }
     server_close(s);
     mach_model_close(model);
     return status;
+}
+
+mach_status command_serve(const cli_options *options, mach_error *err) {
+    return serve_model(options, NULL, err);
 }

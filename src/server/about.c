@@ -52,11 +52,12 @@ static mach_status show_capabilities(exchange *x, field body) {
     buffer_puts(out, "\"serving\":{");
     write_member(out, "device", b->device);
     write_member(out, "decode_path", b->description);
+    const char *chat = m->format.compiled ? "true" : "false";
     buffer_printf(out,
-                  "\"context_length\":%d,\"max_streams\":%d,\"chat\":%s,\"reasoning\":%s,\"tools\":false,"
+                  "\"context_length\":%d,\"max_streams\":%d,\"chat\":%s,\"reasoning\":%s,\"tools\":%s,"
                   "\"vision\":false}}\n",
-                  engine_context(m->engine), engine_max_streams(m->engine),
-                  m->format.compiled ? "true" : "false", m->think_open >= 0 ? "true" : "false");
+                  engine_context(m->engine), engine_max_streams(m->engine), chat,
+                  m->think_open >= 0 ? "true" : "false", chat);
     return MACH_OK;
 }
 

@@ -3,5 +3,6 @@
 
 #include "server/exchange.h"
 
-extern const endpoint chat_endpoint, completions_endpoint;
+extern const endpoint chat_endpoint, completions_endpoint, responses_endpoint;
+extern const endpoint messages_endpoint, count_tokens_endpoint;
 extern const endpoint models_endpoint, model_endpoint, capabilities_endpoint, health_endpoint;

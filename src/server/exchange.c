@@ -70,6 +70,15 @@ void exchange_begin(exchange *x, const buffer *body) {
     check_memory(x);
 }
 
+/* A prompt that was read can hardly be refused, but a schema can. With both kinds, the message tells which.
+ */
+static mach_status blame_schemas(exchange *x, const mach_request *request, field source) {
+    bool tools = request->conversation.tool_count > 0, answer = x->schema_field.value != NULL;
+    if (tools && answer) return MACH_ERR_ARGUMENT;
+    if (tools) source = (field){.error = &x->error, .name = "tools"};
+    return field_blame(answer ? x->schema_field : source, MACH_ERR_ARGUMENT);
+}
+
 mach_status exchange_submit(exchange *x, const mach_request *request, const token_list *prompt,
                             field source) {
     mach_status status = reply_open(request, prompt, &x->replies[x->reply_count], &x->error.cause);
@@ -77,7 +86,8 @@ mach_status exchange_submit(exchange *x, const mach_request *request, const toke
         x->error.prompt_tokens = (int)prompt->count;
         x->error.context = engine_context(request->model->engine);
     }
-    if (status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT) return field_blame(source, status);
+    if (status == MACH_ERR_CONTEXT) return field_blame(source, status);
+    if (status == MACH_ERR_ARGUMENT) return blame_schemas(x, request, source);
     x->reply_count += status == MACH_OK;
     return status;
 }
@@ -145,5 +155,6 @@ void exchange_summarize(const exchange *x, buffer *line) {
 void exchange_close(exchange *x) {
     cancel(x);
     if (x->state) x->endpoint->release(x->state);
+    mach_request_free(x->request);
     buffer_free(&x->out);
 }

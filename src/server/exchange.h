@@ -18,6 +18,7 @@ enum {
 typedef struct service {
     mach_model *model;
     const char *model_id;
+    bool tool_grammar;
     long long started; /* Unix time */
 } service;
 
@@ -43,6 +44,12 @@ struct exchange {
     const service *service;
     const endpoint *endpoint;
     const char *operand; /* the part of the path after the route's own; valid during `begin` */
+
+    /* Set by read_request. */
+    mach_request *request;
+    char id[25]; /* random; the stem of every id in the reply */
+    long long created;
+    field schema_field; /* where the answer's schema stood; valid during `begin` */
 
     void *state;   /* the endpoint's */
     bool streamed; /* `out` is server-sent events, to be sent as they come */

@@ -1,12 +1,9 @@
-/* Reading a request's JSON so that every refusal names the field at fault, and writing strings into a reply.
- */
+/* Reading a request's JSON so that every refusal names the field at fault. */
 #include "server/fields.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
-
-#include "chat/utf8.h"
 
 unsigned api_error_status(const api_error *e) {
     if (e->http_status) return e->http_status;
@@ -26,6 +23,10 @@ field field_member(field object, const char *key) {
     field f = {.value = json_member(object.value, key), .error = object.error};
     snprintf(f.name, sizeof f.name, "%.60s%s%.32s", object.name, *object.name ? "." : "", key);
     return f;
+}
+
+field field_within(field object, const char *key) {
+    return json_member(object.value, key) ? field_member(object, key) : object;
 }
 
 field field_item(field array, size_t index) {
@@ -87,43 +88,4 @@ mach_status field_flag(field f, bool *out) {
 double field_number(field f) {
     return field_is(f, json_type_int) || field_is(f, json_type_double) ? json_object_get_double(f.value)
                                                                        : NAN;
-}
-
-static void append_escaped(buffer *out, const char *text, size_t size) {
-    for (size_t i = 0; i < size; i++) {
-        char c = text[i];
-        if (c == '"' || c == '\\')
-            buffer_append(out, (char[]){'\\', c}, 2);
-        else if (c == '\n')
-            buffer_puts(out, "\\n");
-        else if ((unsigned char)c < ' ')
-            buffer_printf(out, "\\u%04x", (unsigned)c);
-        else
-            buffer_append(out, &c, 1);
-    }
-}
-
-/* Some clients split a stream at every Unicode line break, so those beyond ASCII are escaped as well. */
-static void append_characters(buffer *out, const char *text, size_t size) {
-    if (size == 2 && memcmp(text, "\xC2\x85", 2) == 0)
-        buffer_puts(out, "\\u0085");
-    else if (size == 3 && memcmp(text, "\xE2\x80\xA8", 3) == 0)
-        buffer_puts(out, "\\u2028");
-    else if (size == 3 && memcmp(text, "\xE2\x80\xA9", 3) == 0)
-        buffer_puts(out, "\\u2029");
-    else
-        append_escaped(out, text, size);
-}
-
-void json_quote(buffer *out, const char *text, size_t size) {
-    utf8_decoder decoder = {0};
-    char whole[UTF8_MAX_OUTPUT];
-    buffer_puts(out, "\"");
-    for (size_t i = 0; i < size; i++) append_characters(out, whole, utf8_push(&decoder, text[i], whole));
-    append_characters(out, whole, utf8_flush(&decoder, whole));
-    buffer_puts(out, "\"");
-}
-
-void json_quote_text(buffer *out, const char *text) {
-    json_quote(out, text, strlen(text));
 }

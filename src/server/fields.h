@@ -1,11 +1,9 @@
-/* Reading a request's JSON so that every refusal names the field at fault, and writing strings into a reply.
- */
+/* Reading a request's JSON so that every refusal names the field at fault. */
 #pragma once
 
 #include <stdbool.h>
 
-#include "base/buffer.h"
-#include "base/json.h"
+#include "chat/json_text.h"
 
 enum { FIELD_NAME_SIZE = 96 };
 
@@ -28,6 +26,7 @@ typedef struct field {
 } field;
 
 field field_member(field object, const char *key);
+field field_within(field object, const char *key); /* that member if it is there, else the object itself */
 field field_item(field array, size_t index);
 size_t field_count(field f); /* of an array's items; 0 for any other value */
 bool field_is(field f, json_type type);
@@ -50,7 +49,3 @@ mach_status field_require(field f, json_type type);
 mach_status field_allow(field f, json_type type); /* the same, but it may be absent */
 mach_status field_flag(field f, bool *out);       /* leaves `*out` alone if the field is absent */
 double field_number(field f);                     /* NaN, which no range admits, for any other value */
-
-/* Appends a JSON string. Bytes that are not UTF-8 become U+FFFD. */
-void json_quote(buffer *out, const char *text, size_t size);
-void json_quote_text(buffer *out, const char *text);

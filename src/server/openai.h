@@ -4,7 +4,8 @@
  * once, at the end, through the same code. So the two cannot disagree. */
 #pragma once
 
-#include "server/exchange.h"
+#include "server/dialect.h"
+#include "server/items.h"
 
 enum { LOGPROB_COLUMNS = 4 };
 
@@ -14,6 +15,9 @@ typedef struct openai_choice {
     buffer token_ids, prompt_ids, logprobs[LOGPROB_COLUMNS]; /* lists */
     const char *finish_reason;                               /* NULL until it finishes */
     bool announced;                                          /* some of it has been written */
+    bool has_content;                                        /* chat: a string of content has been */
+    item_list calls;
+    size_t named; /* calls whose name has been written */
 
     /* For text_offset: the characters in the tokens so far. */
     size_t offset;
@@ -26,15 +30,12 @@ typedef struct openai_reply openai_reply;
 typedef struct openai_form {
     const char *id_prefix, *object, *chunk_object;
     const char *columns[LOGPROB_COLUMNS]; /* the members of `logprobs` */
-    void (*add_logprobs)(const openai_reply *r, openai_choice *c, const mach_event *event);
-    void (*write_text)(exchange *x, const openai_choice *c); /* the members that hold the choice's text */
+    void (*add_logprobs)(const exchange *x, openai_choice *c, const mach_event *event);
+    void (*write_text)(exchange *x, openai_choice *c); /* the members that hold the choice's text */
 } openai_form;
 
 struct openai_reply {
     const openai_form *form;
-    mach_request *request;
-    char id[48];
-    long long created;
     bool include_usage, return_token_ids;
     buffer prompt_ids; /* a list, where the reply has one prompt for all its choices */
     int choice_count;
@@ -44,9 +45,6 @@ struct openai_reply {
 /* Reads the shared fields into a new reply, which becomes the exchange's state. */
 mach_status openai_begin(exchange *x, field body, const openai_form *form, size_t prompts,
                          openai_reply **out);
-
-/* Hands a number, if it is there, to mach_request_set. */
-mach_status openai_read_setting(field f, const char *name, mach_request *request);
 
 /* Reads what shapes a chat request's prompt: its messages, tools and switches. */
 mach_status openai_read_conversation(field body, mach_request *request);

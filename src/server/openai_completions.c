@@ -28,8 +28,8 @@ static void write_alternative(buffer *out, const mach_token *token, bool first) 
 }
 
 /* The token itself is always among its alternatives. */
-static void add_logprobs(const openai_reply *r, openai_choice *c, const mach_event *event) {
-    const tokenizer *t = r->request->model->tokenizer;
+static void add_logprobs(const exchange *x, openai_choice *c, const mach_event *event) {
+    const tokenizer *t = x->request->model->tokenizer;
     add_token(c, &event->token,
               event->kind == MACH_EVENT_PROMPT_TOKEN || !tokenizer_is_special(t, event->token.id));
     openai_write_logprob(list_next(&c->logprobs[COLUMN_LOGPROBS]), event->token.logprob);
@@ -44,7 +44,7 @@ static void add_logprobs(const openai_reply *r, openai_choice *c, const mach_eve
     buffer_puts(top, "}");
 }
 
-static void write_text(exchange *x, const openai_choice *c) {
+static void write_text(exchange *x, openai_choice *c) {
     buffer_puts(&x->out, "\"text\":");
     json_quote(&x->out, c->text.data, c->text.size);
 }
@@ -88,10 +88,10 @@ static mach_status read_token_ids(field prompt, mach_request *request) {
     if (!array_reserve(&tokens->ids, &tokens->capacity, field_count(prompt), sizeof *tokens->ids))
         return FAIL_MEMORY(&prompt.error->cause);
     for (size_t i = 0; i < field_count(prompt); i++) {
-        field item = field_item(prompt, i);
-        double id = field_number(item);
-        if (!field_is(item, json_type_int) || id < 0 || id >= vocab)
-            return REFUSE(item, "must be a token id from 0 to %d", vocab - 1);
+        field entry = field_item(prompt, i);
+        double id = field_number(entry);
+        if (!field_is(entry, json_type_int) || id < 0 || id >= vocab)
+            return REFUSE(entry, "must be a token id from 0 to %d", vocab - 1);
         tokens->ids[tokens->count++] = (int32_t)id;
     }
     return MACH_OK;
@@ -112,17 +112,23 @@ static mach_status begin(exchange *x, field body) {
     size_t count = several ? field_count(prompts) : 1;
     if (count > MAX_PROMPTS) return REFUSE(prompts, "may hold at most %d prompts; send fewer", MAX_PROMPTS);
 
+    static const unsupported_field chat_only[] = {
+        {"tools", "tools in text completions", {"[]"}},
+        {"tool_choice", "tools in text completions", {"\"none\"", "\"auto\""}},
+        {0},
+    };
+    TRY(refuse_unsupported(body, chat_only));
     openai_reply *r;
     TRY(openai_begin(x, body, &form, count, &r));
-    mach_request *request = r->request;
+    mach_request *request = x->request;
     if (!json_member(body.value, "max_tokens") && !json_member(body.value, "max_completion_tokens"))
-        request->max_tokens = DEFAULT_MAX_TOKENS;
+        request->max_tokens = MIN(request->max_tokens, DEFAULT_MAX_TOKENS);
     if (r->choice_count > MAX_SEQUENCES)
         return REFUSE(prompts, "may ask for at most %d choices in all; send fewer, or lower n",
                       MAX_SEQUENCES);
     bool echo = false;
     TRY(field_flag(field_member(body, "echo"), &echo));
-    TRY(openai_read_setting(field_member(body, "logprobs"), "logprobs", request));
+    TRY(read_setting(field_member(body, "logprobs"), "logprobs", request));
     request->score_prompt = echo && request->logprobs >= 0;
 
     openai_choice *c = r->choices;

@@ -51,7 +51,7 @@ static void write_choice(exchange *x, int index) {
     clear(&c->text, out);
     c->announced = true;
 
-    if (r->request->logprobs < 0 || (x->streamed && !c->logprobs[0].size && !c->logprobs[0].failed)) {
+    if (x->request->logprobs < 0 || (x->streamed && !c->logprobs[0].size && !c->logprobs[0].failed)) {
         buffer_puts(out, ",\"logprobs\":null");
     } else {
         for (int i = 0; i < LOGPROB_COLUMNS && r->form->columns[i]; i++)
@@ -79,8 +79,8 @@ static void write_object(exchange *x, int first, int end, const token_usage *usa
     openai_reply *r = x->state;
     buffer *out = &x->out;
     buffer_printf(
-        out, "%s{\"id\":\"%s\",\"object\":\"%s\",\"created\":%lld,\"model\":", x->streamed ? "data: " : "",
-        r->id, x->streamed ? r->form->chunk_object : r->form->object, r->created);
+        out, "%s{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%lld,\"model\":", x->streamed ? "data: " : "",
+        r->form->id_prefix, x->id, x->streamed ? r->form->chunk_object : r->form->object, x->created);
     json_quote_text(out, x->service->model_id);
     buffer_puts(out, ",\"choices\":[");
     for (int i = first; i < end; i++) {
@@ -101,24 +101,33 @@ void openai_write_chunk(exchange *x, int index) {
 }
 
 void openai_write_event(exchange *x, const mach_event *event) {
+    static const char *const reasons[] = {[MACH_FINISH_END] = "stop",
+                                          [MACH_FINISH_STOP] = "stop",
+                                          [MACH_FINISH_LENGTH] = "length",
+                                          [MACH_FINISH_CALLS] = "tool_calls"};
     openai_reply *r = x->state;
-    int index = x->current * r->request->choices + event->choice;
+    int index = x->current * x->request->choices + event->choice;
     openai_choice *c = &r->choices[index];
     switch (event->kind) {
     case MACH_EVENT_REASONING: buffer_append(&c->reasoning, event->text, event->size); break;
     case MACH_EVENT_TEXT: buffer_append(&c->text, event->text, event->size); break;
+    case MACH_EVENT_CALL:
+    case MACH_EVENT_ARGUMENTS:
+        items_take(&c->calls, x, event);
+        if (x->streamed) openai_write_chunk(x, index);
+        break;
     case MACH_EVENT_PROMPT_TOKEN:
         c = &r->choices[index - event->choice];
-        for (int i = 0; i < r->request->choices; i++) r->form->add_logprobs(r, &c[i], event);
+        for (int i = 0; i < x->request->choices; i++) r->form->add_logprobs(x, &c[i], event);
         break;
     case MACH_EVENT_TOKEN:
-        if (r->request->logprobs >= 0) r->form->add_logprobs(r, c, event);
+        if (x->request->logprobs >= 0) r->form->add_logprobs(x, c, event);
         if (r->return_token_ids) buffer_printf(list_next(&c->token_ids), "%d", event->token.id);
         if (x->streamed && (c->reasoning.size || c->text.size || c->logprobs[0].size || c->token_ids.size))
             openai_write_chunk(x, index);
         break;
     case MACH_EVENT_FINISH:
-        c->finish_reason = event->finish == MACH_FINISH_LENGTH ? "length" : "stop";
+        c->finish_reason = reasons[event->finish];
         if (x->streamed) openai_write_chunk(x, index);
         break;
     default: break;
@@ -173,11 +182,11 @@ void openai_release(void *state) {
     for (openai_choice *c = r->choices; c < r->choices + r->choice_count; c++) {
         buffer_free(&c->reasoning);
         buffer_free(&c->text);
+        items_free(&c->calls);
         buffer_free(&c->token_ids);
         buffer_free(&c->prompt_ids);
         for (int i = 0; i < LOGPROB_COLUMNS; i++) buffer_free(&c->logprobs[i]);
     }
     buffer_free(&r->prompt_ids);
-    mach_request_free(r->request);
     free(r);
 }

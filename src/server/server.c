@@ -42,6 +42,9 @@ typedef struct route {
 static const route routes[] = {
     {"POST", "/v1/chat/completions", &chat_endpoint, false},
     {"POST", "/v1/completions", &completions_endpoint, false},
+    {"POST", "/v1/responses", &responses_endpoint, false},
+    {"POST", "/v1/messages", &messages_endpoint, false},
+    {"POST", "/v1/messages/count_tokens", &count_tokens_endpoint, false},
     {"GET", "/v1/models", &models_endpoint, false},
     {"GET", "/v1/models/", &model_endpoint, false},
     {"GET", "/v1/capabilities", &capabilities_endpoint, false},
@@ -78,11 +81,10 @@ static const route *route_find(const char *path) {
 
 static mach_status check_route(const route *r, const char *method, const char *path, api_error *e) {
     if (!r)
-        return FAIL(
-            &e->cause, MACH_ERR_NOT_FOUND,
-            "there is no route %s; this server has /v1/chat/completions, /v1/completions, /v1/models, "
-            "/v1/capabilities and /health",
-            path);
+        return FAIL(&e->cause, MACH_ERR_NOT_FOUND,
+                    "there is no route %s; this server has /v1/chat/completions, /v1/completions, "
+                    "/v1/responses, /v1/messages, /v1/models, /v1/capabilities and /health",
+                    path);
     if (strcmp(strcmp(method, "HEAD") ? method : "GET", r->method) == 0) return MACH_OK;
     e->http_status = 405;
     return FAIL(&e->cause, MACH_ERR_ARGUMENT, "%s takes %s, not %s", r->path, r->method, method);
@@ -276,7 +278,7 @@ mach_status server_open(const server_options *options, server **out, mach_error 
 }
 
 mach_status server_start(server *s, mach_model *model, const char *model_id, mach_error *err) {
-    s->service = (service){model, model_id, (long long)time(NULL)};
+    s->service = (service){model, model_id, !s->options.no_tool_grammar, (long long)time(NULL)};
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, s->listener.socket, NULL},
         {MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS, NULL},
@@ -295,6 +297,10 @@ mach_status server_start(server *s, mach_model *model, const char *model_id, mac
 
 const char *server_url(const server *s) {
     return s->listener.url;
+}
+
+int server_port(const server *s) {
+    return s->listener.port;
 }
 
 void server_close(server *s) {

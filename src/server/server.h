@@ -12,6 +12,7 @@ typedef struct server_options {
     const char *host;
     int port; /* 0 picks a free one */
     guard guard;
+    bool no_tool_grammar;
 } server_options;
 
 /* Takes the port, so that a clash shows before a model is loaded. Clients that connect now wait for the
@@ -22,6 +23,7 @@ mach_status server_open(const server_options *options, server **out, mach_error 
 mach_status server_start(server *s, mach_model *model, const char *model_id, mach_error *err);
 
 const char *server_url(const server *s); /* as in "http://127.0.0.1:8080" */
+int server_port(const server *s);
 
 /* Tells the clients of running requests that the server is stopping, and waits for every thread. */
 void server_close(server *s);

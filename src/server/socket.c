@@ -1,4 +1,4 @@
-/* The little that the server does with sockets by itself. */
+/* The little that Mach does with sockets by itself. */
 #include "server/socket.h"
 
 #include <errno.h>
@@ -13,7 +13,7 @@
 
 #include "base/platform.h"
 
-enum { DRAIN_SECONDS = 5, DRAIN_PAUSE_MS = 500 };
+enum { DRAIN_SECONDS = 5, DRAIN_PAUSE_MS = 500, ANSWER_SECONDS = 60, MAX_ANSWER_BYTES = 1 << 16 };
 
 static mach_status listen_error(const char *host, int port, mach_error *err) {
     if (errno == EADDRINUSE)
@@ -25,6 +25,11 @@ static mach_status listen_error(const char *host, int port, mach_error *err) {
                 errno == EACCES ? "choose a --port from 1024 up" : "give --host an address of this machine");
 }
 
+void socket_url(const char *host, int port, char *url, size_t size) {
+    bool brackets = *host != '[' && strchr(host, ':');
+    snprintf(url, size, "http://%s%s%s:%d", brackets ? "[" : "", host, brackets ? "]" : "", port);
+}
+
 static bool describe(const char *host, listener *l) {
     union {
         struct sockaddr any;
@@ -33,15 +38,20 @@ static bool describe(const char *host, listener *l) {
     } bound = {.v6 = {0}};
     socklen_t size = sizeof bound;
     if (getsockname(l->socket, &bound.any, &size) != 0) return false;
-    bool v4 = bound.any.sa_family == AF_INET, brackets = strchr(host, ':');
+    bool v4 = bound.any.sa_family == AF_INET;
     l->loopback = v4 ? ntohl(bound.v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET
                      : IN6_IS_ADDR_LOOPBACK(&bound.v6.sin6_addr);
-    snprintf(l->url, sizeof l->url, "http://%s%s%s:%d", brackets ? "[" : "", host, brackets ? "]" : "",
-             ntohs(v4 ? bound.v4.sin_port : bound.v6.sin6_port));
+    l->port = ntohs(v4 ? bound.v4.sin_port : bound.v6.sin6_port);
+    socket_url(host, l->port, l->url, sizeof l->url);
     return true;
 }
 
-mach_status socket_listen(const char *host, int port, listener *out, mach_error *err) {
+typedef struct address {
+    struct sockaddr_storage bytes;
+    socklen_t size;
+} address;
+
+static mach_status resolve(const char *host, int port, address *out, mach_error *err) {
     char name[256], service[16];
     const char *start = host + (*host == '[');
     snprintf(name, sizeof name, "%.*s", (int)strcspn(start, "]"), start);
@@ -57,16 +67,53 @@ mach_status socket_listen(const char *host, int port, listener *out, mach_error 
     /* Where a name such as localhost has both kinds of address, more clients try the IPv4 one. */
     const struct addrinfo *a = found;
     while (a->ai_family != AF_INET && a->ai_next) a = a->ai_next;
+    *out = (address){.size = a->ai_addrlen};
+    memcpy(&out->bytes, a->ai_addr, a->ai_addrlen);
+    freeaddrinfo(found);
+    return MACH_OK;
+}
 
+mach_status socket_listen(const char *host, int port, listener *out, mach_error *err) {
+    address a;
+    TRY(resolve(host, port, &a, err));
     int on = 1;
-    out->socket = socket(a->ai_family, a->ai_socktype, a->ai_protocol);
+    out->socket = socket(a.bytes.ss_family, SOCK_STREAM, 0);
     bool ok = out->socket >= 0 && fcntl(out->socket, F_SETFD, FD_CLOEXEC) == 0 &&
               setsockopt(out->socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-              bind(out->socket, a->ai_addr, a->ai_addrlen) == 0 && listen(out->socket, SOMAXCONN) == 0 &&
-              describe(name, out);
-    mach_status status = ok ? MACH_OK : listen_error(name, port, err);
+              bind(out->socket, (struct sockaddr *)&a.bytes, a.size) == 0 &&
+              listen(out->socket, SOMAXCONN) == 0 && describe(host, out);
+    mach_status status = ok ? MACH_OK : listen_error(host, port, err);
     if (!ok && out->socket >= 0) close(out->socket);
-    freeaddrinfo(found);
+    return status;
+}
+
+/* A server that is still loading its model keeps early clients waiting. False if that takes too long. */
+static bool receive(int peer, buffer *answer) {
+    struct pollfd readable = {.fd = peer, .events = POLLIN};
+    while (answer->size < MAX_ANSWER_BYTES && !answer->failed) {
+        if (poll(&readable, 1, ANSWER_SECONDS * 1000) <= 0) return false;
+        char bytes[4096];
+        ssize_t size = recv(peer, bytes, sizeof bytes, 0);
+        if (size <= 0) break;
+        buffer_append(answer, bytes, (size_t)size);
+    }
+    return true;
+}
+
+mach_status socket_ask(const char *host, int port, const buffer *request, buffer *answer, mach_error *err) {
+    address a;
+    TRY(resolve(host, port, &a, err));
+    int peer = socket(a.bytes.ss_family, SOCK_STREAM, 0);
+    mach_status status = MACH_OK;
+    if (peer < 0 || connect(peer, (struct sockaddr *)&a.bytes, a.size) != 0)
+        status = FAIL(err, errno == ECONNREFUSED ? MACH_ERR_NOT_FOUND : MACH_ERR_NETWORK,
+                      "cannot reach port %d on %s: %s", port, host, strerror(errno));
+    else if (send(peer, request->data, request->size, MSG_NOSIGNAL) >= 0 && !receive(peer, answer))
+        status = FAIL(err, MACH_ERR_NETWORK,
+                      "port %d on %s gave no answer in %d s; wait until its server has loaded, or choose "
+                      "another with --port",
+                      port, host, ANSWER_SECONDS);
+    if (peer >= 0) close(peer);
     return status;
 }
 

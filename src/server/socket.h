@@ -1,18 +1,24 @@
-/* The little that the server does with sockets by itself. */
+/* The little that Mach does with sockets by itself. */
 #pragma once
 
 #include <stdbool.h>
 
-#include "base/error.h"
+#include "base/buffer.h"
 
 typedef struct listener {
-    int socket;
+    int socket, port;
     bool loopback; /* only this machine can reach it */
     char url[320]; /* as in "http://127.0.0.1:8080", with the port that it really got */
 } listener;
 
 /* Port 0 picks a free one. The caller closes the socket. */
 mach_status socket_listen(const char *host, int port, listener *out, mach_error *err);
+
+void socket_url(const char *host, int port, char *url, size_t size);
+
+/* Sends `request` to whatever listens where socket_listen would, and appends its answer, or the start of a
+ * long one. MACH_ERR_NOT_FOUND if nothing listens. */
+mach_status socket_ask(const char *host, int port, const buffer *request, buffer *answer, mach_error *err);
 
 /* Whether the peer has closed its end. Consumes nothing, and does not wait. */
 bool socket_hung_up(int socket);

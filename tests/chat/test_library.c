@@ -19,11 +19,17 @@ typedef struct result {
     const mach_request *request;
     mach_status status;
     char text[1024], stop[64];
+    char call[256]; /* its name, its arguments less their blanks, and a semicolon at its end */
     int32_t tokens[TOKENS];
     int count;
     mach_finish finish;
     mach_event done;
 } result;
+
+static void note_call(result *r, const char *text) {
+    for (size_t size = strlen(r->call); *text && size + 1 < sizeof r->call; text++)
+        if (!strchr(" \t\r\n", *text)) r->call[size++] = *text;
+}
 
 /* Runs on any thread, so it asserts nothing. */
 static void *generate(void *argument) {
@@ -35,6 +41,8 @@ static void *generate(void *argument) {
         r->status = mach_reply_next(reply, -1, &e, NULL);
         if (r->status != MACH_OK) break;
         if (e->kind == MACH_EVENT_TEXT) strncat(r->text, e->text, sizeof r->text - strlen(r->text) - 1);
+        if (e->kind == MACH_EVENT_CALL || e->kind == MACH_EVENT_ARGUMENTS) note_call(r, e->text);
+        if (e->kind == MACH_EVENT_CALL_END) note_call(r, ";");
         if (e->kind == MACH_EVENT_TOKEN && r->count < TOKENS) r->tokens[r->count++] = e->token.id;
         if (e->kind == MACH_EVENT_FINISH) {
             r->finish = e->finish;
@@ -156,6 +164,36 @@ static void a_prompt_is_scored(void **state) {
     mach_request_free(request);
 }
 
+/* Random weights can only call the one tool that is allowed, with the few arguments that it takes. */
+static void a_tool_round_trip(void **state) {
+    mach_request *request = seeded_request(*state);
+    OK(mach_request_set(request, "max_tokens", 100, NULL));
+    OK(mach_request_set(request, "parallel_tool_calls", 0, NULL));
+    OK(mach_request_add_message(request, "user", "Go", NULL, NULL));
+    OK(mach_request_add_tool(request, "wait", NULL, NULL, NULL));
+    OK(mach_request_add_tool(request, "set", "Sets.",
+                             "{\"properties\":{\"to\":{\"const\":\"on\"}},\"required\":[\"to\"],"
+                             "\"additionalProperties\":false}",
+                             NULL));
+    OK(mach_request_set_text(request, "tool_choice", "required", NULL));
+    OK(mach_request_set_text(request, "allowed_tool", "set", NULL));
+    OK(mach_request_set(request, "enable_thinking", 0, NULL));
+    result called = run(request);
+    assert_int_equal(called.finish, MACH_FINISH_CALLS);
+    assert_string_equal(called.call, "set{\"to\":\"on\"};");
+
+    OK(mach_request_add_message(request, "assistant", called.text, NULL, NULL));
+    OK(mach_request_add_call(request, "set", "{\"to\":\"on\"}", NULL));
+    OK(mach_request_add_message(request, "tool", "done", NULL, NULL));
+    OK(mach_request_set_text(request, "tool_choice", "none", NULL));
+    OK(mach_request_set_text(request, "schema", "{\"const\":true}", NULL));
+    result answered = run(request);
+    assert_int_equal(answered.finish, MACH_FINISH_END);
+    assert_string_equal(answered.text, "true");
+    assert_true(answered.done.prompt_tokens > called.done.prompt_tokens + 20);
+    mach_request_free(request);
+}
+
 static void check_failure(mach_status got, mach_status expected, const mach_error *err, const char *word) {
     assert_int_equal(got, expected);
     assert_int_equal(err->status, expected);
@@ -173,6 +211,9 @@ static void mistakes_are_named(void **state) {
     check_failure(mach_request_set(r, "top_p", 2, &e), MACH_ERR_ARGUMENT, &e, "top_p");
     check_failure(mach_request_add_message(r, "robot", "", NULL, &e), MACH_ERR_ARGUMENT, &e, "role");
     check_failure(mach_request_add_message(r, "user", "\xFF", NULL, &e), MACH_ERR_ARGUMENT, &e, "UTF-8");
+    check_failure(mach_request_add_tool(r, "f", NULL, "{", &e), MACH_ERR_ARGUMENT, &e, "schema");
+    check_failure(mach_request_add_call(r, "f", "{}", &e), MACH_ERR_ARGUMENT, &e, "assistant");
+    check_failure(mach_request_set_text(r, "allowed_tool", "f", &e), MACH_ERR_ARGUMENT, &e, "'f'");
     check_failure(mach_request_submit(r, &reply, &e), MACH_ERR_ARGUMENT, &e, "messages");
 
     char text[600] = "";
@@ -204,6 +245,7 @@ int main(void) {
         cmocka_unit_test(threads_share_a_model),
         cmocka_unit_test(a_reply_outlives_its_request),
         cmocka_unit_test(a_prompt_is_scored),
+        cmocka_unit_test(a_tool_round_trip),
         cmocka_unit_test(mistakes_are_named),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

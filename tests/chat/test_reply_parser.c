@@ -17,26 +17,46 @@ enum { PLAIN, OPEN, CLOSE };
 typedef struct run {
     stop_string stops[4];
     reply_parser parser;
-    parsed_text out;
+    buffer reasoning, answer;
 } run;
 
 static void run_start(run *r, reply_part part, const char *const *stops) {
     r->parser = (reply_parser){.part = part, .think_open = OPEN, .think_close = CLOSE, .stops = r->stops};
     for (; stops && *stops; stops++) stop_prepare(&r->stops[r->parser.stop_count++], *stops, strlen(*stops));
-    r->out = (parsed_text){{0}, {0}};
-    buffer_puts(&r->out.reasoning, "");
-    buffer_puts(&r->out.answer, "");
+    r->reasoning = r->answer = (buffer){0};
+    buffer_puts(&r->reasoning, "");
+    buffer_puts(&r->answer, "");
 }
 
 static void run_free(run *r) {
-    buffer_free(&r->out.reasoning);
-    buffer_free(&r->out.answer);
+    buffer_free(&r->reasoning);
+    buffer_free(&r->answer);
 }
 
-/* A piece that is exactly a think tag stands for that tag's own token. */
-static void feed(run *r, const char *piece) {
-    int32_t token = !strcmp(piece, "<think>") ? OPEN : !strcmp(piece, "</think>") ? CLOSE : PLAIN;
-    parser_feed(&r->parser, token, piece, strlen(piece), &r->out);
+/* Feeds a token, or finishes if `bytes` is NULL, and gathers what is released. */
+static void run_step(run *r, int32_t token, const char *bytes, size_t size) {
+    piece_list list = {0};
+    parser_output out = {.pieces = &list};
+    if (bytes)
+        parser_feed(&r->parser, token, bytes, size, &out);
+    else
+        assert_true(parser_finish(&r->parser, &out));
+    for (size_t i = 0; i < list.count; i++) {
+        const piece *p = &list.items[i];
+        buffer_append(p->kind == MACH_EVENT_TEXT ? &r->answer : &r->reasoning, list.text.data + p->start,
+                      p->size);
+    }
+    pieces_free(&list);
+}
+
+static void finish(run *r) {
+    run_step(r, PLAIN, NULL, 0);
+}
+
+/* A text that is exactly a think tag stands for that tag's own token. */
+static void feed(run *r, const char *text) {
+    int32_t token = !strcmp(text, "<think>") ? OPEN : !strcmp(text, "</think>") ? CLOSE : PLAIN;
+    run_step(r, token, text, strlen(text));
 }
 
 static void check(reply_part part, const char *const *stops, const char *const *pieces, const char *reasoning,
@@ -44,9 +64,9 @@ static void check(reply_part part, const char *const *stops, const char *const *
     run r;
     run_start(&r, part, stops);
     for (; *pieces; pieces++) feed(&r, *pieces);
-    parser_finish(&r.parser, &r.out);
-    assert_string_equal(r.out.reasoning.data, reasoning);
-    assert_string_equal(r.out.answer.data, answer);
+    finish(&r);
+    assert_string_equal(r.reasoning.data, reasoning);
+    assert_string_equal(r.answer.data, answer);
     assert_string_equal(r.parser.stopped ? r.parser.stopped->text : "", stopped);
     run_free(&r);
 }
@@ -74,9 +94,9 @@ static void characters_are_whole(void **state) {
     run_start(&r, PART_ANSWER, NULL);
     feed(&r, "a\xF0");
     feed(&r, "\x9F\x98");
-    assert_string_equal(r.out.answer.data, "a");
+    assert_string_equal(r.answer.data, "a");
     feed(&r, "\x80");
-    assert_string_equal(r.out.answer.data, "a\xF0\x9F\x98\x80");
+    assert_string_equal(r.answer.data, "a\xF0\x9F\x98\x80");
     run_free(&r);
 
     check(PART_ANSWER, NULL, LIST("a", "\x80", "z"), "", "a" BAD "z", "");
@@ -116,11 +136,11 @@ static void feed_split(uint64_t *seed, run *r, reply_parser *ahead, const buffer
     for (size_t at = 0, size; at < text->size; at += size) {
         size = draw(seed, 5);
         size = MIN(size, text->size - at);
-        parser_feed(&r->parser, PLAIN, text->data + at, size, &r->out);
+        run_step(r, PLAIN, text->data + at, size);
         parser_feed(ahead, PLAIN, text->data + at, size, NULL);
         assert_ptr_equal(ahead->stopped, r->parser.stopped);
-        assert_true(utf8_is_valid(r->out.reasoning.data, r->out.reasoning.size));
-        assert_true(utf8_is_valid(r->out.answer.data, r->out.answer.size));
+        assert_true(utf8_is_valid(r->reasoning.data, r->reasoning.size));
+        assert_true(utf8_is_valid(r->answer.data, r->answer.size));
     }
 }
 
@@ -154,8 +174,8 @@ static void any_split_gives_the_same_result(void **state) {
         feed(&whole, text[0].data);
         feed(&whole, "</think>");
         feed(&whole, text[1].data);
-        parser_finish(&whole.parser, &whole.out);
-        cut_at_stop(&whole.out.answer, stops);
+        finish(&whole);
+        cut_at_stop(&whole.answer, stops);
 
         run_start(&split, part, stops);
         reply_parser ahead = split.parser;
@@ -163,10 +183,10 @@ static void any_split_gives_the_same_result(void **state) {
         feed(&split, "</think>");
         parser_feed(&ahead, CLOSE, "</think>", 8, NULL);
         feed_split(&seed, &split, &ahead, &text[1]);
-        parser_finish(&split.parser, &split.out);
+        finish(&split);
 
-        assert_string_equal(split.out.reasoning.data, whole.out.reasoning.data);
-        assert_string_equal(split.out.answer.data, whole.out.answer.data);
+        assert_string_equal(split.reasoning.data, whole.reasoning.data);
+        assert_string_equal(split.answer.data, whole.answer.data);
         stopped += split.parser.stopped != NULL;
         run_free(&whole);
         run_free(&split);

@@ -5,10 +5,12 @@
  *     tokens   what to say, one a step; the last repeats for ever. -1 loses the device, and -2 stands for
  *              logits that are not finite
  *     cue      a token: if the uncached part of the prompt holds it, `on_cue` is said instead of `tokens`
+ *     record   a file to which the tokens of the prompt are appended, as they are computed
  *     step_ms  how long each step takes
  *
  * Masks are obeyed. A token that one forbids waits, and the allowed token with the lowest id is said. */
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -38,6 +40,11 @@ static mach_status listen(voice *v, const step_span *span, const int32_t *tokens
     TRY(json_load(file ? file : "script.json", &v->script, err));
     json_object *cue = json_member(v->script, "cue");
     for (int i = 0; cue && i < span->rows; i++) v->cued |= tokens[i] == json_object_get_int(cue);
+
+    const char *name = json_string(v->script, "record");
+    FILE *record = name ? fopen(name, "a") : NULL;
+    for (int i = 0; record && i < span->rows; i++) fprintf(record, "%d\n", tokens[i]);
+    if (record) fclose(record);
     return MACH_OK;
 }
 

@@ -19,6 +19,7 @@ FIXTURES = HERE.parent / "fixtures"
 PACK = FIXTURES / "tiny-pack"
 TOKENIZER = Tokenizer.from_file(str(PACK / "tokenizer.json"))
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 PATIENCE = 60  # seconds after which a test that would hang fails instead
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -29,6 +30,9 @@ def encode(text):
 
 def decode(ids):
     return TOKENIZER.decode(ids, skip_special_tokens=False)
+
+
+END, THINK, END_THINK = encode("<|im_end|><think></think>")
 
 
 def environment(**variables):
@@ -191,16 +195,35 @@ class Script:
         self.program, self.file = build / "tests/server/mach-scripted", folder / "script.json"
         template = (HERE / "thinking_template.jinja").read_text()
         self.model = pack_with(folder / "thinker", {"chat_template.jinja": template})
+        json_template = "{% set json_calls = true %}" + template
+        self.json_model = pack_with(folder / "json-caller", {"chat_template.jinja": json_template})
+        self.plain_model = PACK
         self.env = environment(MACH_TEST_SCRIPT=str(self.file))
 
-    def say(self, *pieces, step_ms=0):
-        """Each piece is a token id, or a text that is tokenized by itself. The last token repeats."""
+    def say(self, *pieces, **settings):
+        """Each piece is a token id, or a text that is tokenized by itself. The last token repeats.
+
+        scripted_decoder.c lists the settings.
+        """
         tokens = [
             token for piece in pieces for token in (encode(piece) if isinstance(piece, str) else [piece])
         ]
-        self.file.with_suffix(".new").write_text(json.dumps({"tokens": tokens, "step_ms": step_ms}))
+        self.file.with_suffix(".new").write_text(json.dumps({"tokens": tokens} | settings))
         self.file.with_suffix(".new").replace(self.file)
         return tokens
+
+    def prompt(self, server, path, **body):
+        """The prompt that a request makes, as text. Only chat completions tell it. For the other routes it is
+        what the model was given, so the server must have no cache."""
+        if path == CHAT:
+            return decode(
+                server.post(path, **body | {"max_tokens": 0, "return_token_ids": True})["prompt_token_ids"]
+            )
+        record = self.file.with_name("record")
+        record.write_text("")
+        self.say(END, record=str(record))
+        server.post(path, **body | {"max_tokens": 1})
+        return decode([int(token) for token in record.read_text().split()])
 
     def serve(self, *flags, model=None):
         return Server(

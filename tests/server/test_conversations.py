@@ -3,9 +3,22 @@
 import json
 
 import pytest
-from serving import CHAT, COMPLETIONS, HELLO, PACK, TOKENIZER, decode, encode, join_chunks, pack_with, refusal
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    END,
+    END_THINK,
+    HELLO,
+    PACK,
+    THINK,
+    TOKENIZER,
+    decode,
+    encode,
+    join_chunks,
+    pack_with,
+    refusal,
+)
 
-END, THINK, END_THINK = encode("<|im_end|><think></think>")
 OPENING = "<|im_start|>assistant\n<think>\n"
 
 

@@ -29,10 +29,10 @@ BAD_VALUES = {
     "ignore_eos": [1],
     "logprobs": ["yes", 21, -1],
     "best_of": [3],
-    "tools": [[TOOL]],
-    "tool_choice": ["required", TOOL],
+    "tools": [5, "clock"],
+    "tool_choice": ["required", "some"],
     "functions": [[{"name": "clock"}]],
-    "response_format": [{"type": "json_object"}, {"type": "json_schema", "json_schema": {}}, "text"],
+    "response_format": ["text"],
     "suffix": ["}"],
     "min_tokens": [1],
 }
@@ -54,6 +54,8 @@ def test_shared_fields(scripted, path):
     for name, values in BAD_VALUES.items():
         for value in values:
             check(scripted, path, {"stream": True, name: value}, name)
+    unnamed = {"type": "json_schema", "json_schema": {}}
+    check(scripted, path, {"response_format": unnamed}, "response_format.json_schema.schema")
     check(scripted, path, {"stop": ["a", None]}, "stop[1]")
     check(scripted, path, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage")
 
@@ -66,13 +68,13 @@ def test_chat_fields(scripted):
         ("Hello", ""),
         ({"content": "a"}, ".role"),
         ({"role": "user\0x", "content": "a"}, ".role"),
-        ({"role": "tool", "content": "a"}, ".role"),
+        ({"role": "function", "content": "a"}, ".role"),
         ({"role": "user"}, ".content"),
         ({"role": "user", "content": 5}, ".content"),
         ({"role": "user", "content": ["a"]}, ".content[0]"),
         ({"role": "user", "content": [{"type": "text"}]}, ".content[0].text"),
         ({"role": "user", "content": [image]}, ".content[0].type"),
-        ({"role": "assistant", "tool_calls": [TOOL]}, ".tool_calls"),
+        ({"role": "assistant", "tool_calls": [{"function": {}}]}, ".tool_calls[0].function.name"),
         ({"role": "assistant", "reasoning": {}}, ".reasoning"),
     ]:
         check(scripted, CHAT, {"messages": [*HELLO, message]}, "messages[1]" + param)
@@ -93,6 +95,7 @@ def test_prompts(scripted):
         check(scripted, COMPLETIONS, {"prompt": prompt}, "prompt")
     for prompt in [1, 781], [1, -1], [1, 1.5], [1, "a"], ["a", 1], ["a", ""], [[1], []]:
         check(scripted, COMPLETIONS, {"prompt": prompt}, "prompt[1]")
+    check(scripted, COMPLETIONS, {"tools": [TOOL]}, "tools")
     check(scripted, COMPLETIONS, {"prompt": [[1], [2**70]]}, "prompt[1][0]")
     check(scripted, COMPLETIONS, {"prompt": ["a"] * 65, "n": 16}, "prompt")
 

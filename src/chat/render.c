@@ -1,0 +1,206 @@
+/* Handing a conversation to a chat template, in a shape that the strictest template accepts. Equal content
+ * gives equal text, and a longer conversation only appends to it, so that the prefix cache hits. */
+#include <string.h>
+
+#include "base/number.h"
+#include "chat/format.h"
+
+enum { MAX_SORTED_CALLS = 256 }; /* the results of a turn with more calls stay in the order given */
+
+/* The template's `messages`, while they are made. */
+typedef struct transcript {
+    const chat_format *format;
+    json_object *list;
+    bool ok;
+} transcript;
+
+static json_object *push(transcript *t, chat_role role, const buffer *text) {
+    json_object *object = json_object_new_object();
+    bool pushed = json_push(t->list, object);
+    t->ok = t->ok && pushed && json_put(object, "role", json_object_new_string(role_name(role))) &&
+            json_put_text(object, "content", text);
+    return t->ok ? object : NULL;
+}
+
+static void append_after(buffer *out, const char *separator, const buffer *text) {
+    out->failed |= text->failed;
+    if (out->size && text->size) buffer_puts(out, separator);
+    if (text->size) buffer_append(out, text->data, text->size);
+}
+
+static void explain_tools(const conversation *c, buffer *out) {
+    bool any = false;
+    for (size_t i = 0; i < c->tool_count; i++) {
+        if (c->tools[i].deferred) continue;
+        if (!any) buffer_printf(out, "%sYou have these tools:\n", out->size ? "\n\n" : "");
+        json_write(out, json_member(c->tools[i].definition, "function"));
+        buffer_puts(out, "\n");
+        any = true;
+    }
+    if (any)
+        buffer_puts(out, "\nCall a tool like this, and its result comes in the next message:\n<tool_call>\n"
+                         "{\"name\": \"NAME\", \"arguments\": {\"PARAMETER\": VALUE}}\n</tool_call>");
+}
+
+/* Templates want at most one system message, in first place. The leading ones become that. */
+static size_t push_system(transcript *t, const conversation *c) {
+    buffer text = {0};
+    size_t count = 0;
+    for (; count < c->count && c->messages[count].role == ROLE_SYSTEM; count++)
+        append_after(&text, "\n\n", &c->messages[count].text);
+    if (!t->format->writes_tools) explain_tools(c, &text);
+    if (count || text.size || text.failed) push(t, ROLE_SYSTEM, &text);
+    buffer_free(&text);
+    return count;
+}
+
+static bool push_call(json_object *calls, const chat_call *call) {
+    json_object *object = json_object_new_object();
+    if (!json_push(calls, object) || !json_put(object, "type", json_object_new_string("function")) ||
+        !json_put(object, "function", json_object_new_object()))
+        return false;
+    json_object *function = json_member(object, "function");
+    return json_put_text(function, "name", &call->name) &&
+           json_put(function, "arguments", json_object_get(call->arguments));
+}
+
+static void spell_call(buffer *out, const chat_call *call) {
+    buffer_puts(out, out->size ? "\n<tool_call>\n{\"name\": " : "<tool_call>\n{\"name\": ");
+    json_quote(out, call->name.data, call->name.size);
+    buffer_puts(out, ", \"arguments\": ");
+    json_write(out, call->arguments);
+    buffer_puts(out, "}\n</tool_call>");
+}
+
+static void push_assistant(transcript *t, const chat_message *m) {
+    buffer text = {0};
+    append_after(&text, "", &m->text);
+    for (size_t i = 0; !t->format->writes_tools && i < m->call_count; i++) spell_call(&text, &m->calls[i]);
+    json_object *object = push(t, ROLE_ASSISTANT, &text);
+    buffer_free(&text);
+
+    /* Given no reasoning, templates cut the text at any </think>. That suits only one that starts a block. */
+    bool inline_reasoning = !m->reasoning.size && m->text.size && strncmp(m->text.data, "<think>", 7) == 0;
+    if (!inline_reasoning) t->ok = t->ok && json_put_text(object, "reasoning_content", &m->reasoning);
+    if (!t->format->writes_tools || !m->call_count) return;
+    t->ok = t->ok && json_put(object, "tool_calls", json_object_new_array());
+    for (size_t i = 0; i < m->call_count; i++)
+        t->ok = t->ok && push_call(json_member(object, "tool_calls"), &m->calls[i]);
+}
+
+/* `spelled` gathers the results of one turn, for a template that has no place for them. */
+static void push_result(transcript *t, const chat_message *result, buffer *spelled) {
+    char words[] = "[This call has no result.]";
+    const buffer *text = result ? &result->text : &(buffer){.data = words, .size = sizeof words - 1};
+    if (t->format->writes_tools) {
+        push(t, ROLE_TOOL, text);
+        return;
+    }
+    buffer_puts(spelled, spelled->size ? "\n<tool_response>\n" : "<tool_response>\n");
+    append_after(spelled, "", text);
+    buffer_puts(spelled, "\n</tool_response>");
+}
+
+/* The place of the first call that has no result yet and, unless `id` is NULL, that id; else `count`. */
+static size_t free_slot(const chat_message *caller, const chat_message **slots, size_t count,
+                        const buffer *id) {
+    size_t i = 0;
+    while (i < count && (slots[i] || (id && (!id->size || strcmp(caller->calls[i].id.data, id->data) != 0))))
+        i++;
+    return i;
+}
+
+/* A prompt has no ids, so the model can only match results to calls by their order. Results that name no call
+ * take the places that are left, and then follow. */
+static void push_results(transcript *t, const chat_message *caller, const chat_message *results,
+                         size_t count) {
+    const chat_message *slots[MAX_SORTED_CALLS] = {0};
+    bool placed[MAX_SORTED_CALLS] = {false};
+    size_t calls = caller && MAX(caller->call_count, count) <= MAX_SORTED_CALLS ? caller->call_count : 0;
+    size_t used = 0;
+    for (int pass = 0; calls && pass < 2; pass++) {
+        for (size_t i = 0; i < count; i++) {
+            size_t slot = free_slot(caller, slots, calls, pass == 0 ? &results[i].call_id : NULL);
+            if (placed[i] || slot == calls) continue;
+            slots[slot] = &results[i];
+            placed[i] = true;
+            used = MAX(used, slot + 1);
+        }
+    }
+    buffer spelled = {0};
+    for (size_t i = 0; i < used; i++) push_result(t, slots[i], &spelled);
+    for (size_t i = 0; i < count; i++)
+        if (!calls || !placed[i]) push_result(t, &results[i], &spelled);
+    if (!t->format->writes_tools) push(t, ROLE_USER, &spelled);
+    buffer_free(&spelled);
+}
+
+/* A history that was cut short may have lost the question, which templates insist on. */
+static bool lacks_question(const chat_message *first, const chat_message *end) {
+    if (first == end) return false;
+    if (first->role == ROLE_TOOL) return true;
+    while (first < end && first->role != ROLE_USER) first++;
+    return first == end;
+}
+
+/* A late system message stays where it is, as the user's if need be. */
+static void push_messages(transcript *t, const conversation *c) {
+    const chat_message *m = c->messages + push_system(t, c), *end = c->messages + c->count - c->continued;
+    if (lacks_question(m, end)) push(t, ROLE_USER, &(buffer){0});
+    while (t->ok && m < end) {
+        const chat_message *next = m + 1;
+        if (m->role == ROLE_TOOL) {
+            while (next < end && next->role == ROLE_TOOL) next++;
+            push_results(t, m > c->messages ? m - 1 : NULL, m, (size_t)(next - m));
+        } else if (m->role == ROLE_ASSISTANT) {
+            push_assistant(t, m);
+        } else {
+            push(t, t->format->late_system ? m->role : ROLE_USER, &m->text);
+        }
+        m = next;
+    }
+}
+
+static bool put_tools(json_object *variables, const conversation *c) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < c->tool_count; i++) {
+        if (c->tools[i].deferred) continue;
+        ok = (json_member(variables, "tools") || json_put(variables, "tools", json_object_new_array())) &&
+             json_push(json_member(variables, "tools"), json_object_get(c->tools[i].definition));
+    }
+    return ok;
+}
+
+static bool put_variables(json_object *variables, const chat_format *f, const conversation *c) {
+    /* Without preserve_thinking, each new question would rewrite the turns before it. */
+    bool ok = json_put(variables, "preserve_thinking", json_object_new_boolean(true)) &&
+              json_put(variables, "add_generation_prompt", json_object_new_boolean(true)) &&
+              json_put(variables, "messages", json_object_new_array()) &&
+              (!f->writes_tools || put_tools(variables, c));
+    if (c->switches) {
+        json_object_object_foreach(c->switches, name, value) {
+            ok = ok && json_put(variables, name, json_object_get(value));
+        }
+    }
+    if (c->continued) ok = ok && json_put(variables, "enable_thinking", json_object_new_boolean(false));
+    transcript t = {f, json_member(variables, "messages"), ok};
+    push_messages(&t, c);
+    return t.ok;
+}
+
+static mach_status append_quoted(rendered_text *out, const buffer *text, mach_error *err) {
+    append_after(&out->text, "", text);
+    for (size_t i = 0; i < text->size; i++) buffer_append(&out->quoted, "\1", 1);
+    return out->text.failed || out->quoted.failed ? FAIL_MEMORY(err) : MACH_OK;
+}
+
+mach_status format_render(const chat_format *f, const conversation *c, rendered_text *out, mach_error *err) {
+    if (!f->compiled) return FAIL(err, MACH_ERR_UNSUPPORTED, "%s", f->unusable.message);
+    if (!c->count) return FAIL(err, MACH_ERR_ARGUMENT, "messages must hold at least one message");
+    json_object *variables = json_object_new_object();
+    mach_status status = put_variables(variables, f, c)
+                             ? template_render(f->compiled, f->variables, variables, out, err)
+                             : FAIL_MEMORY(err);
+    json_object_put(variables);
+    return status == MACH_OK && c->continued ? append_quoted(out, &conversation_last(c)->text, err) : status;
+}

@@ -1,0 +1,153 @@
+/* The controller of one choice, and the rules that it follows. */
+#include "chat/steering.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+enum { SMALLEST_SHARED_ROOM = 256 }; /* a reply with less room is not divided between reasoning and answer */
+
+/* The tools that may be called. With tool_choice none they stay in the prompt, which keeps the cache. */
+static size_t list_tools(const conversation *c, grammar_tool *out, bool *strict) {
+    bool narrowed = false;
+    for (size_t i = 0; i < c->tool_count; i++) narrowed |= c->tools[i].chosen;
+    size_t count = 0;
+    for (const chat_tool *t = c->tools; t != c->tools + c->tool_count; t++) {
+        if (narrowed ? !t->chosen : t->deferred && !t->revealed) continue;
+        out[count++] = (grammar_tool){t->name, {t->schema, t->strict}};
+        *strict |= t->strict || narrowed;
+    }
+    return count;
+}
+
+static mach_status compile(reply_rules *r, const mach_request *request, grammar_tool *tools,
+                           mach_error *err) {
+    const conversation *c = &request->conversation;
+    bool strict = false;
+    size_t count = tools && request->calling != GRAMMAR_NO_CALL ? list_tools(c, tools, &strict) : 0;
+    if (!count && request->calling == GRAMMAR_MUST_CALL)
+        return FAIL(err, MACH_ERR_ARGUMENT, "tool_choice asks for a call, but there is no tool to call");
+    r->calling = count ? request->calling : GRAMMAR_NO_CALL;
+    r->owes_answer = request->answer.json || r->calling == GRAMMAR_MUST_CALL;
+    if (!tools && !request->answer.json) return MACH_OK;
+
+    r->constrained = r->owes_answer || request->tool_grammar || strict || !count;
+    grammar_spec spec = {request->answer,        tools,      count,
+                         r->model->format.calls, r->calling, r->parallel_calls};
+    return grammar_compile(r->model->grammars, &spec, &r->grammar, err);
+}
+
+/* A model that is caught in a loop would think until the limit, so a quarter of the room is the answer's. */
+static mach_status plan_budget(reply_rules *r, const mach_request *request, int room, mach_error *err) {
+    const mach_model *m = r->model;
+    r->budget = conversation_forbids_thinking(&request->conversation) ? 0 : request->thinking_budget;
+    if (room >= SMALLEST_SHARED_ROOM && !request->ignore_eos) r->budget = MIN(r->budget, room - room / 4);
+    if (m->think_close < 0) return MACH_OK;
+
+    static const char words[] = "\n</think>\n\n";
+    token_list tokens = {0};
+    mach_status status = tokenizer_encode(m->tokenizer, words, sizeof words - 1, NULL, &tokens, err);
+    for (size_t i = 0; i < tokens.count && i < MAX_CLOSING_TOKENS; i++)
+        r->closing[r->closing_count++] = tokens.ids[i];
+    free(tokens.ids);
+    return status;
+}
+
+mach_status rules_open(reply_rules *r, const mach_request *request, int prompt_tokens, mach_error *err) {
+    r->model = request->model;
+    r->end_count = request->ignore_eos ? 0 : r->model->end_count;
+    r->parallel_calls = request->parallel_calls;
+    int room = engine_context(r->model->engine) - prompt_tokens;
+    TRY(plan_budget(r, request, MIN(room, request->max_tokens), err));
+
+    size_t count = request->conversation.tool_count;
+    grammar_tool *tools = count ? calloc(count, sizeof *tools) : NULL;
+    mach_status status = count && !tools ? FAIL_MEMORY(err) : compile(r, request, tools, err);
+    free(tools);
+    return status;
+}
+
+void rules_close(reply_rules *r) {
+    grammar_release(r->grammar);
+}
+
+static bool is_end_token(const mach_model *m, int32_t token) {
+    for (int i = 0; i < m->end_count; i++)
+        if (token == m->end_tokens[i]) return true;
+    return false;
+}
+
+void rules_parse(const reply_rules *r, reply_parser *p, int32_t token, parser_output *out) {
+    size_t size;
+    const char *bytes = tokenizer_bytes(r->model->tokenizer, token, &size);
+    bool hidden =
+        tokenizer_is_special(r->model->tokenizer, token) || (r->end_count && is_end_token(r->model, token));
+    parser_feed(p, token, bytes, hidden ? 0 : size, out);
+}
+
+static size_t mask_bytes(const reply_rules *r) {
+    return CEIL_DIV((size_t)tokenizer_size(r->model->tokenizer), 32) * sizeof(uint32_t);
+}
+
+static void allow(uint32_t *mask, int32_t token) {
+    mask[token / 32] |= 1U << token % 32;
+}
+
+/* A character that is under way gets the time to end. */
+static void check_budget(steering *s) {
+    int grace = s->parser.decoder.size ? 3 : 0;
+    if (!s->forced && is_reasoning(&s->parser) && s->thought - grace >= s->rules->budget)
+        s->forced = s->rules->closing_count;
+}
+
+mach_status steering_open(steering *s, const reply_rules *rules, const reply_parser *start, mach_error *err) {
+    *s = (steering){rules, *start, .mask = malloc(mask_bytes(rules))};
+    if (!s->mask) return FAIL_MEMORY(err);
+    check_budget(s);
+    return rules->constrained ? matcher_open(rules->grammar, &s->matcher, err) : MACH_OK;
+}
+
+void steering_close(steering *s) {
+    matcher_close(s->matcher);
+    free(s->mask);
+}
+
+static const uint32_t *steering_mask(void *self) {
+    steering *s = self;
+    const reply_rules *r = s->rules;
+    if (s->forced) {
+        memset(s->mask, 0, mask_bytes(r));
+        allow(s->mask, r->closing[r->closing_count - s->forced]);
+    } else if (is_reasoning(&s->parser)) {
+        if (!r->owes_answer) return NULL;
+        memset(s->mask, 0xFF, mask_bytes(r));
+        for (const int32_t *end = r->model->end_tokens; end < r->model->end_tokens + r->model->end_count;
+             end++)
+            s->mask[*end / 32] &= ~(1U << *end % 32);
+    } else {
+        if (!s->matcher) return NULL;
+        matcher_mask(s->matcher, s->mask);
+        if (s->parser.part == PART_OPENING) allow(s->mask, r->model->think_open);
+    }
+    return s->mask;
+}
+
+/* The matcher sees the answer alone: not the think block, nor the newlines that are forced after it. */
+static bool steering_advance(void *self, int32_t token) {
+    steering *s = self;
+    reply_parser *p = &s->parser;
+    bool was_reasoning = is_reasoning(p), was_forced = s->forced > 0;
+    rules_parse(s->rules, p, token, NULL);
+    s->thought += was_reasoning;
+    s->forced = p->calling ? 0 : s->forced - was_forced;
+    check_budget(s);
+    if (p->stopped) return false;
+    if (!s->matcher) return s->rules->parallel_calls || !p->calls;
+
+    if (was_reasoning && p->calling) return matcher_feed(s->matcher, CALL_OPENING, sizeof CALL_OPENING - 1);
+    if (was_reasoning || was_forced || is_reasoning(p)) return true;
+    return !is_end_token(s->rules->model, token) && matcher_advance(s->matcher, token);
+}
+
+controller steering_controller(steering *s) {
+    return (controller){.self = s, .advance = steering_advance, .mask = steering_mask};
+}

@@ -1,0 +1,32 @@
+/* The two halves of `mach launch`: finding a server, and pointing an agent at it. */
+#pragma once
+
+#include "base/file.h"
+#include "cli/options.h"
+
+typedef struct launch_target {
+    char url[320]; /* as in "http://127.0.0.1:8080" */
+    path model_id;
+    int context;
+    const char *key; /* never NULL */
+} launch_target;
+
+/* Reuses the server on the options' port, or starts one. A server that any launch started lives for as long
+ * as one that uses it does, exec or no exec. Call this before there is a second thread. */
+mach_status launch_find_server(const cli_options *options, launch_target *out, mach_error *err);
+
+enum { MAX_AGENT_ARGUMENTS = 16 };
+
+/* What goes before the user's own arguments. Starts as {0}; the owner frees the buffers. */
+typedef struct agent_arguments {
+    buffer items[MAX_AGENT_ARGUMENTS];
+    int count;
+} agent_arguments;
+
+typedef struct agent {
+    const char *program, *package;
+    /* Sets this process's environment, and adds arguments. It touches no file. False if memory ran out. */
+    bool (*configure)(const launch_target *target, agent_arguments *arguments);
+} agent;
+
+const agent *agent_find(const char *name); /* or NULL */

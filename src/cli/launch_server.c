@@ -1,0 +1,187 @@
+/* Finding or starting the server of `mach launch`.
+ *
+ * Launches agree through record locks on one file, two bytes for each port. Each holds a shared lock, its
+ * lease, on the first: exec keeps that, children do not inherit it, and any kind of death drops it. The
+ * server stops once it can lock that byte alone, and keeps it until its cache is saved and its port is free.
+ * The second byte lets one launch at a time look for a server and start it. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "chat/json_text.h"
+#include "cli/command.h"
+#include "cli/launch.h"
+#include "cli/serve.h"
+#include "server/socket.h"
+
+enum { LEASE, STARTING, PORTS = 1 << 16 };
+
+typedef struct launch {
+    cli_options options;
+    path cache, log;
+    int locks;     /* the file */
+    off_t slot;    /* its two bytes */
+    int report[2]; /* a pipe, from a server that is starting */
+} launch;
+
+/* What that pipe carries, once. */
+typedef struct start_report {
+    int port;
+    mach_error error;
+} start_report;
+
+static bool lock(const launch *l, int byte, short type, int how) {
+    struct flock range = {.l_type = type, .l_whence = SEEK_SET, .l_start = 2 * l->slot + byte, .l_len = 1};
+    return fcntl(l->locks, how, &range) == 0;
+}
+
+/* The folder holds what prompts said, so it is private. */
+static mach_status open_folder(launch *l, mach_error *err) {
+    const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    bool named = cache && *cache == '/';
+    if (!named && (!home || !*home))
+        return FAIL(err, MACH_ERR_NOT_FOUND, "there is no folder for the cache; set HOME or XDG_CACHE_HOME");
+    path folder, locks;
+    TRY(path_format(&folder, err, "%s%s/mach", named ? cache : home, named ? "" : "/.cache"));
+    TRY(directory_make_above(folder.text, err));
+    if (mkdir(folder.text, 0700) != 0 && errno != EEXIST) return file_error("create", folder.text, err);
+    TRY(path_format(&l->cache, err, "%s/prefixes", folder.text));
+    TRY(path_format(&l->log, err, "%s/server-%d.log", folder.text, l->options.port));
+    TRY(path_format(&locks, err, "%s/launch.lock", folder.text));
+
+    l->slot = l->options.port ? l->options.port : PORTS + getpid();
+    l->locks = open(locks.text, O_RDWR | O_CREAT, 0600);
+    if (l->locks < 0) return file_error("open", locks.text, err);
+    if (lock(l, STARTING, F_WRLCK, F_SETLKW) && lock(l, LEASE, F_RDLCK, F_SETLKW)) return MACH_OK;
+    return file_error("lock", locks.text, err);
+}
+
+static void send_report(launch *l, const start_report *report) {
+    file_append(l->report[1], "a pipe", report, sizeof *report, NULL);
+    close(l->report[1]);
+    l->report[1] = -1;
+}
+
+/* Until now the server has shown its progress, and Ctrl-C has ended it. From here on the terminal is the
+ * agent's. */
+static void on_ready(void *self, int port) {
+    launch *l = self;
+    log_info("its log is %s", l->log.text);
+    int nothing = open("/dev/null", O_RDWR),
+        log = open(l->log.text, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND, 0600);
+    dup2(nothing, STDIN_FILENO);
+    dup2(nothing, STDOUT_FILENO);
+    dup2(log < 0 ? nothing : log, STDERR_FILENO);
+    close(nothing);
+    if (log >= 0) close(log);
+    setsid();
+    send_report(l, &(start_report){.port = port});
+}
+
+static bool is_wanted(void *self) {
+    return !lock(self, LEASE, F_WRLCK, F_SETLK);
+}
+
+/* It is a grandchild, so that the agent never finds a child that it did not start. */
+static _Noreturn void run_server(launch *l) {
+    close(l->report[0]);
+    start_report report = {0};
+    pid_t server = fork();
+    if (server > 0) _exit(0);
+    if (!l->options.model) l->options.model = DEFAULT_MODEL;
+    mach_status status =
+        server < 0 ? FAIL(&report.error, MACH_ERR_IO, "cannot fork: %s", strerror(errno))
+                   : serve_model(&l->options, &(serve_owner){l, on_ready, is_wanted}, &report.error);
+    if (status != MACH_OK && l->report[1] >= 0)
+        send_report(l, &report);
+    else if (status != MACH_OK)
+        log_error("%s", report.error.message);
+    _exit(status != MACH_OK);
+}
+
+static mach_status start_server(launch *l, mach_error *err) {
+    pid_t child = pipe(l->report) == 0 ? fork() : -1;
+    if (child < 0) return FAIL(err, MACH_ERR_IO, "cannot start a server: %s", strerror(errno));
+    if (child == 0) run_server(l);
+    close(l->report[1]);
+    waitpid(child, NULL, 0);
+    start_report report;
+    size_t size = 0;
+    for (ssize_t more = 1; more > 0 && size < sizeof report; size += more > 0 ? (size_t)more : 0)
+        more = read(l->report[0], (char *)&report + size, sizeof report - size);
+    close(l->report[0]);
+    if (size < sizeof report)
+        return FAIL(err, MACH_ERR_IO,
+                    "the server died while it loaded the model; see whether 'mach check' finds that it fits");
+    if (report.error.status != MACH_OK) return FAIL(err, report.error.status, "%s", report.error.message);
+    l->options.port = report.port;
+    return MACH_OK;
+}
+
+static mach_status read_capabilities(const buffer *answer, const cli_options *o, launch_target *out,
+                                     mach_error *err) {
+    const char *head = answer->size ? answer->data : "", *body = strstr(head, "\r\n\r\n");
+    json_object *about = body ? json_parse_object(body, strlen(body)) : NULL;
+    json_object *serving = json_member(about, "serving");
+    const char *id = json_string(about, "model"), *code = json_string(json_member(about, "error"), "code");
+    out->context = json_object_get_int(json_member(serving, "context_length"));
+
+    mach_status status;
+    if (code && strcmp(code, "invalid_api_key") == 0)
+        status = FAIL(err, MACH_ERR_NETWORK, "the server at %s needs its key; set MACH_API_KEY", out->url);
+    else if (!id || out->context <= 0)
+        status =
+            FAIL(err, MACH_ERR_NETWORK,
+                 "port %d on %s is in use, but not by Mach; choose another with --port (0 picks a free one)",
+                 o->port, o->host);
+    else if (!json_object_get_boolean(json_member(serving, "chat")))
+        status = FAIL(err, MACH_ERR_UNSUPPORTED, "%s cannot chat; use an instruction-tuned model", id);
+    else
+        status = path_format(&out->model_id, err, "%s", id);
+    json_object_put(about);
+    return status;
+}
+
+/* MACH_ERR_NOT_FOUND if nothing listens. */
+static mach_status ask_server(const cli_options *o, launch_target *out, mach_error *err) {
+    socket_url(o->host, o->port, out->url, sizeof out->url);
+    buffer request = {0}, answer = {0};
+    buffer_printf(&request, "GET /v1/capabilities HTTP/1.0\r\nAuthorization: Bearer %s\r\n\r\n", out->key);
+    mach_status status =
+        request.failed ? FAIL_MEMORY(err) : socket_ask(o->host, o->port, &request, &answer, err);
+    if (status == MACH_OK) status = read_capabilities(&answer, o, out, err);
+    buffer_free(&request);
+    buffer_free(&answer);
+    return status;
+}
+
+static mach_status reuse_server(const cli_options *o, launch_target *out, mach_error *err) {
+    TRY(ask_server(o, out, err));
+    path wanted = out->model_id;
+    if (o->model) TRY(serve_choose_id(o, &wanted, err));
+    if (strcmp(wanted.text, out->model_id.text) != 0)
+        return FAIL(err, MACH_ERR_NETWORK,
+                    "the server at %s has %s, not %s; leave out --model to use it, or choose another --port",
+                    out->url, out->model_id.text, wanted.text);
+    log_info("using %s on %s/v1", out->model_id.text, out->url);
+    return MACH_OK;
+}
+
+mach_status launch_find_server(const cli_options *options, launch_target *out, mach_error *err) {
+    launch l = {.options = *options};
+    out->key = options->api_key ? options->api_key : "mach";
+    TRY(open_folder(&l, err));
+    mach_status status = options->port ? reuse_server(options, out, err) : MACH_ERR_NOT_FOUND;
+    if (status == MACH_ERR_NOT_FOUND) {
+        status = start_server(&l, err);
+        if (status == MACH_OK) status = ask_server(&l.options, out, err);
+    }
+    lock(&l, STARTING, F_UNLCK, F_SETLK);
+    return status;
+}

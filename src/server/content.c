@@ -1,0 +1,89 @@
+/* The content of messages: text, what stands in for media, calls and their results. */
+#include "server/dialect.h"
+
+mach_status append_text(field f, buffer *out) {
+    TRY(field_require(f, json_type_string));
+    size_t size;
+    const char *text = field_text(f, &size);
+    buffer_append(out, text, size);
+    return MACH_OK;
+}
+
+/* A deferred tool is defined where it is found, so that the prompt's head stays as it was. */
+static void reveal_tool(field name, conversation *c, buffer *out) {
+    chat_tool *tool = conversation_find_tool(c, "", field_word(name));
+    if (!tool) {
+        buffer_printf(out, "[The tool %s is no longer available.]", field_word(name));
+        return;
+    }
+    tool->revealed = true;
+    buffer_puts(out, "You can now call this tool:\n");
+    json_write(out, tool->definition);
+}
+
+/* Where a part keeps its text; an absent field if it has none. */
+static field text_of(field part) {
+    field type = field_member(part, "type"), source = field_member(part, "source");
+    if (field_equals(type, "refusal")) return field_member(part, "refusal");
+    if (field_equals(type, "document") && field_equals(field_member(source, "type"), "text"))
+        return field_member(source, "data");
+    return field_member(part, "text");
+}
+
+mach_status read_part(field part, const char *separator, bool latest, conversation *c) {
+    TRY(field_require(part, json_type_object));
+    field type = field_member(part, "type"), text = text_of(part);
+    TRY(field_require(type, json_type_string));
+    chat_message *m = conversation_last(c);
+    if (m->text.size) buffer_puts(&m->text, separator);
+    if (text.value || strstr(field_word(type), "text")) return append_text(text, &m->text);
+    if (field_equals(type, "search_result"))
+        return read_content(field_member(part, "content"), separator, false, c);
+
+    if (field_equals(type, "tool_reference"))
+        reveal_tool(field_member(part, "tool_name"), c, &m->text);
+    else if (latest && m->role == ROLE_USER && !c->tool_count)
+        return REFUSE(type, "must be text: this model reads no images, audio or files");
+    else
+        buffer_printf(&m->text, "[%s was here, but this model reads only text.]",
+                      strstr(field_word(type), "image") ? "An image" : "An attachment");
+    return MACH_OK;
+}
+
+mach_status read_content(field content, const char *separator, bool latest, conversation *c) {
+    if (field_is(content, json_type_string)) {
+        buffer *text = &conversation_last(c)->text;
+        if (text->size) buffer_puts(text, separator);
+        return append_text(content, text);
+    }
+    if (!field_is(content, json_type_array)) return REFUSE(content, "must be a string or an array of parts");
+    for (size_t i = 0; i < field_count(content); i++)
+        TRY(read_part(field_item(content, i), separator, latest, c));
+    return MACH_OK;
+}
+
+mach_status read_call(field call, field id, const char *arguments_key, conversation *c) {
+    TRY(field_require(call, json_type_object));
+    field name = field_member(call, "name");
+    TRY(field_require(name, json_type_string));
+    return message_add_call(conversation_last(c), field_word(id), field_word(field_member(call, "namespace")),
+                            field_word(name), json_member(call.value, arguments_key), &call.error->cause);
+}
+
+mach_status add_result(field id, conversation *c) {
+    chat_message *m;
+    TRY(conversation_add(c, "tool", &m, &id.error->cause));
+    buffer_puts(&m->call_id, field_word(id));
+    return MACH_OK;
+}
+
+mach_status continue_assistant(conversation *c, mach_error *err) {
+    chat_message *m = conversation_last(c);
+    return m && m->role == ROLE_ASSISTANT ? MACH_OK : conversation_add(c, "assistant", &m, err);
+}
+
+mach_status continue_message(field source, conversation *c) {
+    const chat_message *m = conversation_last(c);
+    c->continued = m && m->role == ROLE_ASSISTANT && !m->call_count;
+    return c->continued ? MACH_OK : REFUSE(source, "needs a last message of the assistant's, without calls");
+}

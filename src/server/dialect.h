@@ -1,0 +1,59 @@
+/* The parts of a request that every dialect reads alike, into the exchange's request. Where vendors spell one
+ * thing differently, each spelling works in each dialect. */
+#pragma once
+
+#include "server/exchange.h"
+
+/* settings.c */
+
+/* A field that would change the reply and that Mach cannot honour. It passes only when it asks for nothing:
+ * null, or one of the `idle` values, as compact JSON. A table ends with a row of zeros. */
+typedef struct unsupported_field {
+    const char *name, *feature, *idle[2];
+} unsupported_field;
+
+mach_status refuse_unsupported(field body, const unsupported_field *table);
+
+/* Gives the exchange its request and its id, and reads `stream` and the sampling fields. */
+mach_status read_request(exchange *x, field body);
+
+/* Hands a number, if it is there, to mach_request_set. */
+mach_status read_setting(field f, const char *name, mach_request *request);
+
+mach_status read_stops(field stop, mach_request *request);
+
+/* The switches and budgets of thinking, and further variables for the template. */
+mach_status read_thinking(field body, mach_request *request);
+
+/* Sets the budget that a word such as "low" stands for, and switches nothing. */
+mach_status read_effort(field effort, mach_request *request);
+
+/* A format of type text, json_object or json_schema. */
+mach_status read_format(exchange *x, field format, bool strict);
+
+/* content.c */
+
+mach_status append_text(field f, buffer *out);
+
+/* Appends a string, or an array of parts, to the last message. The tools must have been read. What the model
+ * cannot read is refused in the `latest` message of a user who could leave it out. Elsewhere it becomes a
+ * note, since a refusal would come again on every later turn. */
+mach_status read_content(field content, const char *separator, bool latest, conversation *c);
+mach_status read_part(field part, const char *separator, bool latest, conversation *c);
+
+/* Reads a call's name and arguments into the last message. */
+mach_status read_call(field call, field id, const char *arguments_key, conversation *c);
+
+/* Appends an empty message for the result of the call that `id` names. */
+mach_status add_result(field id, conversation *c);
+
+/* Makes the last message the assistant's, by adding one if it is not. */
+mach_status continue_assistant(conversation *c, mach_error *err);
+
+/* Makes the reply go on with the last message. `source` is what asked for that. */
+mach_status continue_message(field source, conversation *c);
+
+/* tools.c */
+
+/* Reads `tools`, `tool_choice` and `parallel_tool_calls`. */
+mach_status read_tools(field body, mach_request *request);

@@ -1,0 +1,105 @@
+/* The tools of a request and the choice among them, as OpenAI's two APIs and Anthropic's spell them. */
+#include "server/dialect.h"
+
+static mach_status add_function(field function, field space, buffer *description, conversation *c) {
+    field name = field_member(function, "name"), words = field_member(function, "description");
+    field schema = field_member(function, "input_schema");
+    if (!schema.value) schema = field_member(function, "parameters");
+    TRY(field_require(name, json_type_string));
+    TRY(field_allow(schema, json_type_object));
+    if (words.value && description->size) buffer_puts(description, "\n\n");
+    if (words.value) TRY(append_text(words, description));
+
+    chat_tool *tool;
+    bool described = description->data || description->failed;
+    TRY(field_blame(name, conversation_add_tool(c, field_word(space), field_word(name),
+                                                described ? description : NULL, schema.value, &tool,
+                                                &name.error->cause)));
+    TRY(field_flag(field_member(function, "strict"), &tool->strict));
+    return field_flag(field_member(function, "defer_loading"), &tool->deferred);
+}
+
+/* `preface` is what its namespace says of itself, or absent. Tools that the vendor would host, such as a web
+ * search, are not offered to the model. */
+static mach_status read_tool(field tool, field space, field preface, conversation *c) {
+    TRY(field_require(tool, json_type_object));
+    field type = field_member(tool, "type");
+    bool function = !type.value || field_equals(type, "function") || json_member(tool.value, "input_schema");
+    if (!function && field_equals(type, "custom"))
+        return REFUSE(type, "must be function: Mach does not support tools that take free text");
+    if (!function) return field_require(type, json_type_string);
+
+    buffer description = {0};
+    mach_status status = preface.value ? append_text(preface, &description) : MACH_OK;
+    if (status == MACH_OK) status = add_function(field_within(tool, "function"), space, &description, c);
+    buffer_free(&description);
+    return status;
+}
+
+static mach_status read_namespace(field space, conversation *c) {
+    field name = field_member(space, "name"), members = field_member(space, "tools");
+    TRY(field_require(name, json_type_string));
+    TRY(field_require(members, json_type_array));
+    for (size_t i = 0; i < field_count(members); i++)
+        TRY(read_tool(field_item(members, i), name, i ? (field){0} : field_member(space, "description"), c));
+    return MACH_OK;
+}
+
+static mach_status choose(field named, mach_request *request) {
+    field name = field_member(field_within(named, "function"), "name");
+    TRY(field_require(name, json_type_string));
+    const char *space = field_word(field_member(named, "namespace"));
+    return field_blame(name, request_choose_tool(request, space, field_word(name), &name.error->cause));
+}
+
+static mach_status read_mode(field mode, mach_request *request) {
+    const char *word = field_equals(mode, "any") ? "required" : field_word(mode);
+    return field_blame(mode, mach_request_set_text(request, "tool_choice", word, &mode.error->cause));
+}
+
+static mach_status read_allowed(field allowed, mach_request *request) {
+    field tools = field_member(allowed, "tools");
+    TRY(read_mode(field_member(allowed, "mode"), request));
+    TRY(field_require(tools, json_type_array));
+    bool any = false;
+    for (size_t i = 0; i < field_count(tools); i++) {
+        field tool = field_item(tools, i);
+        if (!field_equals(field_member(tool, "type"), "function")) continue;
+        TRY(choose(tool, request));
+        any = true;
+    }
+    return any ? MACH_OK : REFUSE(tools, "must name a function");
+}
+
+static mach_status read_choice(field choice, mach_request *request) {
+    if (!choice.value) return MACH_OK;
+    if (!field_is(choice, json_type_object)) return read_mode(choice, request);
+    bool single = false;
+    TRY(field_flag(field_member(choice, "disable_parallel_tool_use"), &single));
+    request->parallel_calls &= !single;
+
+    field type = field_member(choice, "type");
+    if (field_equals(type, "allowed_tools"))
+        return read_allowed(field_within(choice, "allowed_tools"), request);
+    if (!field_equals(type, "function") && !field_equals(type, "tool")) return read_mode(type, request);
+    request->calling = GRAMMAR_MUST_CALL;
+    request->parallel_calls = false;
+    return choose(choice, request);
+}
+
+mach_status read_tools(field body, mach_request *request) {
+    conversation *c = &request->conversation;
+    field tools = field_member(body, "tools"), choice = field_member(body, "tool_choice");
+    TRY(field_allow(tools, json_type_array));
+    for (size_t i = 0; i < field_count(tools); i++) {
+        field tool = field_item(tools, i);
+        TRY(field_equals(field_member(tool, "type"), "namespace")
+                ? read_namespace(tool, c)
+                : read_tool(tool, (field){0}, (field){0}, c));
+    }
+    TRY(field_flag(field_member(body, "parallel_tool_calls"), &request->parallel_calls));
+    TRY(read_choice(choice, request));
+    if (request->calling == GRAMMAR_MUST_CALL && !c->tool_count)
+        return REFUSE(choice, "asks for a call, but there is no function among the tools");
+    return MACH_OK;
+}

@@ -1,0 +1,149 @@
+"""Claude Code, Codex and opencode, pinned from npm, each read a file through `mach launch`.
+
+The model's words are scripted. Telemetry and updates are off. Each agent's own configuration points at a
+local decoy, as do the proxy variables: so nothing leaves the machine, and a launch that took no effect shows.
+"""
+
+import http.server
+import json
+import os
+import re
+import shutil
+import subprocess
+import threading
+
+import pytest
+from dialects import xml_call
+from launching import Launcher
+from serving import END, END_THINK, HERE, decode, encode
+
+pytestmark = pytest.mark.heavy
+
+SECRET, ANSWER = "marmalade-4711", "I have read it."
+QUIET = [
+    "DISABLE_TELEMETRY",
+    "DISABLE_ERROR_REPORTING",
+    "DISABLE_AUTOUPDATER",
+    "OPENCODE_DISABLE_AUTOUPDATE",
+    "OPENCODE_DISABLE_MODELS_FETCH",
+    "OPENCODE_DISABLE_LSP_DOWNLOAD",
+    "OPENCODE_DISABLE_DEFAULT_PLUGINS",
+]
+CODEX_CONFIG = """model = "theirs"
+model_provider = "theirs"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+model_providers.theirs = {name = "theirs", base_url = "DECOY/v1"}
+"""
+OPENCODE_CONFIG = {
+    "$schema": "https://opencode.ai/config.json",
+    "autoupdate": False,
+    "share": "disabled",
+    "model": "theirs/m",
+    "provider": {
+        "theirs": {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": "DECOY/v1"},
+            "models": {"m": {}},
+        }
+    },
+}
+CLAUDE_CONFIG = {"model": "opus", "env": {"ANTHROPIC_BASE_URL": "DECOY", "ANTHROPIC_API_KEY": "theirs"}}
+CONFIGS = {
+    ".claude/settings.json": json.dumps(CLAUDE_CONFIG),
+    ".codex/config.toml": CODEX_CONFIG,
+    ".config/opencode/opencode.json": json.dumps(OPENCODE_CONFIG),
+}
+EXEC = ["exec", "--skip-git-repo-check", "-c", "hide_agent_reasoning=true"]
+
+# For each agent: the arguments of a first turn and of the next, and its tool that reads a file.
+AGENTS = {
+    "claude": (["-p"], ["--continue", "-p"], lambda file: xml_call("Read", file_path=file)),
+    "codex": (EXEC, [*EXEC, "resume", "--last"], lambda file: xml_call("exec_command", cmd=f"cat {file}")),
+    "opencode": (["run"], ["run", "--continue"], lambda file: xml_call("read", filePath=file)),
+}
+
+
+@pytest.fixture(scope="module")
+def programs(build):
+    """A folder with the three agents. They take a gigabyte, so they are kept in the build."""
+    if not shutil.which("npm"):
+        pytest.skip("the agents need Node.js and npm")
+    folder, lock = build / "agents", (HERE / "agents/package-lock.json").read_text()
+    installed = folder / "bin/lock"
+    if not installed.exists() or installed.read_text() != lock:
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(HERE / "agents", folder)
+        subprocess.run(["npm", "ci", "--ignore-scripts", "--no-audit"], cwd=folder, check=True)
+        installed.parent.mkdir()
+        for pattern in "@anthropic-ai/claude-code-*/claude", ".bin/codex", "opencode-*-*/bin/opencode":
+            program = min((folder / "node_modules").glob(pattern))
+            (installed.parent / program.name).symlink_to(program)
+        installed.write_text(lock)
+    return installed.parent
+
+
+@pytest.fixture
+def decoy():
+    """A server that refuses everything, and keeps the paths that were posted to it."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.server.posted.append(self.path)
+            self.send_error(400)
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.posted, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def launcher(script, programs, decoy, tmp_path):
+    made = Launcher(script, tmp_path, f"{programs}:{os.environ['PATH']}", patience=180)
+    made.env |= dict.fromkeys(QUIET, "1") | {"PWD": str(made.work)}
+    made.env |= dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], decoy.url)
+    configs = {made.home / name: text.replace("DECOY", decoy.url) for name, text in CONFIGS.items()}
+    for file, text in configs.items():
+        file.parent.mkdir(parents=True)
+        file.write_text(text)
+    yield made
+    assert {file: file.read_text() for file in configs} == configs
+    assert not decoy.posted
+
+
+def requests(log):
+    """The prompt's tokens, and how many of them were cached, for each long request."""
+    assert not re.search(r"^POST \S+ [45]", log, re.MULTILINE), log
+    counts = re.findall(r"(\d+) prompt tokens, (\d+) cached", log)
+    return [(int(prompt), int(cached)) for prompt, cached in counts if int(prompt) > 8000]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.skip(reason="needs the prefix cache")
+def test_a_tool_round_trip_and_a_warm_next_turn(script, launcher, agent):
+    first_turn, next_turn, call = AGENTS[agent]
+    file, record = launcher.work / "a.txt", launcher.work.parent / "record"
+    file.write_text(SECRET + "\n")
+    answer = script.say("It is short.\n", END_THINK, "\n\n" + ANSWER, END)
+    cue = {"cue": encode("<tool_response>")[0], "on_cue": answer, "record": str(record)}
+    script.say("I should read it.\n", END_THINK, "\n\n" + call(file), END, **cue)
+
+    result = launcher.run(agent, *first_turn, "Read a.txt")
+    assert result.returncode == 0 and ANSWER in result.stdout, result
+    computed = decode([int(token) for token in record.read_text().split()])
+    assert SECRET in computed[computed.index("<tool_response>") :]
+    (question, _), (with_result, cached) = requests(launcher.log())
+    assert cached >= question - 64
+
+    # Another launch, so another server, which has only the disk cache.
+    script.say(*answer)
+    result = launcher.run(agent, *next_turn, "And again")
+    assert result.returncode == 0 and ANSWER in result.stdout, result
+    ((_, cached),) = requests(launcher.log())
+    assert cached >= with_result - 64

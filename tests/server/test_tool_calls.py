@@ -1,0 +1,283 @@
+"""From scripted tokens to tool calls, in each dialect and both forms, with the grammar and without."""
+
+import json
+import random
+
+import pytest
+from dialects import DIALECTS, Reply, assistant, chat, json_call, messages, tool, user, xml_call
+from serving import CHAT, END, END_THINK, HELLO, PACK, THINK, Server, encode, refusal
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+CLOCK = tool("clock", "Tells the time.", properties={})
+READ = tool("read", properties={"path": STRING, "offset": INTEGER, "limit": INTEGER}, required=["path"])
+WRITE = tool("write", properties={"path": STRING, "text": STRING}, required=["path", "text"])
+TOOLS = [CLOCK, READ, WRITE]
+THOUGHT = ["Hm.\n", END_THINK, "\n\n"]
+
+every_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=repr)
+
+
+@pytest.fixture(scope="module")
+def servers(script, scripted):
+    with (
+        script.serve(model=script.json_model) as json_form,
+        script.serve("--no-tool-grammar") as free_xml,
+        script.serve("--no-tool-grammar", model=script.json_model) as free_json,
+    ):
+        yield {"xml": scripted, "json": json_form, "free xml": free_xml, "free json": free_json}
+
+
+@pytest.fixture(params=["xml", "json", "free xml", "free json"])
+def form(request, servers):
+    """A server, and how its model writes a call."""
+    return servers[request.param], json_call if "json" in request.param else xml_call
+
+
+@pytest.fixture(params=["xml", "free xml"])
+def xml(request, servers):
+    return servers[request.param]
+
+
+@every_dialect
+def test_reasoning_text_and_two_calls(script, form, dialect):
+    server, call = form
+    script.say(*THOUGHT, "I'll look.\n\n", call("read", path="é 😀"), "\n", call("clock"), END)
+    calls = [("read", {"path": "é 😀"}), ("clock", {})]
+    assert dialect.ask(server, tools=TOOLS) == Reply("Hm.", "I'll look.", calls, "tool_calls")
+    assert dialect.ask(server, tools=TOOLS, parallel=False).calls == calls[:1]
+
+
+def test_a_calls_first_delta_and_its_streamed_arguments(script, form):
+    server, call = form
+    text = "a line\n" * 20
+    script.say(*THOUGHT, call("write", path="a", text=text), END)
+    chunks = server.stream(CHAT, messages=HELLO, tools=TOOLS)
+    first, *rest = (each for chunk in chunks for each in chunk["choices"][0]["delta"].get("tool_calls", []))
+    assert (first["index"], first["type"], first["function"]["name"]) == (0, "function", "write") and first[
+        "id"
+    ]
+    assert all(set(each) == {"index", "function"} and set(each["function"]) == {"arguments"} for each in rest)
+    assert len(rest) > 20 and max(len(each["function"]["arguments"]) for each in rest) < 30
+    assert server.post(CHAT, messages=HELLO, tools=TOOLS)["choices"][0]["message"]["content"] is None
+
+
+def test_an_array_streams_too(script, scripted):
+    edits = [{"old": f"line {i}"} for i in range(20)]
+    script.say(*THOUGHT, xml_call("edit", edits=json.dumps(edits)), END)
+    tools = [tool("edit", properties={"edits": {"type": "array"}})]
+    assert chat.ask(scripted, tools=tools).calls == [("edit", {"edits": edits})]
+    assert len(scripted.stream(CHAT, messages=HELLO, tools=tools)) > 60
+
+
+@every_dialect
+def test_a_call_inside_the_think_block(script, form, dialect):
+    server, call = form
+    script.say("I need the time.\n", call("clock"), END)
+    assert dialect.ask(server, tools=TOOLS) == Reply("I need the time.", "", [("clock", {})], "tool_calls")
+
+
+def test_talk_of_a_call_is_no_call(script, form):
+    server, call = form
+    talk = f"I could write {call('clock')} here.\n<tool_call> opens one."
+    script.say(talk, END_THINK, "\n\nIt starts with <tool_call>, after <think>.", END)
+    assert chat.ask(server, tools=TOOLS) == Reply(talk, "It starts with <tool_call>, after <think>.")
+
+
+def test_the_schema_decides_the_types(script, xml):
+    properties = {"a": {"$ref": "#/$defs/point"}, "b": {"anyOf": [INTEGER, {"type": "null"}]}, "c": STRING}
+    tools = [tool("f", properties=properties, **{"$defs": {"point": {"type": "object"}}})]
+    for text, b in ('{"x":1}', 7), ("null", None), ("007", 7), ("true", 7):
+        script.say(*THOUGHT, xml_call("f", a='{"x":1}', b=json.dumps(b), c=text), END)
+        assert chat.ask(xml, tools=tools).calls == [("f", {"a": {"x": 1}, "b": b, "c": text})]
+
+
+def test_parameters_come_in_any_order(script, form):
+    server, call = form
+    script.say(*THOUGHT, call("read", limit=5, offset=2, path="a"), END)
+    ((_, arguments),) = chat.ask(server, tools=TOOLS).calls
+    assert list(arguments.items()) == [("limit", 5), ("offset", 2), ("path", "a")]
+
+
+def test_rendering_then_parsing_is_the_identity(script, form):
+    server, _ = form
+    rng = random.Random(20)
+    atoms = ["\n", "\n", " ", "a", '"', "\\", "}", "é", "\t", "</parameter>", "</tool_call>", "<think>"]
+    atoms += ["</think>", "<tool_call>", "</function>", "<parameter=path>", "</param", "7"]
+    texts = ["    return 1\n", "", "\n", 's = "</parameter>"\n</tool_call>\n', "\r\n"]
+    texts += ["".join(rng.choices(atoms, k=rng.randrange(8))) for _ in range(25)]
+    opening = len(script.prompt(server, CHAT, messages=HELLO, tools=TOOLS))
+    for text in texts:
+        if "\n</parameter>\n" in f"\n{text}\n":
+            continue  # the one text that the XML form cannot write
+        arguments = {"text": text, "path": "a"}
+        history = [*HELLO, assistant("", ("1", "write", json.dumps(arguments)), reasoning="Hm."), user("")]
+        rendered = script.prompt(server, CHAT, messages=history, tools=TOOLS)[opening:]
+        script.say(rendered[: rendered.index("<|im_end|>")], END)
+        (call,) = server.post(CHAT, messages=HELLO, tools=TOOLS)["choices"][0]["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"]) == arguments
+
+
+@every_dialect
+@pytest.mark.parametrize("choice", ["required", "clock"])
+def test_a_forced_call_follows_the_reasoning(script, servers, dialect, choice):
+    script.say("Hm.", END_THINK, "Hello!", END)
+    tools = [CLOCK] if choice == "required" else TOOLS
+    for name in "xml", "json", "free xml":
+        reply = dialect.ask(servers[name], tools=tools, choice=choice, parallel=choice != "required")
+        assert reply == Reply("Hm.", "", [("clock", {})], "tool_calls")
+
+
+@every_dialect
+def test_tool_choice_none_and_unknown(script, scripted, dialect):
+    script.say(*THOUGHT, xml_call("clock"), END)
+    reply = dialect.ask(scripted, tools=TOOLS, choice="none", max_tokens=40)
+    assert not reply.calls and "<tool_call>" not in reply.text
+    for tools, choice in (TOOLS, "calendar"), ([], "required"):
+        response = dialect.post(scripted, tools=tools, choice=choice)
+        assert response.status == 400 and b"tool_choice" in response.data
+
+
+def test_the_choice_leaves_the_prompt_alone(script, scripted):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [READ]}}
+    choices = ["auto", "none", "required", {"type": "function", "function": {"name": "read"}}, allowed]
+    prompts = {script.prompt(scripted, CHAT, messages=HELLO, tools=TOOLS, tool_choice=c) for c in choices}
+    assert len(prompts) == 1
+    script.say(*THOUGHT, xml_call("clock"), END)
+    assert (
+        chat.ask(scripted, tools=TOOLS, extra={"tool_choice": allowed}, max_tokens=40).calls[0][0] == "read"
+    )
+
+
+def test_a_reply_that_owes_a_call_cannot_end_in_its_reasoning(script, scripted):
+    script.say("Hm.", END)
+    reply = chat.ask(scripted, tools=[CLOCK], choice="required", extra={"thinking_budget": 20})
+    assert reply.calls == [("clock", {})]
+
+
+@every_dialect
+def test_a_call_that_is_cut_short_says_so(script, form, dialect):
+    server, call = form
+    script.say(END_THINK, call("write", path="a", text="long " * 100), END)
+    assert dialect.ask(server, tools=TOOLS, max_tokens=80) == Reply("", "", [("write", None)], "length")
+
+
+def test_free_calls_are_read_as_well_as_they_can_be(script, servers):
+    def said(name, *pieces):
+        script.say(*pieces, END)
+        return chat.ask(servers[name], tools=TOOLS)
+
+    called = Reply("", "", [("read", {"path": "a"})], "tool_calls")
+    body = "<function=read>\n<parameter=path>\na\n</parameter>\n"
+    assert said("free xml", END_THINK, f"<tool_call>\n{body}</function>") == called
+    assert said("free xml", END_THINK, f"<tool_call>\n\n {body}noise\n</tool_call>") == called
+    assert said("free xml", f"<tool_call>\n{body}</function>\n</tool_call>\n", END_THINK) == called
+    assert said("free xml", END_THINK, f"<tool_call>\n{body}") == Reply("", "", [("read", None)], "length")
+    assert said("free xml", END_THINK, xml_call("other", on="a")).calls == [("other", {"on": "a"})]
+    assert said("free xml", END_THINK, xml_call("clock"), "\nDone.").text == "Done."
+    for text in (
+        '{"arguments": {"path": "a"}, "name": "read"}',
+        r'{"name":"read","arguments":"{\"path\":\"a\"}"}',
+    ):
+        assert said("free json", END_THINK, f"<tool_call>\n{text}\n</tool_call>") == called
+    for name in "free xml", "free json":
+        assert said(name, END_THINK, "a\n<tool_call>\nb") == Reply("", "a\n<tool_call>\nb")
+        assert said(name, "a\n<tool_call>\nb", END_THINK, "c") == Reply("a\n<tool_call>\nb", "c")
+
+
+def test_stop_strings_do_not_look_into_calls(script, form):
+    server, call = form
+    script.say(*THOUGHT, "E", call("read", path="END"), END)
+    reply = chat.ask(server, tools=TOOLS, stop=["END", "E<"])
+    assert reply == Reply("Hm.", "E", [("read", {"path": "END"})], "tool_calls")
+
+
+def test_a_template_without_tools_gets_them_in_its_text(script):
+    history = [*HELLO, assistant("", ("1", "clock", "{}")), {"role": "tool", "content": "noon"}]
+    with script.serve(model=script.plain_model) as server:
+        prompt = script.prompt(server, CHAT, messages=history, tools=TOOLS)
+        assert "Tells the time." in prompt and f"assistant\n{json_call('clock')}<|im_end|>" in prompt
+        assert "user\n<tool_response>\nnoon\n</tool_response><|im_end|>" in prompt
+        script.say(*(token for byte in json_call("read", path="a") for token in encode(byte)), END)
+        assert messages.ask(server, tools=TOOLS).calls == [("read", {"path": "a"})]
+
+
+ANSWER = {"type": "object", "properties": {"n": INTEGER}, "required": ["n"], "additionalProperties": False}
+
+
+@every_dialect
+def test_a_schema_rules_the_answer_and_not_the_reasoning(script, scripted, dialect):
+    script.say("6 times 7 is 42.\n", END_THINK, '\n\n{"n": 42}', END)
+    assert dialect.ask(scripted, schema=ANSWER) == Reply("6 times 7 is 42.", '{"n": 42}')
+    script.say(*THOUGHT, xml_call("clock"), END)
+    assert dialect.ask(scripted, schema=ANSWER, tools=TOOLS).calls == [("clock", {})]
+
+
+def test_a_model_may_open_its_think_block_before_a_schema(script, scripted):
+    script.say(THINK, *THOUGHT, '{"n": 1}', END)
+    switches = {"chat_template_kwargs": {"model_decides": True}}
+    assert chat.ask(scripted, schema=ANSWER, extra=switches) == Reply("Hm.", '{"n": 1}')
+
+
+@pytest.fixture(scope="module")
+def tiny(build):
+    """Random weights, on the quickest back end."""
+    with Server(
+        build / "mach-serve", PACK, "--device", "cpu", "--threads", "1", "--context", "1024"
+    ) as server:
+        yield server
+
+
+def test_blanks_in_json_are_bounded(tiny):
+    blanks = {str(token): 100 for text in (" ", "\n", "\t", "  ", "\n\n") for token in encode(text)}
+    schema = {"type": "object", "properties": {"a": {"type": "boolean"}}, "additionalProperties": False}
+    reply = chat.ask(tiny, schema=schema | {"required": ["a"]}, logit_bias=blanks, seed=1, thinking=False)
+    assert reply.finish == "stop" and json.loads(reply.text)["a"] in (True, False) and reply.text[-1] == "}"
+
+
+def test_random_weights_make_valid_calls_in_every_choice(tiny):
+    tools = [tool("set", properties={"on": {"type": "boolean"}}, required=["on"], additionalProperties=False)]
+    request = {"tool_choice": "required", "parallel_tool_calls": False, "n": 3, "seed": 1, "temperature": 2}
+    choices = tiny.post(CHAT, messages=HELLO, tools=tools, **request, thinking_budget=2)["choices"]
+    calls = [call for choice in choices for call in choice["message"]["tool_calls"]]
+    assert len({call["id"] for call in calls}) == 3
+    assert all(json.loads(call["function"]["arguments"]) in ({"on": True}, {"on": False}) for call in calls)
+
+
+@every_dialect
+def test_the_schemas_that_agents_send(script, scripted, dialect):
+    properties = {
+        "text": {"type": "string", "maxLength": 524288},
+        "count": {"type": "integer", "maximum": 9007199254740991},
+        "none": {"type": "object", "properties": {}},
+        "word": {"type": "string", "pattern": r"\S"},
+        "digits": {"type": "string", "pattern": r"^\d+$"},
+        "name": {"type": "string", "pattern": "^(?!-).+$"},
+    }
+    script.say(*THOUGHT, xml_call("f", digits=12, name="a"), END)
+    assert dialect.ask(scripted, tools=[tool("f", properties=properties)]).calls == [
+        ("f", {"digits": "12", "name": "a"})
+    ]
+
+
+@every_dialect
+def test_strict_refuses_by_name_what_is_otherwise_loosened(script, scripted, dialect):
+    properties = {"twice": {"type": "string", "pattern": rf"^({dialect!r}.)\1$"}}
+    response = dialect.post(scripted, tools=[tool("echo", strict=True, properties=properties)])
+    message = json.loads(response.data)["error"]["message"]
+    assert response.status == 400 and all(word in message for word in ("echo", "twice", "pattern"))
+    since = len(scripted.log)
+    script.say(END)
+    assert dialect.post(scripted, tools=[tool("echo", properties=properties)]).status == 200
+    scripted.wait_for("pattern", since)
+
+
+def test_limits_on_tools(scripted):
+    def param(tools):
+        return refusal(scripted.request("POST", CHAT, {"messages": HELLO, "tools": tools}))["param"]
+
+    assert param([tool(f"t{i}") for i in range(1025)]) == "tools[1024].function.name"
+    assert param([CLOCK, CLOCK]) == "tools[1].function.name"
+    for name in "", "a>b", "a\nb", 'a"', "a" * 257:
+        assert param([tool(name)]) == "tools[0].function.name"
+    assert param([{"type": "custom", "custom": {"name": "patch"}}]) == "tools[0].type"
+    assert param([{"type": "function", "function": {"name": "a", "parameters": "{}"}}]).endswith("parameters")
