@@ -91,7 +91,7 @@ struct backend {
 
 typedef struct backend_options {
     const char *device; /* "auto" (or NULL), "cuda", "cpu" or "reference" */
-    const char *isa;    /* cpu: "avx512", "avx2" or "portable"; NULL for the best */
+    const char *isa;    /* cpu: "avx512", "avx2", "i8mm", "neon" or "portable"; NULL for the best */
     int threads;        /* 0 for the cores */
     int context;        /* no sequence gets longer */
     int max_outputs;    /* at least this many outputs, and spans, in a step */

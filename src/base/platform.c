@@ -41,8 +41,23 @@ size_t platform_memory_peak(void) {
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (size_t)usage.ru_maxrss : 0;
 }
 
+#ifdef __aarch64__
+arm_features platform_arm_features(void) {
+    return (arm_features){.dot_product = true, .i8mm = system_number("hw.optional.arm.FEAT_I8MM") != 0};
+}
+#endif
+
 #else
 #include <sched.h>
+
+#ifdef __aarch64__
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+
+arm_features platform_arm_features(void) {
+    return (arm_features){.dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, .i8mm = getauxval(AT_HWCAP2) & HWCAP2_I8MM};
+}
+#endif
 
 /* The number after the first `key` in a file of the kernel's; `fallback` if there is none, as for "max". */
 static int64_t read_number(const char *directory, const char *file, const char *key, int64_t fallback) {

@@ -1,6 +1,7 @@
 /* What Mach asks of the operating system beyond POSIX. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -18,6 +19,15 @@ void platform_evict(const void *mapped, size_t size);
 
 /* Hands freed heap memory back to the system, where the C library would keep it. */
 void platform_trim(void);
+
+#ifdef __aarch64__
+/* Arm has no instruction by which a program may ask for these. */
+typedef struct arm_features {
+    bool dot_product, i8mm;
+} arm_features;
+
+arm_features platform_arm_features(void);
+#endif
 
 #ifndef __APPLE__
 /* What control groups leave to this process; INT64_MAX where they set no limit. `root` is the folder that

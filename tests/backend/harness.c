@@ -9,8 +9,13 @@
 static const subject devices[] = {
     {.name = "reference", .device = "reference"},
     {.name = "portable", .device = "cpu", .isa = "portable"},
+#ifdef __aarch64__
+    {.name = "neon", .device = "cpu", .isa = "neon"},
+    {.name = "i8mm", .device = "cpu", .isa = "i8mm"},
+#else
     {.name = "avx2", .device = "cpu", .isa = "avx2"},
     {.name = "avx512", .device = "cpu", .isa = "avx512"},
+#endif
     {.name = "cuda", .device = "cuda"},
     {.name = "cpu", .device = "cpu"},
 };
@@ -38,6 +43,8 @@ int harness_main(int argc, char **argv, const struct CMUnitTest *tests, size_t c
         while (d < COUNT_OF(devices) && !subject_is(&devices[d], argv[i])) d++;
         if (d < COUNT_OF(devices))
             common.named = named[d] = true;
+        else if (strcmp(argv[i], "--brief") == 0)
+            common.is_brief = true;
         else if (strcmp(argv[i], "--long") == 0)
             common.is_long = true;
         else if (strcmp(argv[i], "--whole") == 0)

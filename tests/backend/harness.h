@@ -1,9 +1,10 @@
 /* What the back-end tests share: their command line, and running tokens through a back end.
  *
- *     TEST [DEVICE...] [--long] [--whole] [MODEL_FOLDER]
+ *     TEST [DEVICE...] [--brief | --long] [--whole] [MODEL_FOLDER]
  *
- * A DEVICE is reference, portable, avx2, avx512, cuda, or cpu for the best instruction set. With none named,
- * each test runs on all but cpu, and is skipped on those that are absent. Naming an absent one is a failure.
+ * A DEVICE is reference, portable, avx2, avx512, neon, i8mm, cuda, or cpu for the best instruction set. With
+ * none named, each test runs on all but cpu, and is skipped on those that are absent. Naming an absent one is
+ * a failure.
  */
 #pragma once
 
@@ -24,7 +25,7 @@ enum { TINY_VOCAB = 781 }; /* its ids from here up are padding */
 typedef struct subject {
     const char *name, *device, *isa;
     const char *folder; /* NULL if none was given */
-    bool named, is_long, whole;
+    bool named, is_brief, is_long, whole;
 } subject;
 
 /* Runs the tests on each device, and returns the program's exit status. */

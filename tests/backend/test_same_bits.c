@@ -4,12 +4,13 @@
  * run the pages are shuffled, and every block is filled with NaN.
  *
  * --long takes four synthetic layers of the real width past 8,192 tokens. Where a run from the start is dear,
- * most runs resume from a copy made WINDOW tokens before the end; --whole repeats every one from nothing. */
+ * most runs resume from a copy made WINDOW tokens before the end; --whole repeats every one from nothing.
+ * --brief takes a few tokens, for emulators. */
 #include <stdlib.h>
 
 #include "backend/harness.h"
 
-enum { SHORT_LENGTH = 530, LONG_LENGTH = 8192 + 50, WINDOW = 72, MAX_OUTPUTS = 64 };
+enum { SHORT_LENGTH = 530, BRIEF_LENGTH = 12, LONG_LENGTH = 8192 + 50, WINDOW = 72, MAX_OUTPUTS = 64 };
 enum { NEIGHBOURS = 2, NEIGHBOUR_PAGES = 2, NEIGHBOUR_ROWS = 3, STATES = 1 + NEIGHBOURS };
 enum { AS_MUCH_AS_FITS = INT32_MAX, MIXED = 0 };
 
@@ -43,7 +44,8 @@ typedef struct step_draft {
 
 static bool is_probe(const trial *t, int position) {
     int left = t->length - 1 - position;
-    return position < CONV_TAPS || position % (t->length / 16) == 0 || (left < WINDOW && left % 2 == 0);
+    return position < CONV_TAPS || position % CEIL_DIV(t->length, 16) == 0 ||
+           (left < WINDOW && left % 2 == 0);
 }
 
 static void shuffle(int32_t *ids, int count, uint64_t *seed) {
@@ -214,7 +216,9 @@ static void logits_depend_only_on_earlier_tokens(void **state) {
     bool whole = s->whole || subject_is(s, "cuda");
     int length = s->is_long ? LONG_LENGTH : slow ? 2 * WINDOW : SHORT_LENGTH;
 
-    trial t = {.length = length, .resume = length - WINDOW};
+    if (s->is_brief) length = BRIEF_LENGTH;
+
+    trial t = {.length = length, .resume = MAX(length - WINDOW, 1)};
     t.own_pages = CEIL_DIV(length, PAGE_TOKENS);
     t.page_count = t.own_pages + NEIGHBOURS * NEIGHBOUR_PAGES;
     t.pages = allocate(t.page_count, sizeof *t.pages);

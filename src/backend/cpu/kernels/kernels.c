@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "base/platform.h"
+
 #ifdef MACH_X86
 #include <cpuid.h>
 
@@ -24,12 +26,22 @@ static const kernels *avx512_if_present(void) {
 #define avx512_if_present() NULL
 #endif
 
+#ifdef MACH_ARM
+#define neon_if_present() (platform_arm_features().dot_product ? &neon_kernels : NULL)
+#define i8mm_if_present() (platform_arm_features().i8mm ? &i8mm_kernels : NULL)
+#else
+#define neon_if_present() NULL
+#define i8mm_if_present() NULL
+#endif
+
 mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) {
     const struct {
         const char *name, *needs;
         const kernels *table;
     } best_first[] = {{"avx512", "AVX-512 with VNNI and VBMI", avx512_if_present()},
                       {"avx2", "AVX2 with FMA and F16C", avx2_if_present()},
+                      {"i8mm", "NEON with I8MM", i8mm_if_present()},
+                      {"neon", "NEON with dot products", neon_if_present()},
                       {"portable", "C", &portable_kernels}};
     for (size_t i = 0; i < COUNT_OF(best_first); i++) {
         *out = best_first[i].table;
@@ -38,8 +50,8 @@ mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) 
         return FAIL(err, MACH_ERR_NOT_FOUND, "this processor lacks %s; leave the instruction set unnamed",
                     best_first[i].needs);
     }
-    return FAIL(err, MACH_ERR_NOT_FOUND, "there is no instruction set \"%s\"; use avx512, avx2 or portable",
-                isa);
+    return FAIL(err, MACH_ERR_NOT_FOUND,
+                "there is no instruction set \"%s\"; use avx512, avx2, i8mm, neon or portable", isa);
 }
 
 static void spine_tables_fill(lattice_tables *t, const int8_t *lattice) {

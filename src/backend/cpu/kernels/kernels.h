@@ -113,8 +113,10 @@ typedef struct kernels {
 
 extern const kernels reference_kernels, portable_kernels;
 extern const kernels avx2_kernels, avx512_kernels; /* in builds for x86-64 */
+extern const kernels neon_kernels, i8mm_kernels;   /* in builds for 64-bit Arm */
 
-/* The fast kernels of "avx512", "avx2" or "portable", or for NULL the best that this processor runs. */
+/* The fast kernels of "avx512", "avx2", "i8mm", "neon" or "portable", or for NULL the best that this
+ * processor runs. */
 mach_status kernels_find(const char *isa, const kernels **out, mach_error *err);
 
 /* Adds a codebook to tables that start zeroed, if it is a lattice and the first of its code. */

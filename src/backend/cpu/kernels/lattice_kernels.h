@@ -130,22 +130,34 @@ INLINE float *panel_output(const panel *p, const slice *s, int row, int strip) {
     return s->y + row * s->y_stride + (size_t)(p->top + strip) * TILE;
 }
 
+/* Row r's step, and its final sums, among `rows` rows. */
+#ifdef PAIRED_ROWS
+#define PATCH_DOT(sum, w, x, r, rows, ...)                                                                   \
+    ((rows) > 1 ? pair_dot(sum, w, &(x)[(r) & ~1], (r) & 1, __VA_ARGS__)                                     \
+                : tile_dot(sum, w, (x)[r], __VA_ARGS__))
+#define PATCH_RESULT(sums, r, rows)                                                                          \
+    ((rows) > 1 ? pair_result((sums)[(r) & ~1], (sums)[(r) | 1], (r) & 1) : (sums)[r])
+#else
+#define PATCH_DOT(sum, w, x, r, rows, ...) tile_dot(sum, w, (x)[r], __VA_ARGS__)
+#define PATCH_RESULT(sums, r, rows) (sums)[r]
+#endif
+
 /* `strips` of the panel's strips from `strip` on, with `rows` rows from `row` on: as much as registers hold.
  */
 INLINE void multiply_patch(const panel *p, const slice *s, bool expert, int strip, int strips, int row,
                            int rows) {
     const int32_t *waves = run_waves(s, p->top + strip, p->left);
     const input_block *x[LATTICE_ROWS];
-    ivec sums[LATTICE_ROWS][LATTICE_STRIPS];
+    ivec sums[LATTICE_STRIPS][LATTICE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) {
         x[r] = input_at(s, row + r, p->left);
-        UNROLLED for (int a = 0; a < strips; a++) sums[r][a] = block_start(x[r], expert);
+        UNROLLED for (int a = 0; a < strips; a++) sums[a][r] = block_start(x[r], expert);
     }
     ROLLED for (size_t t = 0; t < (size_t)p->count; t++) {
         UNROLLED for (int r = 0; r < rows; r++) {
             UNROLLED for (int a = 0; a < strips; a++) {
                 const tile_weights *tile = &p->tiles[strip + a][t];
-                sums[r][a] = tile_dot(sums[r][a], tile, x[r], t, expert, expert ? waves[a + t] : 1);
+                sums[a][r] = PATCH_DOT(sums[a][r], tile, x, r, rows, t, expert, expert ? waves[a + t] : 1);
             }
         }
     }
@@ -154,7 +166,7 @@ INLINE void multiply_patch(const panel *p, const slice *s, bool expert, int stri
     bool first = p->left == 0;
     UNROLLED for (int r = 0; r < rows; r++) {
         UNROLLED for (size_t a = 0; a < (size_t)strips; a++)
-            add_block(y + r * stride + a * TILE, first, sums[r][a], x[r]);
+            add_block(y + r * stride + a * TILE, first, PATCH_RESULT(sums[a], r, rows), x[r]);
     }
 }
 

@@ -31,8 +31,8 @@ INLINE vec vec_butterflies(vec v); /* the unscaled Walsh-Hadamard transform, nea
 INLINE float vec_sum(vec v);       /* adds lanes 8 apart, then 4, 2 and 1 */
 INLINE vec vec_from_ivec(ivec v);
 
-/* A tile's weights as bytes, lifted by their code's REACH. Lane r of each quad holds four columns of row r:
- * 4q to 4q + 3, unless block_finish reorders the activations too. */
+/* A tile's weights as bytes. As a rule they are lifted by their code's REACH, and lane r of quads[q] holds
+ * columns 4q to 4q + 3 of row r; but only the instruction set's own functions read them. */
 typedef struct tile_weights {
     ivec quads[TILE / 4];
 } tile_weights;
@@ -40,6 +40,12 @@ typedef struct tile_weights {
 /* Decoding has two stages, so that table look-ups need not wait for the hashes. The keys that the first
  * leaves for the second are the instruction set's own affair. They are aligned to a cache line. */
 enum { SPINE_KEYS = TILE_WEIGHTS / SPINE_WIDTH, EXPERT_KEYS = 2 * TILE_WEIGHTS / EXPERT_WIDTH };
+
+/* For row r of an expert's tile, the bytes 3r to 3r + 3 of its ring, as a number. A byte's address is its
+ * place in the ring with the lowest bit flipped, since the words are little-endian. */
+#define EXPERT_ROW_BYTES(r) (3 * (r) + 3) % 48 ^ 1, (3 * (r) + 2) ^ 1, (3 * (r) + 1) ^ 1, (3 * (r)) ^ 1
+#define EXPERT_FOUR_ROWS(r)                                                                                  \
+    EXPERT_ROW_BYTES(r), EXPERT_ROW_BYTES((r) + 1), EXPERT_ROW_BYTES((r) + 2), EXPERT_ROW_BYTES((r) + 3)
 
 INLINE spine_table spine_table_of(const lattice_tables *tables);
 INLINE void spine_hash(const uint16_t *tile, uint16_t *keys);
@@ -54,6 +60,15 @@ INLINE void block_finish(input_block *x, bool expert);
 INLINE ivec block_start(const input_block *x, bool expert);
 INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size_t t, bool expert,
                      int32_t wave);
+
+/* An instruction set that multiplies two rows of activations at once defines PAIRED_ROWS and these two. Each
+ * row of a pair then passes its own sums through pair_dot instead of tile_dot, and pair_result unmixes them.
+ */
+#ifdef PAIRED_ROWS
+INLINE ivec pair_dot(ivec sum, const tile_weights *w, const input_block *const *x, size_t which, size_t t,
+                     bool expert, int32_t wave);
+INLINE ivec pair_result(ivec first, ivec second, size_t which);
+#endif
 
 /* A group of the head's codes, as 16-bit integers in order. */
 typedef struct head_codes {

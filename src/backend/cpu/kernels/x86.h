@@ -26,12 +26,6 @@ INLINE int32_t load_32(const void *p) {
     return word;
 }
 
-/* For row r of an expert's tile, the bytes 3r to 3r + 3 of its ring, as a number. A byte's address is its
- * place in the ring with the lowest bit flipped, since the words are little-endian. */
-#define EXPERT_ROW_BYTES(r) (3 * (r) + 3) % 48 ^ 1, (3 * (r) + 2) ^ 1, (3 * (r) + 1) ^ 1, (3 * (r)) ^ 1
-#define EXPERT_FOUR_ROWS(r)                                                                                  \
-    EXPERT_ROW_BYTES(r), EXPERT_ROW_BYTES((r) + 1), EXPERT_ROW_BYTES((r) + 2), EXPERT_ROW_BYTES((r) + 3)
-
 /* An expert's keys are a pair for each row: its second step's, and then its first step's. A key is even, and
  * twice the index of its entry. The 32 keys are followed by 32 mirrors: 2 * EXPERT_REACH where the first
  * weight is negated, and otherwise 0. */
