@@ -223,7 +223,7 @@ static mach_status bench_checkpoint(const checkpoint *c, const cli_options *o, m
     const weights *w = checkpoint_weights(c);
     const generation_defaults *d = checkpoint_defaults(c);
     engine_options options = {
-        .backend = {.device = o->device, .threads = o->threads},
+        .backend = {.device = o->device, .isa = o->isa, .threads = o->threads},
         .max_streams = o->max_streams ? o->max_streams : largest(&o->streams),
     };
     TRY(choose_context(o, w->config.max_positions, &options.backend.context, err));

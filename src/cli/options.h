@@ -38,7 +38,7 @@ typedef struct cli_options {
     const char *model; /* the MODEL operand, or the default for a command that has one */
 
     /* Engine. The numbers are 0 when the choice is left to it. */
-    const char *device;
+    const char *device, *isa;
     int threads, context;
     int max_streams; /* 1 if batching is off */
     bool continuous_batching, no_prefix_cache, target_only;
