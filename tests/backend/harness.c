@@ -35,6 +35,10 @@ static int run_on(subject s, const struct CMUnitTest *tests, size_t count) {
 }
 
 int harness_main(int argc, char **argv, const struct CMUnitTest *tests, size_t count) {
+    return harness_main_on(NULL, argc, argv, tests, count);
+}
+
+int harness_main_on(const char *device, int argc, char **argv, const struct CMUnitTest *tests, size_t count) {
     subject common = {0};
     bool named[COUNT_OF(devices)] = {0};
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -55,6 +59,7 @@ int harness_main(int argc, char **argv, const struct CMUnitTest *tests, size_t c
     int failures = 0;
     for (size_t d = 0; d < COUNT_OF(devices); d++) {
         if (common.named ? !named[d] : subject_is(&devices[d], "cpu")) continue;
+        if (device && !subject_is(&devices[d], device)) continue;
         common.name = devices[d].name;
         common.device = devices[d].device;
         common.isa = devices[d].isa;

@@ -31,6 +31,9 @@ typedef struct subject {
 /* Runs the tests on each device, and returns the program's exit status. */
 int harness_main(int argc, char **argv, const struct CMUnitTest *tests, size_t count);
 
+/* The same, for tests that suit one device alone. */
+int harness_main_on(const char *device, int argc, char **argv, const struct CMUnitTest *tests, size_t count);
+
 /* Fails the test with the error's message unless `call`, which may use `err`, succeeds. */
 #define MUST(call)                                                                                           \
     do {                                                                                                     \
