@@ -36,7 +36,7 @@ typedef struct step_output {
     const token_adjustment *adjustments; /* no token twice, and each below `vocab` */
     int adjustment_count;
     const uint32_t *mask; /* [(vocab + 31) / 32], a bit for each token that may be drawn; NULL for all */
-    int32_t forced; /* the token to score instead of drawing one, or -1 */
+    int32_t forced;       /* the token to score instead of drawing one, or -1 */
     int logprobs; /* -1 for none; else how many of the likeliest tokens to report besides the result's own */
 } step_output;
 

@@ -1,6 +1,6 @@
 # Adds the CUDA back end to mach_backend if there is a CUDA compiler, or if the emulator is asked for.
 
-set(host cuda.c memory.c model.c pass.c plan.c upload.c)
+set(host cuda.c memory.c model.c pass.c plan.c upload.c upload_embedding.c)
 set(kernels attention.cu deltanet.cu embed.cu experts.cu matmul_few.cu matmul_many.cu rope.cu sample.cu stream.cu)
 
 if(MACH_CUDA_EMULATOR)
@@ -15,7 +15,7 @@ elseif(CMAKE_CUDA_COMPILER_LOADED)
   set_target_properties(mach_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
   target_include_directories(mach_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   # -fmad=false: as for C, the source alone decides which multiply-adds are fused.
-  target_compile_options(mach_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+  target_compile_options(mach_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-ftz=true;--expt-relaxed-constexpr>")
   if(MACH_WERROR)
     target_compile_options(mach_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
   endif()

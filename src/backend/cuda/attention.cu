@@ -160,6 +160,11 @@ DEVICE void run_task(const attention_args &a, const attention_task &task, int kv
     const int first_slot = a.rows[span.first_row].partial,
               slots_per_row = split_index(span.position + span.rows - 1) + 1;
     const uint4 *first_keys = page_of(task.first_key, 0);
+    auto prefetch_page = [&](int key) { /* a narrow task is alone with its pages, so they come from afar */
+        const int bytes = min(task.end_key - key, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
+        if (PARTS == 1 && bytes > 0) prefetch(page_of(key, 0), bytes), prefetch(page_of(key, 1), bytes);
+    };
+    prefetch_page(task.first_key);
     await_previous_kernel();
 
     stage_page<DIM>(shared.keys, first_keys, task.end_key - task.first_key);
@@ -179,6 +184,7 @@ DEVICE void run_task(const attention_args &a, const attention_task &task, int kv
         const int next = key + PAGE_KEYS;
         const bool ends_split = next >= task.end_key || (next & (split_length(key) - 1)) == 0;
         stage_page<DIM>(shared.values, page_of(key, 1), task.end_key - key);
+        prefetch_page(next);
         copy_wait<1>();
         __syncthreads();
         if (scores) scorer.score_page(shared, warp, key, scale, ends_split);
@@ -227,33 +233,58 @@ __global__ void __launch_bounds__(THREADS, WIDTH == ATTEND_NARROW ? 2 : 1)
     if (blockIdx.x == 0) await_previous_kernel(); /* even with no task, this kernel must not end first */
 }
 
-/* Grid: rows, heads, runs of 32 dimensions. A lane fetches one split's norm, and one dimension of 32 splits.
- */
-__global__ void __launch_bounds__(WARP) merge(ARGUMENTS(attention_args) a) {
+/* The greatest of `floor` and the values of the threads before this one; of all threads in `*all`. */
+DEVICE float running_top(float own, float floor, float *all) {
+    __shared__ float tops[WARPS];
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) own = fmaxf(own, __shfl_up_sync(ALL_LANES, own, distance));
+    if (lane_index() == WARP - 1) tops[threadIdx.x / WARP] = own;
+    own = __shfl_up_sync(ALL_LANES, own, 1);
+    __syncthreads();
+    float before = lane_index() ? fmaxf(own, floor) : floor;
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+        if (warp < (int)threadIdx.x / WARP) before = fmaxf(before, tops[warp]);
+        floor = fmaxf(floor, tops[warp]);
+    }
+    *all = floor;
+    return before;
+}
+
+/* Grid: rows, heads, runs of DIMS dimensions. A thread finds one split's factors, then sums one dimension. */
+template <int DIMS> __global__ void __launch_bounds__(THREADS) merge(ARGUMENTS(attention_args) a) {
+    constexpr int BATCH = THREADS * WARP / DIMS;
+    __shared__ __align__(16) float sums[BATCH][DIMS];
+    __shared__ float4 folds[BATCH]; /* the two factors, and the split's sum of weights */
     admit_next_kernel();
     const attention_shape &s = a.shape;
     const device_row row = a.rows[blockIdx.x];
-    const int splits = split_index(row.position) + 1,
-              d = min((int)(blockIdx.z * WARP + threadIdx.x), s.head_dim - 1);
+    const int splits = split_index(row.position) + 1, first_dim = blockIdx.z * DIMS, own = threadIdx.x;
     await_previous_kernel();
     if (row.partial < 0) return;
 
     Norm norm;
     float total = 0;
-    for (int first = 0; first < splits; first += WARP) {
-        auto partial_of = [&](int i) {
-            return (size_t)(row.partial + min(first + i, splits - 1)) * s.heads + blockIdx.y;
-        };
-        const float2 own = __ldcg((const float2 *)a.partial_norms + partial_of(threadIdx.x));
-        float sums[WARP];
-        UNROLL for (int i = 0; i < WARP; i++) sums[i] =
-            __ldcg(a.partial_sums + partial_of(i) * s.padded_dim + d);
-        UNROLL for (int i = 0; i < WARP; i++) {
-            Norm split = {__shfl_sync(ALL_LANES, own.x, i), __shfl_sync(ALL_LANES, own.y, i)};
-            if (first + i < splits) total = Norm::blend(total, sums[i], norm.fold(split));
+    for (int first = 0; first < splits; first += BATCH) {
+        const int count = min(splits - first, BATCH);
+        auto partial_of = [&](int i) { return (size_t)(row.partial + first + i) * s.heads + blockIdx.y; };
+        if (first) __syncthreads();
+        for (int i = own / (DIMS / 4), d = own % (DIMS / 4) * 4; i < count; i += THREADS / (DIMS / 4))
+            copy_async(&sums[i][d], a.partial_sums + partial_of(i) * s.padded_dim + min(first_dim + d, s.padded_dim - 4));
+        copy_commit();
+
+        const float2 split = own < count ? __ldcg((const float2 *)a.partial_norms + partial_of(own)) : float2{NO_SCORE, 0};
+        const float2 factors = Norm{running_top(split.x, norm.top, &norm.top), 0}.fold({split.x, split.y});
+        if (own < count) folds[own] = {factors.x, factors.y, split.y, 0};
+        copy_wait<0>();
+        __syncthreads();
+        if (own >= DIMS) continue;
+        UNROLL_BY(8) for (int i = 0; i < count; i++) {
+            const float4 fold = folds[i];
+            total = Norm::blend(total, sums[i][own], {fold.x, fold.y});
+            norm.sum = Norm::blend(norm.sum, fold.z, {fold.x, fold.y});
         }
     }
-    a.mixed[((size_t)blockIdx.x * s.heads + blockIdx.y) * s.head_dim + d] = total * (1.0F / norm.sum);
+    if (own < DIMS && first_dim + own < s.head_dim)
+        a.mixed[((size_t)blockIdx.x * s.heads + blockIdx.y) * s.head_dim + first_dim + own] = total * (1.0F / norm.sum);
 }
 
 template <int DIM>
@@ -275,5 +306,8 @@ void launch_attention(const device_queue *q, attention_width width, int blocks, 
 }
 
 void launch_attention_merge(const device_queue *q, int rows, const attention_args *a) {
-    launch<merge>(q, dim3(rows, a->shape.heads, CEIL_DIV(a->shape.head_dim, WARP)), WARP, 0, *a);
+    if (rows <= 4)
+        launch<merge<WARP>>(q, dim3(rows, a->shape.heads, CEIL_DIV(a->shape.head_dim, WARP)), THREADS, 0, *a);
+    else
+        launch<merge<MAX_HEAD_DIM>>(q, dim3(rows, a->shape.heads), THREADS, 0, *a);
 }

@@ -1,152 +1,145 @@
 /* Decoding weights straight into tensor-core fragments.
  *
- * A warp works on a strip of 16 rows, one quad of 64 columns at a time. Lane 4g + t owns rows 2g and 2g + 1
- * of the quad's tile t. A product may visit rows and columns in any order, and this one suits the trellis:
- * the lane's bits are one run of one ring, so both codes are read just as the pack stores them.
+ * A warp works on a strip of rows, one quad of 64 columns at a time. Lane 4g + t owns PAIRS consecutive pairs
+ * of rows of the quad's tile t. A product may visit rows and columns in any order, and this one suits the
+ * trellis: a lane's bits are one run of one ring.
  *
- * A codec's `load` starts fetching a quad near a cursor, and its `decode` later turns that into FP16. */
+ * A codec's Raw holds a lane's share of a chunk. Once `decode` has been through quad q, `fetch` starts
+ * loading, from the next chunk, whatever that made room for. Fetching all four quads fills a Raw. */
 #pragma once
 
 #include "backend/cuda/device.cuh"
 
 constexpr int TABLE_BYTES = 64 << 10; /* at the start of a product's shared memory */
+constexpr int PRODUCT_WARPS = 8, PRODUCT_THREADS = PRODUCT_WARPS * WARP;
 
 /* A lane's 16 columns, as 8 pairs. */
 struct Pairs {
     uint32_t at[8];
-
-    DEVICE static Pairs join(uint4 a, uint4 b) {
-        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-    }
 };
 
+/* Two rows. It takes four `mma` to use them. */
 struct Fragment {
     Pairs row[2];
 
-    /* sum[2 * r + i] += (row 2g + r) . (input 2t + i); the lane gives its columns of input g. */
-    DEVICE void multiply(float (&sum)[4], const Pairs &input) const {
-        UNROLL for (int k = 0; k < 8; k += 2) {
-            mma(sum, {row[0].at[k], row[1].at[k], row[0].at[k + 1], row[1].at[k + 1]}, input.at[k],
-                input.at[k + 1]);
-        }
+    DEVICE uint4 operand(int k) const {
+        return {row[0].at[2 * k], row[1].at[2 * k], row[0].at[2 * k + 1], row[1].at[2 * k + 1]};
+    }
+};
+
+/* A lane's place in a matrix. */
+struct Cursor {
+    const uint4 *data;
+    const uint2 *gamma; /* used by the experts' code alone */
+
+    template <class Codec> DEVICE void move(const device_matrix &w, int strips, int chunks) {
+        data =
+            (const uint4 *)((const uint8_t *)data + (strips * w.strip_bytes + chunks * Codec::CHUNK_BYTES));
+        gamma += strips * Codec::PAIRS + chunks * (CHUNK / TILE);
     }
 };
 
 DEVICE const uint8_t *strip_data(const device_matrix &w, int expert, int strip) {
-    return w.data + (size_t)(expert * (w.m / TILE) + strip) * w.strip_bytes;
+    return w.data + (size_t)(expert * w.strips + strip) * w.strip_bytes;
 }
 
-/* A lane's place in a matrix. */
-struct Cursor {
-    const uint8_t *data;
-    const f16 *gamma; /* used by the experts' code alone */
-
-    template <class Codec> DEVICE void move(const device_matrix &w, int strips, int quads) {
-        data += strips * w.strip_bytes + quads * Codec::QUAD_BYTES;
-        gamma += strips + quads * 4;
-    }
-    template <class T> DEVICE T read(int offset) const {
-        return __ldg((const T *)(data + offset));
-    }
-};
-
-template <class Codec> DEVICE Cursor cursor_at(const device_matrix &w, int expert, int strip, int quad) {
-    const int g = lane_index() / 4, t = lane_index() % 4;
-    Cursor at = {strip_data(w, expert, strip) + Codec::lane_offset(g, t),
-                 w.gamma + expert * ((w.m + w.width) / TILE) + strip + t};
-    at.move<Codec>(w, 0, quad);
+template <class Codec> DEVICE Cursor cursor_at(const device_matrix &w, int expert, int strip, int chunk) {
+    const int lane = lane_index(), diagonal = strip * Codec::PAIRS + lane / 16 + lane % 4;
+    Cursor at = {(const uint4 *)strip_data(w, expert, strip) + lane,
+                 (const uint2 *)w.gamma + (expert * w.diagonals + diagonal)};
+    at.move<Codec>(w, 0, chunk);
     return at;
+}
+
+template <class Codec> DEVICE void fetch_chunk(typename Codec::Raw &raw, const Cursor &at) {
+    UNROLL for (int q = 0; q < CHUNK_QUADS; q++) Codec::fetch(raw, at, q);
 }
 
 DEVICE uint32_t table_word(uint32_t byte_offset) {
     return *(const uint32_t *)(shared_memory() + byte_offset);
 }
 
-/* Only the low 16 bits of a state reach those of its hash, so what lies above them need not be masked. */
-DEVICE uint32_t loose_hash(uint32_t state) {
-    return state * state + state;
-}
-
-/* FP16: a quad is four `mma` operands for each lane. Too much to hold ahead, so it is fetched when used. */
+/* FP16: a quad is four `mma` operands for each lane. */
 struct Plain {
-    static constexpr int QUAD_BYTES = PLAIN_QUAD_BYTES;
-    using Raw = const uint4 *;
+    static constexpr int PAIRS = 1, CHUNK_BYTES = CHUNK_QUADS * PLAIN_QUAD_BYTES;
+    struct Raw {
+        uint4 operands[CHUNK_QUADS][4];
+    };
 
-    DEVICE static int lane_offset(int g, int t) {
-        return (g * 4 + t) * 16;
-    }
     DEVICE static void fill_table(const device_matrix &) {}
-    DEVICE static Raw load(const Cursor &at, int quad) {
-        return (const uint4 *)(at.data + quad * QUAD_BYTES);
+    DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
+        UNROLL for (int k = 0; k < 4; k++) raw.operands[q][k] = __ldg(at.data + (q * 4 + k) * WARP);
     }
-    DEVICE static Fragment decode(const device_matrix &, Raw raw) {
+    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int) {
         Fragment f;
-        UNROLL for (int k = 0; k < 8; k += 2) {
-            const uint4 a = __ldg(raw + k / 2 * WARP);
-            f.row[0].at[k] = a.x, f.row[1].at[k] = a.y, f.row[0].at[k + 1] = a.z, f.row[1].at[k + 1] = a.w;
-        }
+        UNROLL for (int i = 0; i < 16; i++) f.row[i % 2].at[i / 2] = word_of(raw.operands[q][i / 4], i % 4);
         return f;
+    }
+};
+
+/* Either trellis code. A lane has WORDS 32-bit words of each ring, and LANES lanes, four apart, share one. */
+template <int WORDS, int STRIDE, int LANES> struct Rings {
+    static constexpr int CHUNK_BYTES = WORDS * WARP * 16;
+    struct Bits {
+        uint4 words[WORDS];
+    };
+
+    DEVICE static void fetch_bits(Bits &bits, const Cursor &at, int q) {
+        const int spent = (q + 1) * WORDS / 4;
+        if (spent > q * WORDS / 4) bits.words[spent - 1] = __ldg(at.data + (spent - 1) * WARP);
+    }
+
+    DEVICE static uint32_t word(const Bits &bits, int q, int i) {
+        const int index = q * WORDS + i % WORDS;
+        const uint32_t own = word_of(bits.words[index / 4], index % 4);
+        return i < WORDS ? own : __shfl_sync(ALL_LANES, own, lane_index() + 4, LANES * 4);
+    }
+
+    /* Only a state's low 16 bits reach those of its hash, so what lies above them need not be masked. */
+    DEVICE static uint32_t hash(const Bits &bits, int q, int step) {
+        const int i = step * STRIDE / 32, end = step * STRIDE % 32 + 16;
+        const uint32_t state = end <= 32 ? word(bits, q, i) >> (32 - end)
+                                         : __funnelshift_r(word(bits, q, i + 1), word(bits, q, i), 64 - end);
+        return state * state + state;
     }
 };
 
 /* The 4-bit code. A step is one pair, found in a table that has a copy for each lane and so for each bank. */
-struct Spine {
-    static constexpr int QUAD_BYTES = 4 * SPINE_WORDS * 2;
-    using Raw = uint4;
+struct Spine : Rings<4, SPINE_STRIDE, 8> {
+    static constexpr int PAIRS = 1;
+    using Raw = Bits;
 
-    DEVICE static int lane_offset(int g, int t) {
-        return t * SPINE_WORDS * 2 + g * 16;
-    }
     DEVICE static void fill_table(const device_matrix &w) {
-        _Pragma("unroll 8") for (int i = threadIdx.x; i < TABLE_BYTES / 16; i += blockDim.x) {
-            uint32_t pair = __ldg((const uint32_t *)w.table + i / 8);
-            ((uint4 *)shared_memory())[i] = {pair, pair, pair, pair};
+        static_assert(SPINE_ENTRIES == 2 * PRODUCT_THREADS);
+        const uint2 entries = __ldg((const uint2 *)w.table + threadIdx.x);
+        UNROLL for (int i = 0; i < 16; i++) {
+            const uint32_t pair = i < 8 ? entries.x : entries.y;
+            ((uint4 *)shared_memory())[threadIdx.x * 16 + (i ^ threadIdx.x % 8)] = {pair, pair, pair, pair};
         }
     }
-    DEVICE static Raw load(const Cursor &at, int quad) {
-        return at.read<uint4>(quad * QUAD_BYTES);
+    DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
+        fetch_bits(raw, at, q);
     }
-    DEVICE static uint32_t step(uint32_t state) {
-        uint32_t hash = loose_hash(state);
-        return table_word(mask_and_set(hash * 2, 0xFF80, lane_index() * 4)) ^ (hash & 0x8000);
-    }
-    DEVICE static Fragment decode(const device_matrix &, Raw raw) {
-        uint32_t words[] = {raw.x, raw.y, raw.z, raw.w, __shfl_sync(ALL_LANES, raw.x, lane_index() + 4)};
+    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int) {
         Fragment f;
-        UNROLL for (int i = 0; i < 4; i++) {
-            uint32_t *pairs = f.row[i / 2].at + i % 2 * 4;
-            pairs[0] = step(words[i]);
-            pairs[1] = step(__byte_perm(words[i], 0, 0x03));
-            pairs[2] = step(words[i] >> 16);
-            pairs[3] = step(__byte_perm(words[i], words[i + 1], 0x25));
+        UNROLL for (int i = 0; i < 16; i++) {
+            const uint32_t h = hash(raw, q, i);
+            f.row[i / 8].at[i % 8] = table_word(mask_and_set(h * 2, 0xFF80, lane_index() * 4)) ^ (h & 0x8000);
         }
         return f;
     }
 };
 
-/* The 1.5-bit code. A lane's four steps span words 3g to 3g + 3 of its ring, which has one gamma. */
-struct ExpertRings {
-    static constexpr int QUAD_BYTES = 4 * EXPERT_WORDS * 2;
-    struct Raw {
-        uint32_t low, high, gamma;
+/* The 1.5-bit code. A strip is two tiles high, and a step is half a row of a tile. */
+struct ExpertRings : Rings<3, EXPERT_STRIDE, 4> {
+    static constexpr int PAIRS = 2;
+    struct Raw : Bits {
+        uint32_t gammas[2];
     };
 
-    DEVICE static int lane_offset(int g, int t) {
-        return t * EXPERT_WORDS * 2 + g * 3 / 2 * 4;
-    }
-    DEVICE static Raw load(const Cursor &at, int quad) {
-        return {at.read<uint32_t>(quad * QUAD_BYTES), at.read<uint32_t>(quad * QUAD_BYTES + 4),
-                __ldg(at.gamma + quad * 4)};
-    }
-    DEVICE static void hashes(Raw raw, uint32_t (&hash)[4]) {
-        /* Where g is odd the loads begin a word early, and the next lane holds the missing one. */
-        uint32_t after = __shfl_sync(ALL_LANES, raw.low, lane_index() + 4),
-                 order = lane_index() & 4 ? 0x3254 : 0x1032;
-        uint32_t head = __byte_perm(raw.low, raw.high, order), tail = __byte_perm(raw.high, after, order);
-        hash[0] = loose_hash(head >> 16);
-        hash[1] = loose_hash(head >> 4);
-        hash[2] = loose_hash(__funnelshift_r(tail, head, 24));
-        hash[3] = loose_hash(tail >> 12);
+    DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
+        fetch_bits(raw, at, q);
+        if (q % 2) raw.gammas[q / 2] = __ldg((const uint32_t *)at.gamma + q / 2);
     }
 };
 
@@ -160,21 +153,22 @@ constexpr uint32_t pair_of(uint32_t half) {
 constexpr uint32_t ONE_16TH = pair_of(0x2C00), ONE_32ND = pair_of(0x2800);
 constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8010);
 
-/* With a lattice: an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Only even entries are kept.
- */
+/* With a lattice, an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Odd entries are left out. */
 struct Lattice : ExpertRings {
     DEVICE static void fill_table(const device_matrix &w) {
-        for (int i = threadIdx.x * 16; i < TABLE_BYTES; i += blockDim.x * 16)
-            copy_async(shared_memory() + i, (const uint8_t *)w.table + i);
+        UNROLL for (int i = 0; i < TABLE_BYTES / 16; i += PRODUCT_THREADS) {
+            copy_async((uint4 *)shared_memory() + i + threadIdx.x, (const uint4 *)w.table + i + threadIdx.x);
+        }
     }
-    DEVICE static Fragment decode(const device_matrix &, Raw raw) {
-        uint32_t hash[4], gamma = raw.gamma * 0x10001;
-        uint32_t gamma_high = pair_multiply(gamma, ONE_16TH), offset = pair_multiply(gamma, MINUS_8_UNITS);
-        hashes(raw, hash);
+    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int pair) {
+        const uint32_t both = raw.gammas[q / 2], gamma = pair_spread(both, q % 2);
+        const uint32_t gamma_high = pair_spread(pair_multiply(both, ONE_16TH), q % 2);
+        const uint32_t offset = pair_spread(pair_multiply(both, MINUS_8_UNITS), q % 2);
         Fragment f;
         UNROLL for (int i = 0; i < 4; i++) {
-            uint32_t entry = table_word(hash[i] * 2 & 0xFFFC), *pairs = f.row[i / 2].at + i % 2 * 4;
-            pairs[0] = pair_fma(entry & 0x000F000F, gamma, offset) ^ (hash[i] & 0x8000);
+            const uint32_t h = hash(raw, q, pair * 4 + i), entry = table_word(h * 2 & 0xFFFC);
+            uint32_t *pairs = f.row[i / 2].at + i % 2 * 4;
+            pairs[0] = pair_fma(entry & 0x000F000F, gamma, offset) ^ (h & 0x8000);
             pairs[1] = pair_fma(entry & 0x00F000F0, gamma_high, offset);
             pairs[2] = pair_fma(entry >> 8 & 0x000F000F, gamma, offset);
             pairs[3] = pair_fma(entry >> 8 & 0x00F000F0, gamma_high, offset);
@@ -186,53 +180,50 @@ struct Lattice : ExpertRings {
 /* Without one: the even entries in FP16, too many for shared memory. */
 struct Expert : ExpertRings {
     DEVICE static void fill_table(const device_matrix &) {}
-    DEVICE static Fragment decode(const device_matrix &w, Raw raw) {
-        uint32_t hash[4], gamma = raw.gamma * 0x10001;
-        hashes(raw, hash);
+    DEVICE static Fragment decode(const device_matrix &w, const Raw &raw, int q, int pair) {
+        const uint32_t gamma = pair_spread(raw.gammas[q / 2], q % 2);
         Fragment f;
         UNROLL for (int i = 0; i < 4; i++) {
-            uint4 entry = __ldg((const uint4 *)w.table + (hash[i] & 0x7FFF) / 2);
+            const uint32_t h = hash(raw, q, pair * 4 + i);
+            const uint4 entry = __ldg((const uint4 *)w.table + (h & 0x7FFF) / 2);
             uint32_t *pairs = f.row[i / 2].at + i % 2 * 4;
-            pairs[0] = pair_multiply(entry.x, gamma) ^ (hash[i] & 0x8000);
-            pairs[1] = pair_multiply(entry.y, gamma);
-            pairs[2] = pair_multiply(entry.z, gamma);
-            pairs[3] = pair_multiply(entry.w, gamma);
+            UNROLL for (int k = 0; k < 4; k++) pairs[k] = pair_multiply(word_of(entry, k), gamma);
+            pairs[0] ^= h & 0x8000;
         }
         return f;
     }
 };
 
 /* The head. A lane's 16 pairs are five words: word i has pairs 3i to 3i + 2 in bits 0, 5 and 10 of each half,
- * and bit i of the last pair in bit 15. A quad is every lane's first four words, their fifth, then 16 scales.
- */
+ * and bit i of the last pair in bit 15. A chunk is every lane's first four words for each quad, then their
+ * fifth words, then the scales of each pair of rows. */
 struct Int5 {
-    static constexpr int QUAD_BYTES = INT5_QUAD_BYTES;
+    static constexpr int PAIRS = 1, CHUNK_BYTES = INT5_CHUNK_BYTES;
     struct Raw {
-        uint4 words;
-        uint32_t fifth, scales;
+        uint4 words[CHUNK_QUADS], fifth, scales;
     };
 
-    DEVICE static int lane_offset(int, int) {
-        return 0;
-    }
     DEVICE static void fill_table(const device_matrix &) {}
-    DEVICE static Raw load(const Cursor &at, int quad) {
-        const int first = quad * QUAD_BYTES, lane = lane_index();
-        return {at.read<uint4>(first + lane * 16), at.read<uint32_t>(first + 16 * WARP + lane * 4),
-                at.read<uint32_t>(first + 20 * WARP + lane / 4 * 4)};
+    DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
+        raw.words[q] = __ldg(at.data + q * WARP);
+        if (q < CHUNK_QUADS - 1) return;
+        raw.fifth = __ldg(at.data + 4 * WARP);
+        raw.scales = __ldg(at.data + 5 * WARP - lane_index() + lane_index() / 4);
     }
-    DEVICE static Fragment decode(const device_matrix &, Raw raw) {
-        uint32_t words[] = {raw.words.x, raw.words.y, raw.words.z, raw.words.w, raw.fifth}, last = 0;
-        UNROLL for (int i = 0; i < 5; i++) last |= words[i] >> (15 - i) & 0x10001U << i;
+    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int) {
+        auto word = [&](int i) { return i < 4 ? word_of(raw.words[q], i) : word_of(raw.fifth, q); };
+        const uint32_t scales = word_of(raw.scales, q), scales_high = pair_multiply(scales, ONE_32ND);
+        const uint32_t offsets = pair_multiply(scales, MINUS_16_UNITS);
+        uint32_t last = 0;
+        UNROLL for (int i = 0; i < 5; i++) last |= word(i) >> (15 - i) & 0x10001U << i;
         Fragment f;
         UNROLL for (int i = 0; i < 16; i++) {
-            uint32_t scale = __byte_perm(raw.scales, 0, i < 8 ? 0x1010 : 0x3232);
-            uint32_t field = i == 15      ? last
-                             : i % 3 == 0 ? words[i / 3] & 0x001F001F
-                             : i % 3 == 1 ? words[i / 3] & 0x03E003E0
-                                          : words[i / 3] >> 10 & 0x001F001F;
-            f.row[i / 8].at[i % 8] = pair_fma(field, i % 3 == 1 ? pair_multiply(scale, ONE_32ND) : scale,
-                                              pair_multiply(scale, MINUS_16_UNITS));
+            const uint32_t field = i == 15      ? last
+                                   : i % 3 == 0 ? word(i / 3) & 0x001F001F
+                                   : i % 3 == 1 ? word(i / 3) & 0x03E003E0
+                                                : word(i / 3) >> 10 & 0x001F001F;
+            const uint32_t scale = pair_spread(i % 3 == 1 ? scales_high : scales, i / 8);
+            f.row[i / 8].at[i % 8] = pair_fma(field, scale, pair_spread(offsets, i / 8));
         }
         return f;
     }

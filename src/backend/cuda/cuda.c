@@ -160,7 +160,7 @@ static mach_status cuda_finish(backend *b, sample_result *results, mach_error *e
 
 static mach_status cuda_read_logits(backend *b, int output, float *logits, mach_error *err) {
     const device_model *m = &self(b)->model;
-    const float *from = m->work.head.out + (size_t)output * m->head.m;
+    const float *from = (const float *)m->work.head.out + (size_t)output * m->head.m;
     return device_check(cudaMemcpy(logits, from, m->config->vocab * sizeof *logits, cudaMemcpyDeviceToHost),
                         "read logits", err);
 }
@@ -248,14 +248,12 @@ static mach_status start(cuda_backend *c, const weights *w, backend_options opti
                                         c->model.layer_state_bytes * w->config.deltanet_layers},
                         .memory_for_blocks = memory_free - c->model.bytes};
     snprintf(c->base.description, sizeof c->base.description, "%.90s", gpu.name);
-    c->queue = (device_queue){.processors = gpu.multiProcessorCount,
-                              .shared_limit = (int)gpu.sharedMemPerBlockOptin,
-                              .overlap = gpu.major >= 9};
+
     c->graphs = (cudaGraphExec_t *)calloc(options.max_outputs, sizeof(cudaGraphExec_t));
     if (!c->graphs) return FAIL_MEMORY(err);
     TRY(device_check(cudaMallocHost((void **)&c->results, options.max_outputs * sizeof *c->results), "start",
                      err));
-    return device_check(cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "start", err);
+    return device_queue_open(&c->queue, err);
 }
 
 mach_status cuda_open(const weights *w, const backend_options *options, backend **out, mach_error *err) {

@@ -1,240 +1,261 @@
-/* Gated DeltaNet: the short convolution, and one recurrence for prefill and decoding alike. */
-#include "backend/cuda/slice.cuh"
+/* Gated DeltaNet: the short convolution, and each head's way through its windows.
+ *
+ * A sequence's state holds, for each head, the matrix as of the last full window and the inputs since. So a
+ * decoded token reads the matrix, but only every sixteenth writes it. */
+#include "backend/cuda/transform.cuh"
+#include "backend/cuda/window.cuh"
 
 namespace {
 
-constexpr int HISTORY = CONV_TAPS - 1;
+constexpr int THREADS = WINDOW * HEAD_PIECES;
+static_assert(THREADS == SLICE_THREADS && sizeof(Window) - offsetof(Window, k) == OPEN_WINDOW_BYTES);
 
-DEVICE float *state_of(const deltanet_args &a, const device_span &span) {
-    return (float *)(span.state + a.state_offset);
-}
-
-DEVICE float *history_of(const deltanet_args &a, const device_span &span) {
-    return state_of(a, span) + a.value_heads * a.value_dim * STATE_KEYS;
-}
-
-/* A slice of the channels, with its taps and its last inputs. */
+/* A piece of the channels, with its taps and its last inputs. The state keeps those by position % CONV_TAPS.
+ */
 struct Convolution {
-    float4 taps[SLICE];
-    Slice past[HISTORY];
-    int slice;
+    const deltanet_args &a;
+    const int piece;
+    uint4 *const history;
+    uint4 taps[CONV_TAPS], past[CONV_TAPS - 1] = {};
 
-    /* Ready for the row that is `offset` rows into its span: 0, or HISTORY at least. */
-    DEVICE Convolution(const deltanet_args &a, const device_span &span, int offset, int slice)
-        : slice(slice) {
-        UNROLL for (int i = 0; i < SLICE; i++) {
-            taps[i] = __ldg((const float4 *)a.conv + min(slice_index(slice, i / 4) + i % 4, a.channels - 1));
-        }
-        const float *rows = offset ? a.unconvolved + (size_t)(span.first_row + offset - HISTORY) * a.channels
-                                   : history_of(a, span);
-        UNROLL for (int i = 0; i < HISTORY; i++) {
-            past[i] = Slice::load(rows + i * a.channels, span.position + offset ? a.channels : 0, slice);
-        }
+    DEVICE Convolution(const deltanet_args &a, const device_span &span, int piece)
+        : a(a), piece(piece),
+          history((uint4 *)(span.state + a.state_offset + a.value_heads * head_state_bytes(a.value_dim)) +
+                  piece) {
+        UNROLL for (int i = 0; i < CONV_TAPS; i++) taps[i] = load_halves(a.conv, i, a.channels, piece);
     }
 
-    DEVICE void remember(const Slice &x) {
+    DEVICE bool present() const {
+        return piece * PIECE < a.channels;
+    }
+    DEVICE uint4 *remembered(int position) const {
+        return history + position % CONV_TAPS * (a.channels / PIECE);
+    }
+    DEVICE void recall(int position) {
+        UNROLL for (int i = 1; i < CONV_TAPS; i++) {
+            if (present() && position >= i) past[CONV_TAPS - 1 - i] = __ldcg(remembered(position - i));
+        }
+    }
+    DEVICE void push(uint4 x) {
         past[0] = past[1], past[1] = past[2], past[2] = x;
     }
 
-    DEVICE void apply(const deltanet_args &a, int row, const Slice &x) {
-        Slice y;
-        UNROLL for (int i = 0; i < SLICE; i++) {
-            float sum = fmaf(taps[i].y, past[1].v[i], taps[i].x * past[0].v[i]);
-            y.v[i] = silu(fmaf(taps[i].w, x.v[i], fmaf(taps[i].z, past[2].v[i], sum)));
+    /* Each head of the queries and keys gets unit length. */
+    DEVICE uint4 apply(uint4 x) const {
+        uint4 sum = {};
+        UNROLL for (int i = 0; i < CONV_TAPS; i++) {
+            const uint4 in = i < CONV_TAPS - 1 ? past[i] : x, tap = taps[i];
+            sum = {pair_fma(tap.x, in.x, sum.x), pair_fma(tap.y, in.y, sum.y), pair_fma(tap.z, in.z, sum.z),
+                   pair_fma(tap.w, in.w, sum.w)};
         }
-        remember(x);
-
-        /* Each head of the queries and keys gets unit length, and the queries attention's usual scale. */
-        const int keys = a.key_heads * a.key_dim;
-        UNROLL for (int h = 0; h < 2; h++) {
-            float unit = rsqrtf(warp_sum(y.squares(h), a.key_dim / 4) + 1e-6F);
-            int channel = slice_index(slice, h);
-            float scale = channel < keys ? unit * rsqrtf((float)a.key_dim) : channel < 2 * keys ? unit : 1.0F;
-            UNROLL for (int i = h * 4; i < h * 4 + 4; i++) y.v[i] *= scale;
-        }
-        y.store(a.convolved + (size_t)row * a.channels, a.channels, slice);
-    }
-
-    DEVICE void save(const deltanet_args &a, const device_span &span) const {
-        UNROLL for (int i = 0; i < HISTORY; i++) past[i].store(history_of(a, span) + i * a.channels,
-                                                               a.channels, slice);
+        Piece y = Piece::from_halves(sum);
+        UNROLL for (float &value : y.v) value = silu(value);
+        const float unit = rsqrtf(y.squares(a.key_dim / PIECE) + 1e-6F);
+        y *= piece * PIECE < 2 * a.key_heads * a.key_dim ? unit : 1.0F;
+        return y.halves();
     }
 };
 
-DEVICE Slice project(const product &p, int slice) {
-    const Scales sv = Scales::load(p.sv, 0, p.m, slice);
-    await_previous_kernel();
-    Slice x = load_folded(p, blockIdx.x, slice);
-    unrotate(x, p, sv);
-    return x;
-}
+struct Rates {
+    const deltanet_args &a;
+    const int head;
+    const float decay = __ldg(a.decay + head), bias = __ldg(a.dt_bias + head);
 
-DEVICE void write_rates(const deltanet_args &a) {
-    const float *ab = a.ab.values + (size_t)blockIdx.x * a.ab.stride;
-    for (int head = threadIdx.x; head < a.value_heads; head += blockDim.x) {
-        const float decay = __ldg(a.decay + head), bias = __ldg(a.dt_bias + head);
-        await_previous_kernel();
-        float x = __ldcg(ab + head) + bias, beta = sigmoid(__ldcg(ab + a.value_heads + head));
-        float softplus = x > 20 ? x : log1pf(expf(x));
-        ((float4 *)a.rates)[blockIdx.x * a.value_heads + head] = {expf(decay * softplus), beta, 0, 0};
+    DEVICE float4 of(int row) const {
+        const float *ab = (const float *)a.ab.values + (size_t)row * a.ab.m + head;
+        const float x = __ldcg(ab) + bias, beta = sigmoid(__ldcg(ab + a.value_heads));
+        return {fmaxf(decay * (x > 20 ? x : log1pf(__expf(x))), -100.0F), beta, 0, 0};
     }
-}
+};
 
-/* Grid: rows; the slices of qkv, those of z, and one block for the rates. Where each span is one row, the
- * convolution needs no other block's results and is done here. */
-template <bool CONVOLVE>
-__global__ void __launch_bounds__(SLICE_THREADS) prepare(ARGUMENTS(deltanet_args) a) {
-    admit_next_kernel();
-    const int row = blockIdx.x, slice = blockIdx.y, qkv_slices = CEIL_DIV(a.channels, SLICE_THREADS * SLICE);
-    if (blockIdx.y == gridDim.y - 1) {
-        write_rates(a);
-    } else if (slice >= qkv_slices) {
+/* One head of one span. Thread 16r + p looks after piece p of row r of each window. */
+struct Head {
+    const deltanet_args &a;
+    const device_span span;
+    const int index = blockIdx.x, warp = warp_index(), end = span.position + span.rows;
+    const int r = threadIdx.x / HEAD_PIECES, p = threadIdx.x % HEAD_PIECES, slot = p ^ r % 8;
+    uint8_t *const memory = span.state + a.state_offset + index * head_state_bytes(a.value_dim);
+    float4 *const matrix = (float4 *)(memory + OPEN_WINDOW_BYTES) + warp * 16 * STATE_KEYS / 4;
+    const bool has_values = warp * 16 < a.value_dim;
+    State state;
+
+    DEVICE Head(const deltanet_args &a, const device_span &span) : a(a), span(span) {
+        if (has_values && span.position >= WINDOW) state.load(matrix);
+    }
+
+    /* The first piece of the head's query (0), key (1) or value (2) among the channels. */
+    DEVICE int first_piece(int which) const {
+        const int key_head = index / (a.value_heads / a.key_heads);
+        return (which * a.key_heads * a.key_dim + (which < 2 ? key_head * a.key_dim : index * a.value_dim)) / PIECE;
+    }
+
+    /* Where the state keeps a part of the open window. */
+    DEVICE uint4 *kept(const Window &w, const void *part) const {
+        return (uint4 *)(memory + ((const uint8_t *)part - (const uint8_t *)w.k));
+    }
+
+    /* Starts loading the window at `first`: from the state, then from `convolved` up to `known`, then zeros. */
+    DEVICE void load(Window &w, int first, int known) const {
+        const bool old = first + r < span.position, fresh = !old && first + r < known;
+        const int row = fresh ? span.first_row + first + r - span.position : 0;
+        const uint4 *channels = (const uint4 *)(a.convolved + (size_t)row * a.channels) + p;
+        const bool keys = fresh && p * PIECE < a.key_dim, values = fresh && p * PIECE < a.value_dim;
+        auto copy = [&](void *to, const void *from, bool valid) { copy_async(to, old ? kept(w, to) : from, old || valid); };
+        copy_async(&w.q[r][slot], channels + first_piece(0), keys);
+        copy(&w.k[r][slot], channels + first_piece(1), keys);
+        copy(&w.v[r][slot], channels + first_piece(2), values);
+        if (p == 0) copy(&w.rates[r], (const float4 *)a.rates + row * a.value_heads + index, fresh);
+    }
+
+    DEVICE void advance(const Window &w, const Coupling &c, int first) {
+        const bool full = first + WINDOW <= end;
+        if (!full && first + r >= span.position && first + r < end) {
+            *kept(w, &w.k[r][slot]) = w.k[r][slot];
+            *kept(w, &w.v[r][slot]) = w.v[r][slot];
+            if (p == 0) *(float4 *)kept(w, &w.rates[r]) = w.rates[r];
+        }
+        if (!has_values) return;
+        Square out = state.advance(w, c, warp, full);
         const int width = a.value_heads * a.value_dim;
-        project(a.z, slice - qkv_slices).store(a.z_out + (size_t)row * width, width, slice - qkv_slices);
-    } else if (CONVOLVE) {
-        const device_span span = a.spans[row];
-        Convolution convolution(a, span, 0, slice);
-        convolution.apply(a, row, project(a.qkv, slice));
-        convolution.save(a, span);
-    } else {
-        project(a.qkv, slice).store(a.unconvolved + (size_t)row * a.channels, a.channels, slice);
+        float *mixed = a.mixed + (size_t)span.first_row * width + index * a.value_dim + warp * 16;
+        UNROLL for (int e = 0; e < 8; e++) {
+            const unsigned row = first + Square::column(e) - span.position;
+            if (row < (unsigned)span.rows) mixed[row * width + Square::row(e)] = out[e] * rsqrtf((float)a.key_dim);
+        }
     }
+
+    DEVICE void save() const {
+        if (has_values && end / WINDOW > span.position / WINDOW) state.store(matrix);
+    }
+};
+
+/* ---- One row for each span ---- */
+
+SHARED_INLINE int relay_pieces(const deltanet_args &a) {
+    int pieces = WideStage::PIECES;
+    while (pieces * PIECE < a.qkv.m) pieces *= 2;
+    return pieces;
 }
 
-/* Grid: rows, slices. Every eighth row of a span convolves eight. The first alone touches the history. */
-__global__ void __launch_bounds__(SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
-    constexpr int RUN = 8;
+/* Grid: heads, spans. Three warps convolve the chunks that hold the head's query, key and value. */
+__global__ void __launch_bounds__(THREADS, 2) delta_step(ARGUMENTS(deltanet_args) a) {
+    __shared__ Window w;
+    __shared__ Coupling coupling;
+    admit_next_kernel();
+    Head head(a, a.spans[blockIdx.y]);
+    const int row = blockIdx.y, position = head.span.position, r = position % WINDOW, which = min(head.warp, 2);
+    head.load(w, position - r, position);
+    copy_commit();
+
+    const int piece = (head.first_piece(which) & -WARP) + lane_index(), p = piece - head.first_piece(which);
+    const Unrotation from(a.qkv, piece, relay_pieces(a));
+    const WideStage stage(from, row, 0, relay_pieces(a));
+    const uint4 sv = from.signs(0);
+    const Rates rates = {a, head.index};
+    Convolution convolution(a, head.span, piece);
+    convolution.recall(position);
+    await_previous_kernel();
+
+    const float4 own_rates = head.warp == 3 ? rates.of(row) : float4{};
+    stage.run();
+    ROLLED for (int first = WideStage::PIECES; first * PIECE < a.qkv.m; first += WideStage::PIECES) {
+        WideStage(from, row, first, relay_pieces(a)).run();
+    }
+    copy_wait<0>();
+    __syncthreads();
+    if (head.warp < 3) {
+        const uint4 x = from.finish(0, row, sv).halves(), y = convolution.apply(x);
+        if (p >= 0 && p * PIECE < (which < 2 ? a.key_dim : a.value_dim)) {
+            (which == 0 ? w.q : which == 1 ? w.k : w.v)[r][p ^ r % 8] = y;
+            if (which == 2 || head.index % (a.value_heads / a.key_heads) == 0) *convolution.remembered(position) = x;
+        }
+    }
+    if (threadIdx.x == 3 * WARP) w.rates[r] = own_rates;
+    __syncthreads();
+    if (head.warp == 0) coupling.derive(w);
+    __syncthreads();
+    head.advance(w, coupling, position - r);
+    head.save();
+}
+
+/* ---- Longer spans ---- */
+
+/* Grid: rows, slices. Every eighth row of a span convolves eight, after the three before them. The first alone
+ * touches the history, so it also goes through the span's last three. */
+__global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
+    constexpr int RUN = 8, HISTORY = CONV_TAPS - 1;
     admit_next_kernel();
     const device_span span = a.spans[a.rows[blockIdx.x].span];
-    const int offset = blockIdx.x - span.first_row, slice = blockIdx.y;
-    if (offset % RUN) return;
+    const int first = blockIdx.x - span.first_row, end = min(first + RUN, span.rows), piece = own_piece(blockIdx.y);
+    if (first % RUN) return;
+    const Unrotation from(a.qkv, piece);
+    const uint4 sv = from.signs(0);
+    Convolution convolution(a, span, piece);
+    if (first == 0) convolution.recall(span.position);
     await_previous_kernel();
 
-    auto input = [&](int i) {
-        const float *row = a.unconvolved + (size_t)(span.first_row + i) * a.channels;
-        return Slice::load(row, i < span.rows ? a.channels : 0, slice);
-    };
-    Convolution convolution(a, span, offset, slice);
-    Slice next = input(offset);
-    for (int i = offset; i < min(offset + RUN, span.rows); i++) {
-        const Slice x = next;
-        next = input(i + 1);
-        convolution.apply(a, span.first_row + i, x);
+    int i = max(first - HISTORY, 0);
+    uint4 fetched = from.fetch(from.source(span.first_row + i));
+    for (int k = threadIdx.x; blockIdx.y == 0 && k < (end - first) * a.value_heads; k += blockDim.x) {
+        const Rates rates = {a, k % a.value_heads};
+        ((float4 *)a.rates)[blockIdx.x * a.value_heads + k] = rates.of(blockIdx.x + k / a.value_heads);
     }
-    if (offset > 0) return;
-    for (int i = max(RUN, span.rows - HISTORY); i < span.rows; i++) convolution.remember(input(i));
-    convolution.save(a, span);
+    ROLLED for (int turn = 0, next; i < span.rows; i = next, turn ^= 1) {
+        next = i + 1 < end ? i + 1 : first > 0 ? span.rows : max(i + 1, span.rows - HISTORY);
+        from.stage(turn, fetched);
+        if (next < span.rows) fetched = from.fetch(from.source(span.first_row + next));
+        __syncthreads();
+        const uint4 x = from.finish(turn, span.first_row + i, sv).halves();
+        if (i >= first && i < end) {
+            const uint4 y = convolution.apply(x);
+            if (convolution.present()) ((uint4 *)(a.convolved + (size_t)(span.first_row + i) * a.channels))[piece] = y;
+        }
+        if (first == 0 && i >= span.rows - HISTORY && convolution.present()) *convolution.remembered(span.position + i) = x;
+        convolution.push(x);
+    }
 }
 
-/* A block keeps 32 columns of one head's state in registers: eight lanes to a column, 16 keys to a lane. */
-constexpr int COLUMNS = 32, COLUMN_LANES = 8, THREADS = COLUMNS * COLUMN_LANES;
-constexpr int LANE_QUADS = STATE_KEYS / 4 / COLUMN_LANES;
-constexpr int BATCH = 16; /* rows staged at once */
+/* Windows that are coupled at once, each by a warp, while as many more are loading. */
+constexpr int BATCH = 3;
 
-struct StagedRow {
-    float4 q[STATE_KEYS / 4], k[STATE_KEYS / 4];
-    float v[COLUMNS];
-    float4 rates;
+struct Batches {
+    Window windows[2][BATCH];
+    Coupling couplings[BATCH];
 };
 
-DEVICE void stage_rows(const deltanet_args &a, StagedRow *to, int first_row, int rows, int head,
-                       int first_column) {
-    const int lane = lane_index(), keys = a.key_heads * a.key_dim;
-    const int key = head / (a.value_heads / a.key_heads) * a.key_dim + min(lane * 4, a.key_dim - 4);
-    const int value = 2 * keys + head * a.value_dim + min(first_column + lane * 4, a.value_dim - 4);
-    for (int i = threadIdx.x / WARP; i < min(rows, BATCH); i += THREADS / WARP) {
-        const float *row = a.convolved + (size_t)(first_row + i) * a.channels;
-        copy_async(to[i].q + lane, row + key, lane * 4 < a.key_dim);
-        copy_async(to[i].k + lane, row + keys + key, lane * 4 < a.key_dim);
-        if (lane < COLUMNS / 4) copy_async(to[i].v + lane * 4, row + value);
-        if (lane == WARP - 1)
-            copy_async(&to[i].rates, (const float4 *)a.rates + (first_row + i) * a.value_heads + head);
-    }
-    copy_commit();
-}
-
-DEVICE float column_dot(const float4 (&state)[LANE_QUADS], const float4 (&x)[LANE_QUADS]) {
-    float4 sum = {state[0].x * x[0].x, state[0].y * x[0].y, state[0].z * x[0].z, state[0].w * x[0].w};
-    UNROLL for (int i = 1; i < LANE_QUADS; i++) {
-        sum = {fmaf(state[i].x, x[i].x, sum.x), fmaf(state[i].y, x[i].y, sum.y),
-               fmaf(state[i].z, x[i].z, sum.z), fmaf(state[i].w, x[i].w, sum.w)};
-    }
-    return warp_sum((sum.x + sum.y) + (sum.z + sum.w), COLUMN_LANES);
-}
-
-/* Takes one row into the column, and returns the column's output. */
-DEVICE float advance(float4 (&state)[LANE_QUADS], const StagedRow &row) {
-    float4 q[LANE_QUADS], k[LANE_QUADS];
-    UNROLL for (int i = 0; i < LANE_QUADS; i++) {
-        q[i] = row.q[i * COLUMN_LANES + threadIdx.x % COLUMN_LANES];
-        k[i] = row.k[i * COLUMN_LANES + threadIdx.x % COLUMN_LANES];
-    }
-    const float decay = row.rates.x, beta = row.rates.y;
-    const float delta = beta * fmaf(-decay, column_dot(state, k), row.v[threadIdx.x / COLUMN_LANES]);
-    UNROLL for (int i = 0; i < LANE_QUADS; i++) {
-        float4 &s = state[i];
-        s = {fmaf(k[i].x, delta, s.x * decay), fmaf(k[i].y, delta, s.y * decay),
-             fmaf(k[i].z, delta, s.z * decay), fmaf(k[i].w, delta, s.w * decay)};
-    }
-    return column_dot(state, q);
-}
-
-/* Grid: a head's columns, heads, spans. SINGLE: each span is one row, so many blocks fit a processor. */
-template <bool SINGLE>
-__global__ void __launch_bounds__(THREADS, SINGLE ? 4 : 1) recur(ARGUMENTS(deltanet_args) a) {
-    __shared__ StagedRow staged[SINGLE ? 1 : 2][SINGLE ? 1 : BATCH];
+/* Grid: heads, spans. */
+__global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args) a) {
+    Batches &shared = *(Batches *)shared_memory();
     admit_next_kernel();
-    const device_span span = a.spans[blockIdx.z];
-    const int head = blockIdx.y, first_column = blockIdx.x * COLUMNS, width = a.value_heads * a.value_dim;
-    const int column = first_column + threadIdx.x / COLUMN_LANES, output = head * a.value_dim + column;
-    const bool present = column < a.value_dim, writer = present && threadIdx.x % COLUMN_LANES == 0;
-
-    float4 *saved = (float4 *)(state_of(a, span) + output * STATE_KEYS) + threadIdx.x % COLUMN_LANES;
-    float4 state[LANE_QUADS];
-    UNROLL for (int i = 0; i < LANE_QUADS; i++) {
-        state[i] = present && span.position ? __ldcg(saved + i * COLUMN_LANES) : float4{};
-    }
+    Head head(a, a.spans[blockIdx.y]);
+    auto load = [&](int stage, int first) {
+        ROLLED for (int i = 0; i < BATCH && first + i * WINDOW < head.end; i++) {
+            head.load(shared.windows[stage][i], first + i * WINDOW, head.end);
+        }
+        copy_commit();
+    };
     await_previous_kernel();
 
-    const int rows = SINGLE ? 1 : span.rows;
-    stage_rows(a, staged[0], span.first_row, rows, head, first_column);
-    for (int first = 0; first < rows; first += BATCH) {
-        const int stage = first / BATCH % 2;
+    int first = head.span.position & -WINDOW;
+    load(0, first);
+    for (int stage = 0; first < head.end; first += BATCH * WINDOW, stage ^= 1) {
+        const int count = min(CEIL_DIV(head.end - first, WINDOW), BATCH);
         copy_wait<0>();
         __syncthreads();
-        if (!SINGLE)
-            stage_rows(a, staged[1 - stage], span.first_row + first + BATCH, rows - first - BATCH, head,
-                       first_column);
-
-        float *out = a.mixed + (size_t)(span.first_row + first) * width + output;
-        auto take = [&](int i) {
-            float o = advance(state, staged[stage][i]);
-            if (writer) out[i * width] = o;
-        };
-        if (first + BATCH <= rows) {
-            UNROLL for (int i = 0; i < BATCH; i++) take(i);
-        } else {
-            for (int i = 0; i < rows - first; i++) take(i);
-        }
+        load(stage ^ 1, first + BATCH * WINDOW);
+        if (head.warp < count) shared.couplings[head.warp].derive(shared.windows[stage][head.warp]);
+        __syncthreads();
+        ROLLED for (int i = 0; i < count; i++) head.advance(shared.windows[stage][i], shared.couplings[i], first + i * WINDOW);
     }
-    UNROLL for (int i = 0; i < LANE_QUADS; i++) {
-        if (present) saved[i * COLUMN_LANES] = state[i];
-    }
+    head.save();
 }
 
 } // namespace
 
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a) {
-    const int qkv_slices = CEIL_DIV(a->channels, SLICE_THREADS * SLICE);
-    const dim3 projections(rows,
-                           qkv_slices + CEIL_DIV(a->value_heads * a->value_dim, SLICE_THREADS * SLICE) + 1);
-    const dim3 columns(CEIL_DIV(a->value_dim, COLUMNS), a->value_heads, spans);
-    if (rows == spans) {
-        launch_slices<prepare<true>>(q, projections, SLICE_THREADS, *a);
-        launch<recur<true>>(q, columns, THREADS, 0, *a);
-    } else {
-        launch_slices<prepare<false>>(q, projections, SLICE_THREADS, *a);
-        launch<convolve>(q, dim3(rows, qkv_slices), SLICE_THREADS, 0, *a);
-        launch<recur<false>>(q, columns, THREADS, 0, *a);
-    }
+    const dim3 heads(a->value_heads, spans);
+    if (rows == spans) return launch<delta_step>(q, heads, THREADS, relay_pieces(*a) * sizeof(uint4), *a);
+    const int threads = slice_threads(a->qkv.m, a->qkv.sv);
+    launch_slices<convolve>(q, dim3(rows, CEIL_DIV(a->channels, threads * PIECE)), threads, 2, *a);
+    launch<delta_scan>(q, heads, THREADS, sizeof(Batches), *a);
 }

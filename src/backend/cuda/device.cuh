@@ -10,19 +10,23 @@
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/ptx.cuh"
 
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(turns) PRAGMA(unroll turns)
+#define ROLLED UNROLL_BY(1)
 #define ARGUMENTS(type) const __grid_constant__ type
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
-/* A kernel's `shared` must be the same at every launch, or below 48 KB. */
 template <auto KERNEL, class Args>
 void launch(const device_queue *q, dim3 grid, int threads, int shared, const Args &args) {
     /* One split of L1 and shared memory for all: a processor must drain before it can change it. */
-    static const bool configured = [shared] {
-        if (shared > 48 << 10)
-            cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize, shared);
+    static const bool configured = [q] {
+        cudaFuncAttributes kernel = {};
+        cudaFuncGetAttributes(&kernel, KERNEL);
+        cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             q->shared_limit - ROUND_UP((int)kernel.sharedSizeBytes, 1024));
         return cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout, 100) ==
                cudaSuccess;
     }();
@@ -51,6 +55,18 @@ template <class T> DEVICE T warp_sum(T x, int lanes = WARP) {
         if (distance < lanes) x += __shfl_xor_sync(ALL_LANES, x, distance);
     }
     return x;
+}
+
+DEVICE int count_bits(uint32_t x) {
+    return __popc(x);
+}
+
+DEVICE uint32_t word_of(uint4 v, int i) {
+    return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
+
+DEVICE void unpack(float4 x, float *to) {
+    to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
 }
 
 DEVICE float sigmoid(float x) {

@@ -12,12 +12,17 @@ DEVICE float half_value(uint32_t bits) {
 /* A tied embedding is the head, as the products read it: decode the token's strip and keep one row. */
 DEVICE void embed_int5(const device_matrix &w, int token, int hidden, float *out) {
     const float scale = __ldg(w.scale);
-    for (int quad = warp_index(); quad < hidden / QUAD; quad += THREADS / WARP) {
-        const Fragment f = Int5::decode(w, Int5::load(cursor_at<Int5>(w, 0, token / TILE, quad), 0));
-        if (lane_index() / 4 != token % TILE / 2) continue;
-        UNROLL for (int i = 0; i < 8; i++) {
-            float2 pair = pair_to_floats(token % 2 ? f.row[1].at[i] : f.row[0].at[i]);
-            ((float2 *)out)[(quad * 4 + lane_index() % 4) * 8 + i] = {pair.x * scale, pair.y * scale};
+    for (int chunk = warp_index(); chunk * CHUNK < hidden; chunk += THREADS / WARP) {
+        Int5::Raw raw;
+        fetch_chunk<Int5>(raw, cursor_at<Int5>(w, 0, token / TILE, chunk));
+    UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
+            const Fragment f = Int5::decode(w, raw, q, 0);
+            const int column = chunk * CHUNK + q * QUAD + lane_index() % 4 * TILE;
+            if (lane_index() / 4 != token % TILE / 2 || column >= hidden) continue;
+            UNROLL for (int i = 0; i < 8; i++) {
+                const float2 pair = pair_to_floats(token % 2 ? f.row[1].at[i] : f.row[0].at[i]);
+                ((float2 *)(out + column))[i] = {pair.x * scale, pair.y * scale};
+            }
         }
     }
 }
@@ -48,7 +53,7 @@ __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
     if (e.format == MATRIX_INT5) {
         embed_int5(e.matrix, token, a.hidden, out);
     } else {
-        _Pragma("unroll 8") for (int i = threadIdx.x; i < a.hidden; i += THREADS) {
+        UNROLL_BY(8) for (int i = threadIdx.x; i < a.hidden; i += THREADS) {
             out[i] = embedding_value(e, token, i, a.hidden);
         }
     }
@@ -58,6 +63,12 @@ __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
 }
 
 } // namespace
+
+int kernels_architecture() {
+    cudaFuncAttributes kernel = {};
+    cudaFuncGetAttributes(&kernel, embed);
+    return kernel.ptxVersion;
+}
 
 void launch_embed(const device_queue *q, int rows, const embed_args *a) {
     device_queue alone = *q;

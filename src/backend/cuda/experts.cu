@@ -1,5 +1,5 @@
-/* Around the experts' products: choosing them, the activation in the middle, and weighing their outputs. */
-#include "backend/cuda/slice.cuh"
+/* Around the experts' products: choosing them, and the activation in the middle. */
+#include "backend/cuda/transform.cuh"
 
 namespace {
 
@@ -40,87 +40,64 @@ DEVICE void record(const routing &r, int pair, Choice choice) {
         r.groups[atomicAdd(r.counts + r.experts, 1)] = place / r.group_size << 16 | choice.expert;
 }
 
-/* Grid: rows, and blocks that share a row's operands. Every warp routes the row for itself. */
-__global__ void __launch_bounds__(MAX_TRANSFORM / SLICE) route(ARGUMENTS(route_args) a) {
+/* Grid: rows, and blocks that share a row's experts, of which the last records the choice. Every warp routes the
+ * row for itself. */
+__global__ void __launch_bounds__(MAX_ROUTED_HIDDEN / PIECE) route(ARGUMENTS(route_args) a) {
     admit_next_kernel();
     const routing &r = a.route;
-    const int row = blockIdx.x;
-    const Slice x = Slice::load(a.normed + (size_t)row * a.hidden, a.hidden);
+    const int row = blockIdx.x, piece = threadIdx.x;
+    const Piece x = Piece::load(a.normed + (size_t)row * a.hidden, a.hidden, piece);
+    const Inlet gate(a.gate, piece), up(a.up, piece);
+    if (row == 0 && a.gate.su && a.up.su) { /* every expert's signs, since there will be no time later */
+        const int share = CEIL_DIV(r.experts, gridDim.y), first = min((int)blockIdx.y * share, r.experts - share);
+        prefetch(a.gate.su + first * a.gate.n, share * a.gate.n * sizeof(f16));
+        prefetch(a.up.su + first * a.up.n, share * a.up.n * sizeof(f16));
+    }
+    const float *logits = settled((const float *)a.logits.values + (size_t)row * a.logits.m);
     await_previous_kernel();
 
-    const float *logits = a.logits.values + (size_t)row * a.logits.stride;
+    const float shared_gate = __ldcg(logits + r.experts);
     const Choice choice = r.experts <= 8 * WARP ? choose<8>(logits, r.experts, r.active)
                                                 : choose<MAX_EXPERTS / WARP>(logits, r.experts, r.active);
-    auto scales = [&](int i) {
-        const operand &to = i % 2 ? a.up : a.gate;
-        return Scales::load(to.su, __shfl_sync(ALL_LANES, choice.expert, i / 2), to.n, 0);
+    uint4 next[2];
+    auto fetch_signs = [&](int i) {
+        const int expert = __shfl_sync(ALL_LANES, choice.expert, i);
+        if (i < r.active) next[0] = gate.signs(expert), next[1] = up.signs(expert);
     };
-    Scales su = scales(blockIdx.y);
-    if (blockIdx.y == 0 && (int)threadIdx.x < r.active) record(r, row * r.active + threadIdx.x, choice);
-    if (blockIdx.y == gridDim.y - 1 && threadIdx.x == 0)
-        a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
-
-    for (int i = blockIdx.y; i < 2 * r.active; i += gridDim.y) {
-        const Scales current = su;
-        if (i + (int)gridDim.y < 2 * r.active) su = scales(i + gridDim.y);
-        store_operand(x, i % 2 ? a.up : a.gate, current, row * r.active + i / 2, 0);
+    fetch_signs(blockIdx.y);
+    ROLLED for (int i = blockIdx.y; i < r.active; i += gridDim.y) {
+        const uint4 su[] = {next[0], next[1]};
+        fetch_signs(i + gridDim.y);
+        gate.store(0, gate.target(row * r.active + i), x, su[0]);
+        up.store(1, up.target(row * r.active + i), x, su[1]);
     }
+    if (blockIdx.y < gridDim.y - 1) return;
+    if ((int)threadIdx.x < r.active) record(r, row * r.active + threadIdx.x, choice);
+    if (threadIdx.x == 0) a.shared_weight[row] = sigmoid(shared_gate);
 }
 
 /* Grid: rows; the chosen experts and then the dense MLP; slices. */
-__global__ void __launch_bounds__(MAX_TRANSFORM / SLICE) activate(ARGUMENTS(activate_args) a) {
+__global__ void __launch_bounds__(MAX_SLICE_THREADS) activate(ARGUMENTS(activate_args) a) {
     admit_next_kernel();
     const bool routed = (int)blockIdx.y < a.route.active;
     const mlp_middle &m = routed ? a.routed : a.dense;
-    const int row = routed ? blockIdx.x * a.route.active + blockIdx.y : blockIdx.x, slice = blockIdx.z;
+    const int row = routed ? blockIdx.x * a.route.active + blockIdx.y : blockIdx.x, piece = own_piece(blockIdx.z);
     const int expert = routed ? __ldcg(a.route.chosen + row) : 0;
-    const Scales gate_sv = Scales::load(m.gate.sv, expert, m.gate.m, slice);
-    const Scales up_sv = Scales::load(m.up.sv, expert, m.up.m, slice);
-    const Scales su = Scales::load(m.down.su, expert, m.down.n, slice);
+    const Unrotation gate(m.gate, piece), up(m.up, piece);
+    const Inlet down(m.down, piece);
+    const uint4 gate_sv = gate.signs(expert), up_sv = up.signs(expert), su = down.signs(expert);
+    const uint4 *sources[] = {gate.source(row), up.source(row)};
+    uint4 *const target = down.target(row);
     await_previous_kernel();
 
-    Slice gate = load_product(m.gate, row, slice), x = load_product(m.up, row, slice);
-    unrotate(gate, m.gate, gate_sv);
-    unrotate(x, m.up, up_sv);
-    UNROLL for (int i = 0; i < SLICE; i++) x.v[i] *= silu(gate.v[i]);
-    store_operand(x, m.down, su, row, slice);
-}
-
-/* One expert's output on its way in. */
-struct Term {
-    const product *from;
-    int row;
-    float weight;
-    Scales sv;
-
-    DEVICE Term(const combine_args &a, int choice) {
-        const bool routed = choice < a.route.active;
-        from = routed ? &a.routed : &a.shared;
-        row = routed ? blockIdx.x * a.route.active + choice : blockIdx.x;
-        weight = __ldcg((routed ? a.route.weight : a.shared_weight) + row);
-        sv = Scales::load(from->sv, routed ? __ldcg(a.route.chosen + row) : 0, from->m, 0);
-    }
-};
-
-/* Grid: rows, terms. One block sums in the order in which `enter` sums several blocks' terms. */
-__global__ void __launch_bounds__(MAX_TRANSFORM / SLICE) combine(ARGUMENTS(combine_args) a) {
-    admit_next_kernel();
-    Term term(a, blockIdx.y);
-    await_previous_kernel();
-
-    Slice sum = {};
-    for (int choice = blockIdx.y; choice <= a.route.active; choice += gridDim.y) {
-        Slice x = load_product(*term.from, term.row, 0);
-        const Term current = term;
-        if (choice + (int)gridDim.y <= a.route.active) term = Term(a, choice + gridDim.y);
-        unrotate(x, *current.from, current.sv);
-        x *= current.weight;
-        sum += x;
-    }
-    sum.store(a.terms + ((size_t)blockIdx.x * gridDim.y + blockIdx.y) * a.hidden, a.hidden);
-
-    if (blockIdx.x == 0 && blockIdx.y == 0 && a.route.group_size > 1)
-        for (int i = threadIdx.x; i <= a.route.experts; i += blockDim.x) a.route.counts[i] = 0;
+    const uint4 fetched[] = {gate.fetch(sources[0]), up.fetch(sources[1])};
+    gate.stage(0, fetched[0]);
+    up.stage(1, fetched[1]);
+    __syncthreads();
+    const Piece z = gate.finish(0, row, gate_sv);
+    Piece x = up.finish(1, row, up_sv);
+    UNROLL for (int i = 0; i < PIECE; i++) x.v[i] *= silu(z.v[i]);
+    down.store(2, target, x, su);
 }
 
 int middle_threads(const mlp_middle &m) {
@@ -131,17 +108,12 @@ int middle_threads(const mlp_middle &m) {
 } // namespace
 
 void launch_route(const device_queue *q, int rows, const route_args *a) {
-    dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * a->route.active : 1);
-    launch_slices<route>(q, grid, slice_threads(MAX(a->gate.width, a->up.width)), *a);
+    const dim3 grid(rows, rows <= SPREAD_ROWS ? a->route.active + 1 : 1);
+    launch_slices<route>(q, grid, slice_threads(MAX(a->gate.width, a->up.width)), 2, *a);
 }
 
 void launch_activate(const device_queue *q, int rows, const activate_args *a) {
-    int threads = MAX(middle_threads(a->dense), middle_threads(a->routed));
-    int slices = CEIL_DIV(MAX(a->dense.down.width, a->routed.down.width), threads * SLICE);
-    launch_slices<activate>(q, dim3(rows, a->route.active + 1, slices), threads, *a);
-}
-
-void launch_combine(const device_queue *q, int rows, const combine_args *a) {
-    dim3 grid(rows, combine_terms(rows, a->route.active));
-    launch_slices<combine>(q, grid, slice_threads(MAX(a->routed.m, a->shared.m)), *a);
+    const int threads = MAX(middle_threads(a->dense), middle_threads(a->routed));
+    const int slices = CEIL_DIV(MAX(a->dense.down.width, a->routed.down.width), threads * PIECE);
+    launch_slices<activate>(q, dim3(rows, a->route.active + 1, slices), threads, 3, *a);
 }

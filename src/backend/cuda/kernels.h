@@ -21,33 +21,36 @@ typedef struct device_queue {
     bool overlap;     /* a kernel may start before the last one ends (Hopper and later) */
 } device_queue;
 
+/* What the kernels that this GPU runs were compiled for: 80 for Ampere, 90 for Hopper. */
+int kernels_architecture(void);
+
 /* ---- Weights ---- */
 
-enum { QUAD = 4 * TILE };      /* columns that a warp decodes at once */
-enum { CHUNK = 4 * QUAD };     /* rows are padded with zeros to whole chunks */
-enum { MAX_TRANSFORM = 8192 }; /* the longest vector that one block holds in registers */
-enum { PLAIN_QUAD_BYTES = TILE * QUAD * 2, INT5_QUAD_BYTES = 672 };
+enum { QUAD = 4 * TILE };                             /* columns that a warp decodes at once */
+enum { CHUNK_QUADS = 4, CHUNK = CHUNK_QUADS * QUAD }; /* rows are padded with zeros to whole chunks */
+enum { MAX_TRANSFORM = 8192 };     /* the longest vector that one block holds in registers */
+enum { MAX_ROUTED_HIDDEN = 4096 }; /* the same, beside the outputs of several experts */
+enum { PLAIN_QUAD_BYTES = TILE * QUAD * 2, INT5_CHUNK_BYTES = 2688 };
 
 typedef enum { CODEC_PLAIN, CODEC_SPINE, CODEC_LATTICE, CODEC_EXPERT, CODEC_INT5 } codec_kind;
+
+/* The rows that a warp decodes at once. */
+SHARED_INLINE int strip_rows(codec_kind codec) {
+    return codec == CODEC_LATTICE || codec == CODEC_EXPERT ? 2 * TILE : TILE;
+}
 
 /* One matrix, or a stack of experts: each array then has one part for each. See codec.cuh for the layouts. */
 typedef struct device_matrix {
     const uint8_t *data;
     const void *table;  /* the codebook, in the codec's form */
     const f16 *su, *sv; /* [n], [m], zero in the padding; NULL if the matrix is not rotated */
-    const f16 *gamma;   /* [(m + width) / TILE], by the diagonal that a tile lies on */
+    const f16 *gamma;   /* [diagonals][CHUNK_QUADS]: that of a tile, and of the same tile in the next quads */
     const float *scale; /* of the product; undoes whatever was done to fit FP16 */
-    int strip_bytes;    /* of TILE rows */
-    int m, n;           /* multiples of TILE */
-    int width;          /* n, padded */
+    int strips, strip_bytes, diagonals;
+    int m, n;  /* multiples of TILE */
+    int width; /* n, padded */
     codec_kind codec;
 } device_matrix;
-
-/* Where a column lies in a row of FP16 operands: within a quad, the runs of 8 are ordered so that both of a
- * lane's 16-byte loads are contiguous with its neighbours'. */
-SHARED_INLINE int operand_offset(int column) {
-    return (column & ~56) | (column & 8) << 2 | (column & 48) >> 1;
-}
 
 /* Where a weight lies in its strip of a plain matrix. */
 SHARED_INLINE int plain_offset(int row, int column) {
@@ -122,9 +125,9 @@ enum { MAX_JOBS = 4, MANY_GROUP = 64 };
 /* Which expert each pair (row * active + choice) goes to. With a group size above 1, pairs that share an
  * expert are gathered, in no particular order, so that its weights are decoded once for the group. */
 typedef struct routing {
-    int32_t *chosen; /* [pairs] */
-    float *weight;   /* [pairs] */
-    int32_t *counts; /* [experts + 1]: pairs of each expert, then the number of groups. Zero between layers */
+    int32_t *chosen;  /* [pairs] */
+    float *weight;    /* [pairs] */
+    int32_t *counts;  /* [experts + 1]: pairs of each expert, then the number of groups */
     int32_t *members; /* [experts][capacity] */
     int32_t *groups;  /* part of the expert's members << 16 | expert */
     int experts, active, capacity, group_size;
@@ -139,7 +142,7 @@ typedef enum {
 typedef struct matmul_job {
     device_matrix w;
     const f16 *in; /* [inputs][w.width], in operand order */
-    float *out;    /* [inputs][w.m] */
+    void *out;     /* [inputs][w.m], as in `product` */
     job_kind kind;
 } matmul_job;
 
@@ -158,16 +161,19 @@ void launch_matmul_many(const device_queue *q, const matmul_args *a);
 
 /* A product that still needs its output transform. */
 typedef struct product {
-    const float *values; /* [rows][stride] */
-    const f16 *sv;       /* [m], or NULL for no transform */
-    int m, stride;
+    const void *values; /* [rows][m]: FP16 with a transform, and FP32 without */
+    const f16 *sv;      /* [m], or NULL for no transform */
+    int m;
 } product;
 
-/* Where a vector goes to become a matrix's input. */
+/* Where a vector goes to become a matrix's input. The order within a quad suits the kernel that will read it.
+ * For few inputs it is the first half of each tile, then the second. For many, the tiles take turns by pairs.
+ */
 typedef struct operand {
     f16 *values;   /* [rows][width] */
     const f16 *su; /* [n], or NULL for no transform */
     int n, width;
+    bool interleaved; /* for many */
 } operand;
 
 typedef struct embed_args {
@@ -178,15 +184,24 @@ typedef struct embed_args {
 } embed_args;
 void launch_embed(const device_queue *q, int rows, const embed_args *a);
 
-/* Ends one sublayer and starts the next: adds the pending terms to the stream, normalises, makes operands. */
+/* With this few rows, each of a row's transforms gets a block of its own; with more, one block does them all.
+ */
+enum { SPREAD_ROWS = 32 };
+
+/* Ends one sublayer and starts the next: adds the pending result to the stream, normalises, makes operands.
+ */
 typedef struct enter_args {
     const float *stream;
-    product pending; /* `terms` vectors of m values in each row */
+    product pending;             /* none if m is 0 */
+    product routed;              /* likewise. With it, `pending` is the shared expert's ... */
+    const float *pending_weight; /* ... and has these weights */
+    routing route;
     const float *norm;
-    float *next_stream, *normed;  /* either may be NULL */
+    float *next_stream;           /* or NULL */
+    float *normed;                /* NULL unless routing comes next, whose counts are then cleared */
     const device_output *outputs; /* if not NULL, row i is taken from outputs[i].row */
     operand targets[MAX_JOBS];
-    int terms, target_count, hidden;
+    int target_count, hidden;
     float eps;
 } enter_args;
 void launch_enter(const device_queue *q, int rows, const enter_args *a);
@@ -194,10 +209,10 @@ void launch_enter(const device_queue *q, int rows, const enter_args *a);
 /* Ends a mixer: attention's heads times their gates, or DeltaNet's normalised heads times theirs. */
 typedef struct gate_args {
     const float *mixed; /* [rows][width] */
-    const float *gates; /* [rows][gate_stride], or NULL */
+    product gates;      /* none if m is 0 */
     const float *norm;  /* [head_dim] for DeltaNet, else NULL */
     operand target;
-    int width, head_dim, gate_stride;
+    int width, head_dim;
     float eps;
 } gate_args;
 void launch_gate(const device_queue *q, int rows, const gate_args *a);
@@ -226,36 +241,27 @@ typedef struct activate_args {
 } activate_args;
 void launch_activate(const device_queue *q, int rows, const activate_args *a);
 
-typedef struct combine_args {
-    routing route;
-    product routed, shared;
-    const float *shared_weight;
-    float *terms; /* [rows][combine_terms(rows, active)][hidden], to be added in order */
-    int hidden;
-} combine_args;
-void launch_combine(const device_queue *q, int rows, const combine_args *a);
-
-/* With this few rows, each of a row's transforms gets a block of its own; with more, one block does them all.
- */
-enum { SPREAD_ROWS = 32 };
-
-SHARED_INLINE int combine_terms(int rows, int active) {
-    return rows <= SPREAD_ROWS ? active + 1 : 1;
-}
-
 /* ---- DeltaNet (deltanet.cu) ---- */
 
-enum { STATE_KEYS = 128 }; /* a state's columns are padded to this many keys */
+enum { STATE_KEYS = 128 };        /* a head's keys, and its values in a window, are padded to this many */
+enum { MAX_CHANNELS = 4 * 8192 }; /* they must fit in shared memory */
+enum { WINDOW = 16, OPEN_WINDOW_BYTES = WINDOW * (2 * STATE_KEYS * 2 + 16) };
+
+/* A head's open window, then its matrix. */
+SHARED_INLINE int head_state_bytes(int value_dim) {
+    return OPEN_WINDOW_BYTES + value_dim * STATE_KEYS * (int)sizeof(float);
+}
 
 typedef struct deltanet_args {
     const device_row *rows;
     const device_span *spans;
-    product qkv, z, ab;
-    const float *conv, *decay, *dt_bias;
-    float *unconvolved, *convolved; /* [rows][channels] */
-    float *z_out, *mixed;           /* [rows][value_heads * value_dim] */
-    float *rates;                   /* [rows][value_heads][4]: the decay, beta, and padding */
-    size_t state_offset; /* to [value_heads][value_dim][STATE_KEYS], then [CONV_TAPS - 1][channels] */
+    product qkv, ab;
+    const f16 *conv; /* [CONV_TAPS][channels] */
+    const float *decay, *dt_bias;
+    f16 *convolved;      /* [rows][channels] */
+    float *rates;        /* [rows][value_heads][4] */
+    float *mixed;        /* [rows][value_heads * value_dim] */
+    size_t state_offset; /* to this layer's heads, which FP16 [CONV_TAPS][channels] follows */
     int key_heads, value_heads, key_dim, value_dim, channels;
 } deltanet_args;
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a);
@@ -273,10 +279,10 @@ typedef struct rope_args {
     const device_row *rows;
     const device_span *spans;
     product qkv[3];
-    float *projected[3]; /* [rows][qkv[i].m] */
+    float *gates; /* [rows][heads][head_dim], or NULL if q has none */
     const float *q_norm, *k_norm, *frequency;
     f16 *queries; /* [rows][heads][padded_dim] */
-    int rotary_dim, query_stride;
+    int rotary_dim;
     float eps;
 } rope_args;
 void launch_rope(const device_queue *q, int rows, const rope_args *a);
@@ -302,12 +308,12 @@ enum { SAMPLE_CHUNK = 1024 };
 typedef struct sample_args {
     const device_output *outputs;
     float *logits, *adjusted; /* [outputs][stride] */
-    product exact;            /* the logits of the head's protected rows ... */
+    const float *exact;       /* [outputs][exact_stride]: the logits of the head's protected rows ... */
     const int32_t *exact_ids; /* ... which replace these */
     uint64_t *chunk_best;     /* [outputs][adjusted, unadjusted][chunks] */
     uint64_t *candidates;     /* [outputs][stride] */
     sample_result *results;
-    int vocab, stride, exact_count;
+    int vocab, stride, exact_count, exact_stride;
 } sample_args;
 void launch_sample(const device_queue *q, int outputs, const sample_args *a);
 

@@ -1,114 +1,192 @@
 /* Products with many inputs, where the time goes to the tensor cores.
  *
- * A task is 256 rows of a matrix against one group of up to 64 inputs. The inputs stream through shared
- * memory a quad at a time, and each warp decodes two strips once for all of them. */
+ * A band is 256 rows of a matrix, and a task is a few bands against one group of up to 64 inputs. The inputs
+ * stream through shared memory a quad at a time, and each warp decodes 32 rows once for all of them. */
 #include "backend/cuda/matmul.cuh"
+#include "backend/cuda/warpgroup.cuh"
 
 namespace {
 
-constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int WARP_STRIPS = 2, TASK_ROWS = WARPS * WARP_STRIPS * TILE;
+constexpr int WARP_PAIRS = 2, BAND = PRODUCT_WARPS * WARP_PAIRS * TILE;
+constexpr int TASK_CHUNKS = 8; /* shorter rows than this make a task of several bands */
+constexpr int AHEAD = 2;       /* quads of input on their way */
 
-/* One stage for each quad of a chunk. Odd inputs swap their halves, so that lanes read different banks. */
-using Stages = uint4[CHUNK_QUADS][MANY_GROUP][8];
+/* A quad of each input, with its pieces permuted by input % 8: the layout that warpgroup_mma reads. */
+using Stage = uint4[MANY_GROUP][8];
 
-template <class Codec, int PARTS>
-DEVICE void run_task(const matmul_job &job, const Group &group, int first_row) {
-    const device_matrix &w = job.w;
-    auto &stages = *(Stages *)(shared_memory() + TABLE_BYTES);
-    const int g = lane_index() / 4, t = lane_index() % 4, quads = w.width / QUAD,
-              chunks = segment_chunks(w.width);
-    const int first_strip = first_row / TILE + warp_index() * WARP_STRIPS, last_strip = w.m / TILE - 1;
+struct Shared {
+    uint8_t table[TABLE_BYTES];
+    Stage stages[CHUNK_QUADS];
+    int outputs[MANY_GROUP]; /* where each input's results start, or -1 */
+};
 
-    constexpr int COPIES = CEIL_DIV(PARTS * 8 * 8, THREADS);
-    const uint4 *sources[COPIES];
-    UNROLL for (int c = 0; c < COPIES; c++) {
-        int input = group.input(min((c * THREADS + (int)threadIdx.x) / 8, group.count - 1));
-        sources[c] = (const uint4 *)(job.in + (size_t)input * w.width) + threadIdx.x % 8;
+DEVICE Shared &shared() {
+    return *(Shared *)shared_memory();
+}
+
+struct Args {
+    matmul_args matmul;
+    int dense_group;
+};
+
+template <int PARTS> using Sums = float[WARP_PAIRS][PARTS][4];
+
+/* Starts sums += f x stage. */
+template <int PARTS>
+DEVICE void multiply(Sums<PARTS> &sums, const Fragment (&f)[WARP_PAIRS], const Stage &stage) {
+#ifdef WARPGROUP_MMA
+    uint4 operands[WARP_PAIRS][4];
+    UNROLL for (int i = 0; i < 4 * WARP_PAIRS; i++) operands[i / 4][i % 4] = settled(f[i / 4].operand(i % 4));
+    warpgroup_fence();
+    UNROLL for (int k = 0; k < 4; k++) {
+        UNROLL for (int p = 0; p < WARP_PAIRS; p++) warpgroup_mma(sums[p], operands[p][k], &stage[0][k * 2]);
     }
-    auto stage_quad = [&](int stage, int quad) {
+    warpgroup_commit();
+#else
+    const int lane = lane_index();
+    UNROLL for (int i = 0; i < 2 * PARTS; i++) {
+        const int k = i / PARTS * 2, part = i % PARTS;
+        const uint4 in = load_matrices(&stage[part * 8 + lane % 8][(k * 2 + lane / 8) ^ lane % 8]);
+        UNROLL for (int p = 0; p < WARP_PAIRS; p++) {
+            mma(sums[p][part], f[p].operand(k), in.x, in.y);
+            mma(sums[p][part], f[p].operand(k + 1), in.z, in.w);
+        }
+    }
+#endif
+}
+
+/* A group's inputs on their way through shared memory, round and round. */
+template <int PARTS> struct Feeder {
+    static constexpr int COPIES = CEIL_DIV(PARTS * 8 * 8, PRODUCT_THREADS);
+    const uint4 *sources[COPIES];
+    const int count, quads;
+    int quad = 0;
+
+    DEVICE Feeder(const matmul_job &job, const Group &group) : count(group.count), quads(job.w.width / QUAD) {
         UNROLL for (int c = 0; c < COPIES; c++) {
-            int i = (c * THREADS + threadIdx.x) / 8;
-            if (i < PARTS * 8 && quad < quads)
-                copy_async(&stages[stage][i][threadIdx.x % 8 ^ i % 2 * 4], sources[c] + quad * 8,
-                           i < group.count);
+            const int i = (c * PRODUCT_THREADS + threadIdx.x) / 8, input = group.input(i);
+            if (threadIdx.x % 8 == 0) shared().outputs[i] = i < count ? input * job.w.m : -1;
+            sources[c] = (const uint4 *)(job.in + (size_t)input * job.w.width) + threadIdx.x % 8;
+        }
+        UNROLL for (int q = 0; q < AHEAD; q++) send(q);
+    }
+
+    DEVICE void send(int stage) {
+        UNROLL for (int c = 0; c < COPIES; c++) {
+            const int i = (c * PRODUCT_THREADS + threadIdx.x) / 8;
+            if (i < PARTS * 8) copy_async(&shared().stages[stage][i][(threadIdx.x ^ i) % 8], sources[c] + quad * 8, i < count);
         }
         copy_commit();
-    };
-
-    Cursor strips[WARP_STRIPS];
-    UNROLL for (int s = 0; s < WARP_STRIPS; s++) strips[s] =
-        cursor_at<Codec>(w, group.expert, min(first_strip + s, last_strip), 0);
-    typename Codec::Raw raw[WARP_STRIPS][CHUNK_QUADS];
-    UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
-        UNROLL for (int s = 0; s < WARP_STRIPS; s++) raw[s][q] = Codec::load(strips[s], q);
-        if (q + 1 < CHUNK_QUADS) stage_quad(q, q);
+        quad = quad + 1 == quads ? 0 : quad + 1;
     }
 
-    float totals[WARP_STRIPS][PARTS][4] = {};
-    for (int quad = 0; quad < quads;) {
-        float sums[WARP_STRIPS][PARTS][4] = {};
-        for (int chunk = 0; chunk < chunks && quad < quads; chunk++, quad += CHUNK_QUADS) {
-            UNROLL for (Cursor &strip : strips)
-                strip.move<Codec>(w, 0, quad + CHUNK_QUADS < quads ? CHUNK_QUADS : 0);
-            UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
-                copy_wait<CHUNK_QUADS - 2>();
-                __syncthreads();
-                stage_quad((q + CHUNK_QUADS - 1) % CHUNK_QUADS, quad + q + CHUNK_QUADS - 1);
-                Fragment f[WARP_STRIPS];
-                UNROLL for (int s = 0; s < WARP_STRIPS; s++) {
-                    f[s] = Codec::decode(w, raw[s][q]);
-                    raw[s][q] = Codec::load(strips[s], q);
-                }
-                UNROLL for (int part = 0; part < PARTS; part++) {
-                    const uint4 *row = stages[q][part * 8 + g];
-                    Pairs in = Pairs::join(row[t ^ g % 2 * 4], row[(t + 4) ^ g % 2 * 4]);
-                    UNROLL for (int s = 0; s < WARP_STRIPS; s++) f[s].multiply(sums[s][part], in);
-                }
-            }
-        }
-        UNROLL for (int i = 0; i < WARP_STRIPS * PARTS * 4; i++) {
-            totals[i / 4 / PARTS][i / 4 % PARTS][i % 4] += sums[i / 4 / PARTS][i / 4 % PARTS][i % 4];
-        }
+    /* Every warp must be done with the stage of two quads ago. */
+    DEVICE const Stage &next(int q) {
+        copy_wait<AHEAD - 1>();
+        publish_shared();
+        __syncthreads();
+        send((q + AHEAD) % CHUNK_QUADS);
+        return shared().stages[q];
     }
+};
 
-    const float scale = __ldg(w.scale + group.expert);
+template <class Codec, int PARTS>
+DEVICE void store_band(const matmul_job &job, int first_row, float scale, const Sums<PARTS> &sums) {
+    const int g = lane_index() / 4, t = lane_index() % 4;
     UNROLL for (int i = 0; i < PARTS * 2; i++) {
-        int input = i / 2 * 8 + t * 2 + i % 2;
-        float *out =
-            job.out + (size_t)group.input(min(input, group.count - 1)) * w.m + first_strip * TILE + g * 2;
-        UNROLL for (int s = 0; s < WARP_STRIPS; s++) {
-            const float (&total)[4] = totals[s][i / 2];
-            if (input < group.count && first_strip + s <= last_strip)
-                *(float2 *)(out + s * TILE) = {total[i % 2] * scale, total[i % 2 + 2] * scale};
+        const int output = shared().outputs[i / 2 * 8 + t * 2 + i % 2];
+        auto result = [&](int p, int r) { return sums[p][i / 2][r * 2 + i % 2] * scale; };
+        if (Codec::PAIRS == 2) {
+            const uint2 rows = {pair_from_floats(result(0, 0), result(0, 1)), pair_from_floats(result(1, 0), result(1, 1))};
+            if (output >= 0 && first_row + g * 4 < job.w.m) *(uint2 *)((f16 *)job.out + (output + first_row + g * 4)) = rows;
+        } else {
+            UNROLL for (int p = 0; p < WARP_PAIRS; p++) {
+                const int row = first_row + p * TILE + g * 2;
+                if (output >= 0 && row < job.w.m) store_rows<Codec>(job, output + row, result(p, 0), result(p, 1));
+            }
         }
     }
 }
 
+template <class Codec, int PARTS>
+DEVICE void run_task(const matmul_job &job, const Group &group, int first_band, int bands) {
+    constexpr int STRIPS = WARP_PAIRS / Codec::PAIRS;
+    constexpr bool PLAIN = std::is_same_v<Codec, Plain>;
+    const device_matrix &w = job.w;
+    const int chunks = w.width / CHUNK, segment = segment_chunks(w.width), warp = warp_index();
+    const float scale = __ldg(w.scale + group.expert);
+    Cursor at[STRIPS];
+    auto aim = [&](int band) {
+        UNROLL for (int s = 0; s < STRIPS; s++) {
+            const int strip = (band * PRODUCT_WARPS + warp) * STRIPS + s;
+            at[s] = cursor_at<Codec>(w, group.expert, min(strip, w.strips - 1), 0);
+        }
+    };
+
+    /* A whole chunk of plain weights would not fit in the registers, so they keep only one quad ahead. */
+    typename Codec::Raw raw[STRIPS];
+    aim(first_band);
+    UNROLL for (int s = 0; s < STRIPS; s++) PLAIN ? Codec::fetch(raw[s], at[s], 0) : fetch_chunk<Codec>(raw[s], at[s]);
+    Feeder<PARTS> feeder(job, group);
+
+    for (int band = first_band; band < first_band + bands; band++) {
+        Sums<PARTS> totals = {};
+        for (int chunk = 0; chunk < chunks;) {
+            Sums<PARTS> sums = {};
+            for (const int end = min(chunk + segment, chunks); chunk < end; chunk++) {
+                UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
+                    if (q == (PLAIN ? CHUNK_QUADS - 1 : 0)) {
+                        UNROLL for (Cursor &strip : at) strip.move<Codec>(w, 0, 1);
+                        if (chunk + 1 == chunks) aim(min(band + 1, first_band + bands - 1));
+                    }
+                    Fragment f[WARP_PAIRS];
+                    UNROLL for (int p = 0; p < WARP_PAIRS; p++) f[p] = Codec::decode(w, raw[p % STRIPS], q, p / STRIPS);
+                    UNROLL for (int s = 0; s < STRIPS; s++) Codec::fetch(raw[s], at[s], (q + PLAIN) % CHUNK_QUADS);
+                    multiply(sums, f, feeder.next(q));
+                    warpgroup_wait<1>();
+                }
+                warpgroup_wait<0>();
+            }
+            UNROLL for (int i = 0; i < WARP_PAIRS * PARTS * 4; i++) {
+                totals[i / 4 / PARTS][i / 4 % PARTS][i % 4] += settled(sums[i / 4 / PARTS][i / 4 % PARTS][i % 4]);
+            }
+        }
+        store_band<Codec>(job, band * BAND + warp * WARP_PAIRS * TILE, scale, totals);
+    }
+    copy_wait<0>();
+    __syncthreads();
+}
+
+SHARED_INLINE int task_bands(const device_matrix &w) {
+    return CEIL_DIV(TASK_CHUNKS * CHUNK, w.width);
+}
+
+SHARED_INLINE int group_tasks(const device_matrix &w) {
+    return CEIL_DIV(w.m, BAND * task_bands(w));
+}
+
 /* Runs tasks `task`, `task + gridDim.x`, ... of a job. Returns where that series goes on in the next job. */
-template <class Codec> DEVICE int run_job(const matmul_args &a, const matmul_job &job, int task) {
-    const int bands = CEIL_DIV(job.w.m, TASK_ROWS), tasks = group_count(a, job, MANY_GROUP) * bands;
-    if (task < tasks) Codec::fill_table(job.w); /* a task's first wait and barrier cover it */
+template <class Codec> DEVICE int run_job(const Args &a, const matmul_job &job, int task) {
+    const int per_group = group_tasks(job.w), tasks = group_count(a.matmul, job, a.dense_group) * per_group;
+    if (task < tasks) Codec::fill_table(job.w), copy_commit(), copy_wait<0>(), __syncthreads();
     for (; task < tasks; task += gridDim.x) {
-        const Group group = group_at(a, job, MANY_GROUP, task / bands);
-        const int first_row = task % bands * TASK_ROWS;
-        if (group.count <= 16)
-            run_task<Codec, 2>(job, group, first_row);
-        else if (group.count <= 32)
-            run_task<Codec, 4>(job, group, first_row);
+        const Group group = group_at(a.matmul, job, a.dense_group, task / per_group);
+        const int first = task % per_group * task_bands(job.w);
+        const int bands = min(task_bands(job.w), CEIL_DIV(job.w.m, BAND) - first);
+        if (group.count <= 32)
+            run_task<Codec, 4>(job, group, first, bands);
         else
-            run_task<Codec, 8>(job, group, first_row);
-        __syncthreads();
+            run_task<Codec, 8>(job, group, first, bands);
     }
     return task - tasks;
 }
 
-__global__ void __launch_bounds__(THREADS, 1) matmul_many(ARGUMENTS(matmul_args) a) {
+__global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul_many(ARGUMENTS(Args) a) {
     await_previous_kernel();
     admit_next_kernel();
     int task = blockIdx.x;
-    for (int j = 0; j < a.job_count; j++) {
-        const matmul_job &job = a.jobs[j];
+    for (int j = 0; j < a.matmul.job_count; j++) {
+        const matmul_job &job = a.matmul.jobs[j];
         switch (job.w.codec) {
         case CODEC_PLAIN: task = run_job<Plain>(a, job, task); break;
         case CODEC_SPINE: task = run_job<Spine>(a, job, task); break;
@@ -122,5 +200,8 @@ __global__ void __launch_bounds__(THREADS, 1) matmul_many(ARGUMENTS(matmul_args)
 } // namespace
 
 void launch_matmul_many(const device_queue *q, const matmul_args *a) {
-    launch<matmul_many>(q, q->processors, THREADS, TABLE_BYTES + sizeof(Stages), *a);
+    int tasks = 0;
+    for (int j = 0; j < a->job_count; j++) tasks += group_tasks(a->jobs[j].w) * CEIL_DIV(a->rows, MANY_GROUP / 2);
+    const Args args = {*a, tasks <= q->processors ? MANY_GROUP / 2 : MANY_GROUP};
+    launch<matmul_many>(q, q->processors, PRODUCT_THREADS, sizeof(Shared), args);
 }

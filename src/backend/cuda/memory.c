@@ -5,6 +5,9 @@
 
 #include "base/number.h"
 
+/* Code for Ampere and Ada keeps to the least that they offer, so it runs the same way on any later GPU. */
+enum { ADA_SHARED_LIMIT = 99 << 10 };
+
 mach_status device_check(cudaError_t result, const char *action, mach_error *err) {
     if (result == cudaSuccess) return MACH_OK;
     if (result != cudaErrorMemoryAllocation)
@@ -12,6 +15,15 @@ mach_status device_check(cudaError_t result, const char *action, mach_error *err
     cudaGetLastError(); /* or the next step would take this failure for its own */
     return FAIL(err, MACH_ERR_MEMORY, "the GPU has too little memory to %s; close other programs that use it",
                 action);
+}
+
+mach_status device_queue_open(device_queue *q, mach_error *err) {
+    struct cudaDeviceProp gpu;
+    TRY(device_check(cudaGetDeviceProperties(&gpu, 0), "start", err));
+    *q = (device_queue){NULL, gpu.multiProcessorCount, (int)gpu.sharedMemPerBlockOptin,
+                        kernels_architecture() >= 90};
+    if (!q->overlap) q->shared_limit = MIN(q->shared_limit, ADA_SHARED_LIMIT);
+    return device_check(cudaStreamCreateWithFlags(&q->stream, cudaStreamNonBlocking), "start", err);
 }
 
 bool device_filling(const device_arena *a) {

@@ -9,6 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "backend/cuda/kernels.h"
 #include "base/error.h"
 
 typedef struct device_arena {
@@ -20,6 +21,9 @@ typedef struct device_arena {
 
 /* Turns a CUDA result into a status. `action` completes "the GPU could not ...". */
 mach_status device_check(cudaError_t result, const char *action, mach_error *err);
+
+/* A queue on the first GPU. The caller destroys its stream. */
+mach_status device_queue_open(device_queue *q, mach_error *err);
 
 /* Whether there is memory to write to, and so any point in preparing what to write. */
 bool device_filling(const device_arena *a);

@@ -5,23 +5,40 @@
 
 enum { MAX_PARTIAL_SLOTS = 8192 };
 
-static bool fits_a_warp(int dim) {
-    return dim >= 4 && dim <= STATE_KEYS && hadamard_block(dim) == dim;
+static bool is_head_size(int dim, int most) {
+    return dim >= TILE && dim <= most && hadamard_block(dim) == dim;
+}
+
+static int channels_of(const model_config *c) {
+    return 2 * c->key_heads * c->key_dim + c->value_heads * c->value_dim;
 }
 
 static mach_status check_shape(const model_config *c, mach_error *err) {
     const char *need = NULL;
-    if (c->hidden % 4 || c->hidden > MAX_TRANSFORM)
-        need = "a hidden size that is a multiple of 4, up to 8192";
-    if (c->attention_layers && c->head_dim % 4) need = "attention heads whose size is a multiple of 4";
-    if (c->deltanet_layers && !(fits_a_warp(c->key_dim) && fits_a_warp(c->value_dim)))
-        need = "DeltaNet heads whose size is a power of two from 4 to 128";
+    if (c->hidden % 8 || c->hidden > (c->experts ? MAX_ROUTED_HIDDEN : MAX_TRANSFORM))
+        need = "a hidden size that is a multiple of 8, up to 8192, or 4096 with experts";
+    if (c->attention_layers && !is_head_size(c->head_dim, MAX_HEAD_DIM))
+        need = "attention heads whose size is a power of two from 16 to 256";
+    if (c->deltanet_layers && !(is_head_size(c->key_dim, STATE_KEYS) &&
+                                is_head_size(c->value_dim, STATE_KEYS) && channels_of(c) <= MAX_CHANNELS))
+        need = "DeltaNet heads whose size is a power of two from 16 to 128, with at most 32768 channels";
     return need ? FAIL(err, MACH_ERR_UNSUPPORTED, "the CUDA back end needs %s; use --device cpu", need)
                 : MACH_OK;
 }
 
 static const float *upload_floats(uploader *u, const float *values, size_t count) {
     return device_clone(u->arena, values, count, sizeof(float));
+}
+
+static const f16 *upload_taps(uploader *u, const float *taps, size_t channels) {
+    const size_t count = CONV_TAPS * channels;
+    f16 *to = device_carve(u->arena, count, sizeof *to),
+        *staging = device_staging(u->arena, count, sizeof *to);
+    for (size_t i = 0; staging && i < count; i++)
+        staging[i % CONV_TAPS * channels + i / CONV_TAPS] = f16_from_float(taps[i]);
+    device_write(u->arena, to, 0, staging, count * sizeof *to);
+    free(staging);
+    return to;
 }
 
 static device_mlp upload_mlp(uploader *u, const mlp_weights *w, int count) {
@@ -50,7 +67,7 @@ static device_layer upload_layer(uploader *u, const model_config *c, const layer
         to.in[1] = upload_matrix(u, &d->z);
         to.in[2] = upload_joined(u, &d->a, &d->b);
         to.out = upload_matrix(u, &d->out);
-        to.conv = upload_floats(u, d->conv, (size_t)d->qkv.rows * CONV_TAPS);
+        to.conv = upload_taps(u, d->conv, d->qkv.rows);
         to.decay = upload_floats(u, d->decay, c->value_heads);
         to.dt_bias = upload_floats(u, d->dt_bias, c->value_heads);
         to.head_norm = upload_floats(u, d->norm, c->value_dim);
@@ -79,13 +96,15 @@ static void upload_weights(device_model *m, const weights *w, uploader *u) {
     }
 }
 
-/* The largest shape among the matrices that share a job's buffers. */
+/* The most bytes in one input and in one output, among the matrices that share a job's buffers. */
 typedef struct extent {
-    size_t m, n;
+    size_t in, out;
 } extent;
 
 static void widen(extent *e, const device_matrix *w) {
-    *e = (extent){MAX(e->m, (size_t)w->m), MAX(e->n, (size_t)w->width)};
+    e->in = MAX(e->in, w->width * sizeof(f16));
+    e->out =
+        MAX(e->out, w->m * (w->codec == CODEC_PLAIN || w->codec == CODEC_INT5 ? sizeof(float) : sizeof(f16)));
 }
 
 static void widen_mlp(extent extents[BUFFERS], const device_mlp *mlp) {
@@ -99,18 +118,17 @@ static float *carve_floats(device_arena *arena, size_t count) {
 }
 
 static job_buffers carve_job(device_arena *arena, size_t inputs, extent e) {
-    f16 *in = device_carve(arena, inputs * e.n, sizeof(f16));
-    return (job_buffers){in, carve_floats(arena, inputs * e.m)};
+    f16 *in = device_carve(arena, inputs, e.in);
+    return (job_buffers){in, device_carve(arena, inputs, e.out)};
 }
 
 static void carve_workspace(device_model *m, const backend_options *options, device_arena *arena) {
     const model_config *c = m->config;
     const size_t rows = STEP_ROWS, pairs = rows * c->active_experts, outputs = options->max_outputs;
     workspace *w = &m->work;
-    extent dense[BUFFERS] = {0}, routed[BUFFERS] = {0}, mixer = {0};
+    extent dense[BUFFERS] = {0}, routed[BUFFERS] = {0}, head = {0};
     for (const device_layer *l = m->layers; l < m->layers + c->layers; l++) {
         for (int i = 0; i < 3; i++) widen(&dense[i], &l->in[i]);
-        widen(&mixer, &l->in[0]);
         widen(&dense[BUFFER_DOWN], &l->out);
         widen(&dense[BUFFER_ROUTER], &l->router);
         widen_mlp(dense, &l->dense);
@@ -121,8 +139,9 @@ static void carve_workspace(device_model *m, const backend_options *options, dev
         w->routed[i] = carve_job(arena, pairs, routed[i]);
     }
     for (int i = 0; i < 2; i++) w->stream[i] = carve_floats(arena, rows * c->hidden);
-    for (int i = 0; i < 3; i++) w->projected[i] = carve_floats(arena, rows * mixer.m);
-    w->mixed = carve_floats(arena, rows * dense[BUFFER_DOWN].n);
+    w->gates = carve_floats(arena, c->attention_gate ? rows * c->heads * c->head_dim : 0);
+    w->mixed = carve_floats(arena, rows * MAX(c->heads * c->head_dim, c->value_heads * c->value_dim));
+    w->convolved = device_carve(arena, rows * m->channels, sizeof(f16));
     w->rates = carve_floats(arena, rows * c->value_heads * 4);
 
     const size_t head_values = (size_t)c->heads * m->padded_dim;
@@ -140,9 +159,9 @@ static void carve_workspace(device_model *m, const backend_options *options, dev
     w->route.groups = device_carve(arena, pairs, sizeof(int32_t));
     w->normed = carve_floats(arena, rows * c->hidden);
     w->shared_weight = carve_floats(arena, rows);
-    w->terms = carve_floats(arena, MAX(rows, (size_t)SPREAD_ROWS * (c->active_experts + 1)) * c->hidden);
 
-    w->head = carve_job(arena, outputs, (extent){m->head.m, m->head.width});
+    widen(&head, &m->head);
+    w->head = carve_job(arena, outputs, head);
     w->exact = (job_buffers){w->head.in, carve_floats(arena, outputs * m->exact.m)};
     w->adjusted = carve_floats(arena, outputs * m->head.m);
     w->chunk_best = device_carve(arena, outputs * 2 * CEIL_DIV(m->head.m, SAMPLE_CHUNK), sizeof(uint64_t));
@@ -179,10 +198,10 @@ mach_status device_model_load(device_model *m, const weights *w, const backend_o
         .config = c, .vocab = options->vocab, .layers = calloc(c->layers, sizeof(device_layer))};
     if (!m->layers) return FAIL_MEMORY(err);
     m->padded_dim = c->head_dim <= 64 ? 64 : c->head_dim <= 128 ? 128 : 256;
-    m->channels = 2 * c->key_heads * c->key_dim + c->value_heads * c->value_dim;
+    m->channels = channels_of(c);
     m->layer_page_bytes = sizeof(f16) * 2 * c->kv_heads * PAGE_KEYS * m->padded_dim;
     m->layer_state_bytes =
-        sizeof(float) * (c->value_heads * c->value_dim * STATE_KEYS + (CONV_TAPS - 1) * m->channels);
+        (size_t)c->value_heads * head_state_bytes(c->value_dim) + sizeof(f16) * CONV_TAPS * m->channels;
 
     pool *threads;
     TRY(pool_open(options->threads, &threads, err));

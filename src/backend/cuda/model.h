@@ -15,7 +15,8 @@ typedef struct device_layer {
     const float *mixer_norm, *mlp_norm;
     device_matrix in[3], out; /* q, k and v; or DeltaNet's qkv, z, and a over b */
     const float *q_norm, *k_norm;
-    const float *conv, *decay, *dt_bias, *head_norm;
+    const f16 *conv;
+    const float *decay, *dt_bias, *head_norm;
     device_mlp dense, routed; /* `dense` is also the shared expert */
     device_matrix router;     /* over the shared expert's gate */
 } device_layer;
@@ -23,7 +24,7 @@ typedef struct device_layer {
 /* What a job reads and writes. */
 typedef struct job_buffers {
     f16 *in;
-    float *out;
+    void *out;
 } job_buffers;
 
 /* Named for their use in a layer with experts; a mixer uses the first three for its inputs. */
@@ -33,12 +34,12 @@ enum { BUFFER_GATE, BUFFER_UP, BUFFER_ROUTER, BUFFER_DOWN, BUFFERS };
 typedef struct workspace {
     float *stream[2]; /* a sublayer reads one and writes the other */
     job_buffers dense[BUFFERS], routed[BUFFERS];
-    float *projected[3], *mixed, *rates;
-    f16 *queries;
+    float *gates, *mixed, *rates;
+    f16 *convolved, *queries;
     float *partial_sums, *partial_norms;
     int partial_slots;
     routing route;
-    float *normed, *shared_weight, *terms;
+    float *normed, *shared_weight;
     job_buffers head, exact;
     float *adjusted;
     uint64_t *chunk_best, *candidates;

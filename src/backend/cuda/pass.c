@@ -8,43 +8,51 @@ static matmul_job job_of(const device_matrix *w, const job_buffers *buffers, job
     return (matmul_job){*w, buffers->in, buffers->out, kind};
 }
 
-static operand input_of(const matmul_job *job) {
-    return (operand){(f16 *)job->in, job->w.su, job->w.n, job->w.width};
+static bool has_many_rows(const pass *p) {
+    return p->plan->row_count > FEW_ROWS;
+}
+
+static operand input_of(const matmul_job *job, bool many) {
+    return (operand){(f16 *)job->in, job->w.su, job->w.n, job->w.width, many};
 }
 
 static product output_of(const matmul_job *job) {
-    return (product){job->out, job->w.sv, job->w.m, job->w.m};
+    return (product){job->out, job->w.sv, job->w.m};
 }
 
 static routing routing_of(const pass *p) {
     const int rows = p->plan->row_count;
     routing r = p->model->work.route;
-    r.group_size = rows <= 8 ? 1 : rows <= 64 ? 8 : rows <= FEW_ROWS ? 16 : MANY_GROUP;
+    r.group_size = rows <= 4 ? 1 : rows <= 96 ? 8 : rows <= FEW_ROWS ? 16 : MANY_GROUP;
     return r;
 }
 
 static void multiply(const pass *p, const matmul_job *jobs, int count) {
     matmul_args a = {.route = routing_of(p), .job_count = count, .rows = p->plan->row_count};
     memcpy(a.jobs, jobs, count * sizeof *jobs);
-    (a.rows <= FEW_ROWS ? launch_matmul_few : launch_matmul_many)(p->queue, &a);
+    (has_many_rows(p) ? launch_matmul_many : launch_matmul_few)(p->queue, &a);
 }
 
-static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count) {
+static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count, bool many) {
     const device_model *m = p->model;
-    enter_args a = {.stream = m->work.stream[p->stream],
-                    .pending = p->pending,
-                    .terms = p->terms,
-                    .norm = norm,
-                    .target_count = count,
-                    .hidden = m->config->hidden,
-                    .eps = m->config->norm_eps};
-    for (int i = 0; i < count; i++) a.targets[i] = input_of(&jobs[i]);
+    enter_args a = {
+        .stream = m->work.stream[p->stream],
+        .pending = p->pending,
+        .routed = p->pending_routed,
+        .pending_weight = m->work.shared_weight,
+        .route = routing_of(p),
+        .norm = norm,
+        .target_count = count,
+        .hidden = m->config->hidden,
+        .eps = m->config->norm_eps,
+    };
+    for (int i = 0; i < count; i++) a.targets[i] = input_of(&jobs[i], many);
     return a;
 }
 
 /* Starts a sublayer, as far as its first products. */
 static void enter(pass *p, const float *norm, const matmul_job *jobs, int count, float *normed) {
-    enter_args a = entry_to(p, norm, jobs, count);
+    enter_args a = entry_to(p, norm, jobs, count, has_many_rows(p));
     p->stream ^= 1;
     a.next_stream = p->model->work.stream[p->stream];
     a.normed = normed;
@@ -56,7 +64,7 @@ static void enter(pass *p, const float *norm, const matmul_job *jobs, int count,
 static void leave(pass *p, const matmul_job *job) {
     multiply(p, job, 1);
     p->pending = output_of(job);
-    p->terms = 1;
+    p->pending_routed = (product){0};
 }
 
 void pass_embed(pass *p) {
@@ -79,7 +87,7 @@ static void enter_mixer(pass *p, const device_layer *l, product products[3]) {
 static void leave_mixer(pass *p, const device_layer *l, gate_args gate) {
     const matmul_job out = job_of(&l->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
     gate.mixed = p->model->work.mixed;
-    gate.target = input_of(&out);
+    gate.target = input_of(&out, has_many_rows(p));
     gate.eps = p->model->config->norm_eps;
     launch_gate(p->queue, p->plan->row_count, &gate);
     leave(p, &out);
@@ -94,32 +102,28 @@ void pass_deltanet(pass *p, int layer, int mixer_index) {
     product in[3];
     enter_mixer(p, l, in);
 
-    deltanet_args a = {.rows = p->plan->rows,
-                       .spans = p->plan->spans,
-                       .qkv = in[0],
-                       .z = in[1],
-                       .ab = in[2],
-                       .conv = l->conv,
-                       .decay = l->decay,
-                       .dt_bias = l->dt_bias,
-                       .unconvolved = w->projected[0],
-                       .convolved = w->projected[1],
-                       .z_out = w->projected[2],
-                       .mixed = w->mixed,
-                       .rates = w->rates,
-                       .state_offset = mixer_index * m->layer_state_bytes,
-                       .key_heads = c->key_heads,
-                       .value_heads = c->value_heads,
-                       .key_dim = c->key_dim,
-                       .value_dim = c->value_dim,
-                       .channels = m->channels};
+    deltanet_args a = {
+        .rows = p->plan->rows,
+        .spans = p->plan->spans,
+        .qkv = in[0],
+
+        .ab = in[2],
+        .conv = l->conv,
+        .decay = l->decay,
+        .dt_bias = l->dt_bias,
+        .convolved = w->convolved,
+        .mixed = w->mixed,
+        .rates = w->rates,
+        .state_offset = mixer_index * m->layer_state_bytes,
+        .key_heads = c->key_heads,
+        .value_heads = c->value_heads,
+        .key_dim = c->key_dim,
+        .value_dim = c->value_dim,
+        .channels = m->channels,
+    };
     launch_deltanet(p->queue, p->plan->row_count, p->plan->span_count, &a);
     leave_mixer(p, l,
-                (gate_args){.gates = a.z_out,
-                            .gate_stride = width,
-                            .norm = l->head_norm,
-                            .width = width,
-                            .head_dim = c->value_dim});
+                (gate_args){.gates = in[1], .norm = l->head_norm, .width = width, .head_dim = c->value_dim});
 }
 
 static void attend(const pass *p, const attention_shape *shape) {
@@ -144,22 +148,22 @@ void pass_attention(pass *p, int layer, int mixer_index) {
         .shape = {mixer_index * m->layer_page_bytes, c->heads, c->kv_heads, c->head_dim, m->padded_dim},
         .rows = p->plan->rows,
         .spans = p->plan->spans,
-        .projected = {w->projected[0], w->projected[1], w->projected[2]},
+        .gates = c->attention_gate ? w->gates : NULL,
         .q_norm = l->q_norm,
         .k_norm = l->k_norm,
         .frequency = m->rope_frequency,
         .queries = w->queries,
         .rotary_dim = c->rotary_dim,
-        .query_stride = c->head_dim * (c->attention_gate ? 2 : 1),
-        .eps = c->norm_eps};
+
+        .eps = c->norm_eps,
+    };
     enter_mixer(p, l, a.qkv);
     launch_rope(p->queue, p->plan->row_count, &a);
     attend(p, &a.shape);
-    leave_mixer(p, l,
-                (gate_args){.gates = c->attention_gate ? w->projected[0] : NULL,
-                            .gate_stride = a.qkv[0].m,
-                            .width = c->heads * c->head_dim,
-                            .head_dim = c->head_dim});
+    const int width = c->heads * c->head_dim;
+    leave_mixer(
+        p, l,
+        (gate_args){.gates = {a.gates, NULL, a.gates ? width : 0}, .width = width, .head_dim = c->head_dim});
 }
 
 /* ---- MLPs ---- */
@@ -174,15 +178,16 @@ static mlp_jobs jobs_of(const device_mlp *mlp, const job_buffers buffers[BUFFERS
                       job_of(&mlp->down, &buffers[BUFFER_DOWN], routed ? JOB_ROUTED_AGAIN : JOB_DENSE)};
 }
 
-static mlp_middle middle_of(const mlp_jobs *jobs) {
-    return (mlp_middle){output_of(&jobs->gate), output_of(&jobs->up), input_of(&jobs->down)};
+static mlp_middle middle_of(const pass *p, const mlp_jobs *jobs) {
+    return (mlp_middle){output_of(&jobs->gate), output_of(&jobs->up),
+                        input_of(&jobs->down, has_many_rows(p))};
 }
 
 void pass_mlp(pass *p, int layer) {
     const device_layer *l = &p->model->layers[layer];
     const mlp_jobs mlp = jobs_of(&l->dense, p->model->work.dense, false);
     enter(p, l->mlp_norm, (matmul_job[]){mlp.gate, mlp.up}, 2, NULL);
-    launch_activate(p->queue, p->plan->row_count, &(activate_args){.dense = middle_of(&mlp)});
+    launch_activate(p->queue, p->plan->row_count, &(activate_args){.dense = middle_of(p, &mlp)});
     leave(p, &mlp.down);
 }
 
@@ -196,17 +201,21 @@ void pass_experts(pass *p, int layer) {
                    routed = jobs_of(&l->routed, w->routed, true);
 
     enter(p, l->mlp_norm, (matmul_job[]){router, shared.gate, shared.up}, 3, w->normed);
-    launch_route(p->queue, rows,
-                 &(route_args){route, output_of(&router), w->normed, input_of(&routed.gate),
-                               input_of(&routed.up), w->shared_weight, hidden});
+    const route_args choice = {
+        .route = route,
+        .logits = output_of(&router),
+        .normed = w->normed,
+        .gate = input_of(&routed.gate, has_many_rows(p)),
+        .up = input_of(&routed.up, has_many_rows(p)),
+        .shared_weight = w->shared_weight,
+        .hidden = hidden,
+    };
+    launch_route(p->queue, rows, &choice);
     multiply(p, (matmul_job[]){routed.gate, routed.up}, 2);
-    launch_activate(p->queue, rows, &(activate_args){route, middle_of(&shared), middle_of(&routed)});
+    launch_activate(p->queue, rows, &(activate_args){route, middle_of(p, &shared), middle_of(p, &routed)});
     multiply(p, (matmul_job[]){routed.down, shared.down}, 2);
-    launch_combine(p->queue, rows,
-                   &(combine_args){route, output_of(&routed.down), output_of(&shared.down), w->shared_weight,
-                                   w->terms, hidden});
-    p->terms = combine_terms(rows, route.active);
-    p->pending = (product){.values = w->terms, .m = hidden, .stride = p->terms * hidden};
+    p->pending = output_of(&shared.down);
+    p->pending_routed = output_of(&routed.down);
 }
 
 /* ---- The outputs ---- */
@@ -218,7 +227,7 @@ void pass_logits(pass *p) {
         .job_count = m->exact_count ? 2 : 1,
         .rows = p->plan->output_count};
     if (heads.rows == 0) return;
-    enter_args a = entry_to(p, m->final_norm, heads.jobs, 1);
+    enter_args a = entry_to(p, m->final_norm, heads.jobs, 1, false);
     a.outputs = p->plan->outputs;
     launch_enter(p->queue, heads.rows, &a);
     launch_matmul_few(p->queue, &heads);
@@ -227,16 +236,19 @@ void pass_logits(pass *p) {
 void pass_sample(pass *p, sample_result *results) {
     const device_model *m = p->model;
     const workspace *w = &m->work;
-    sample_args a = {.outputs = p->plan->outputs,
-                     .logits = w->head.out,
-                     .adjusted = w->adjusted,
-                     .exact = {.values = w->exact.out, .stride = m->exact.m},
-                     .exact_ids = m->exact_ids,
-                     .chunk_best = w->chunk_best,
-                     .candidates = w->candidates,
-                     .results = results,
-                     .vocab = m->vocab,
-                     .stride = m->head.m,
-                     .exact_count = m->exact_count};
+    sample_args a = {
+        .outputs = p->plan->outputs,
+        .logits = w->head.out,
+        .adjusted = w->adjusted,
+        .exact = w->exact.out,
+        .exact_ids = m->exact_ids,
+        .chunk_best = w->chunk_best,
+        .candidates = w->candidates,
+        .results = results,
+        .vocab = m->vocab,
+        .stride = m->head.m,
+        .exact_count = m->exact_count,
+        .exact_stride = m->exact.m,
+    };
     if (p->plan->output_count) launch_sample(p->queue, p->plan->output_count, &a);
 }

@@ -11,8 +11,7 @@ typedef struct pass {
 
     /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel of its own.
      */
-    product pending;
-    int terms;
+    product pending, pending_routed;
     int stream; /* which of the two is current */
 } pass;
 

@@ -1,4 +1,4 @@
-/* The instructions that plain CUDA C++ does not reach. Nothing else in the back end holds PTX. */
+/* The instructions that plain CUDA C++ does not reach. Only this file and warpgroup.cuh hold PTX. */
 #pragma once
 
 #include <stdint.h>
@@ -6,7 +6,7 @@
 #define DEVICE __device__ __forceinline__
 
 DEVICE uint8_t *shared_memory() {
-    extern __shared__ __align__(128) uint8_t dynamic_shared[];
+    extern __shared__ __align__(1024) uint8_t dynamic_shared[];
     return dynamic_shared;
 }
 
@@ -20,16 +20,42 @@ DEVICE void admit_next_kernel() {
 }
 
 /* Waits until the previous kernel has ended and its writes can be seen. */
-DEVICE void await_previous_kernel() {
+DEVICE void
+await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
+    /* The loop all but never repeats. It keeps the assembler from putting off earlier work until after the
+     * wait. */
+    while (clock64() == -1) continue;
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/* Has a value worked out here, and not after some later wait. */
+DEVICE int settled(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
+DEVICE float settled(float x) {
+    asm volatile("" : "+f"(x));
+    return x;
+}
+
+template <class T> DEVICE T *settled(T *x) {
+    asm volatile("" : "+l"(x));
+    return x;
+}
+
+DEVICE uint4 settled(uint4 x) {
+    asm volatile("" : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w));
+    return x;
 }
 
 /* ---- Memory ---- */
 
 /* Starts bringing a 16-byte-aligned range into L2. The whole block calls it. */
-DEVICE void prefetch(const void *start, int bytes) {
+DEVICE void
+prefetch(const void *start, int bytes) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #else
@@ -43,7 +69,8 @@ DEVICE uint32_t shared_address(const void *pointer) {
 }
 
 /* Starts copying 16 bytes to shared memory; or zeros, without reading, if not `valid`. */
-DEVICE void copy_async(void *to, const void *from, bool valid = true) {
+DEVICE void
+copy_async(void *to, const void *from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 16 : 0)
                  : "memory");
@@ -59,14 +86,16 @@ template <int PENDING> DEVICE void copy_wait() {
 }
 
 /* x & mask | bits, as the one instruction that the compiler does not always find. */
-DEVICE uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
+DEVICE uint32_t
+mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
     asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(bits));
     return x;
 }
 
 /* ---- Pairs of FP16, the first in the low bits ---- */
 
-DEVICE uint32_t pair_from_floats(float first, float second) {
+DEVICE uint32_t pair_from_floats(float first,
+                                                                                         float second) {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     return pair;
@@ -78,6 +107,15 @@ DEVICE float2 pair_to_floats(uint32_t pair) {
         : "=f"(x.x), "=f"(x.y)
         : "r"(pair));
     return x;
+}
+
+/* The first or the second, twice. Other instructions can do this to their operands for free. */
+DEVICE uint32_t pair_spread(uint32_t pair, bool second) {
+    if (second)
+        asm("{ .reg .f16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b}; }" : "+r"(pair));
+    else
+        asm("{ .reg .f16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a}; }" : "+r"(pair));
+    return pair;
 }
 
 DEVICE uint32_t pair_multiply(uint32_t a, uint32_t b) {
@@ -107,6 +145,15 @@ DEVICE void mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
         "{%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+/* The product alone, rounded to FP16. */
+DEVICE uint2 mma_halves(uint4 a, uint32_t b0, uint32_t b1) {
+    uint2 c;
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%8,%8};"
+        : "=r"(c.x), "=r"(c.y)
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "r"(0));
+    return c;
 }
 
 /* Four 8 x 8 matrices from shared memory. Lane 8i + r names row r of matrix i, and gets pair (g, 2t) of each.

@@ -1,77 +1,72 @@
 /* From attention's products to its inputs: norms and rotary positions, then queries and the cache in FP16. */
-#include "backend/cuda/slice.cuh"
+#include "backend/cuda/transform.cuh"
 
 namespace {
 
-/* Grid: rows; the slices of q, of k and of v. */
-__global__ void __launch_bounds__(SLICE_THREADS) project(ARGUMENTS(rope_args) a) {
-    admit_next_kernel();
-    int which = 0, slice = blockIdx.y;
-    while (slice * SLICE_THREADS * SLICE >= a.qkv[which].m)
-        slice -= CEIL_DIV(a.qkv[which++].m, SLICE_THREADS * SLICE);
-    const product &p = a.qkv[which];
-    const Scales sv = Scales::load(p.sv, 0, p.m, slice);
-    await_previous_kernel();
+constexpr int SLICE = SLICE_THREADS * PIECE;
 
-    Slice x = load_folded(p, blockIdx.x, slice);
-    unrotate(x, p, sv);
-    x.store(a.projected[which] + (size_t)blockIdx.x * p.m, p.m, slice);
+/* Turns the first rotary_dim values of each head. */
+DEVICE void turn(Piece &x, const float2 *turns, int dim,
+                                                                      int rotary_dim) {
+    __shared__ __align__(16) float values[SLICE];
+    const int half = rotary_dim / 2;
+    x.store(values, SLICE, threadIdx.x);
+    __syncwarp();
+    UNROLL for (int i = 0; i < PIECE; i++) {
+        if (dim + i >= rotary_dim) break;
+        const bool second = dim + i >= half;
+        const float2 by = turns[dim + i - second * half];
+        const float other = values[threadIdx.x * PIECE + i + (second ? -half : half)];
+        x.v[i] = fmaf(x.v[i], by.x, other * (second ? by.y : -by.y));
+    }
 }
 
-constexpr int WARPS = 8, LANE_VALUES = MAX_HEAD_DIM / WARP;
-
-/* Grid: rows; a warp for each head of q, of k and of v. */
-__global__ void __launch_bounds__(WARPS *WARP) rope(ARGUMENTS(rope_args) a) {
+/* Grid: rows; the slices of q, of k and of v. A head lies within a warp. */
+__global__ void __launch_bounds__(SLICE_THREADS) rope(ARGUMENTS(rope_args) a) {
     __shared__ float2 turns[MAX_HEAD_DIM / 2];
-    __shared__ __align__(8) float heads[WARPS][MAX_HEAD_DIM];
     admit_next_kernel();
     const attention_shape &s = a.shape;
     const device_row row = a.rows[blockIdx.x];
-    const int lane = lane_index(), half = a.rotary_dim / 2;
-    if ((int)threadIdx.x < half)
-        sincosf((float)row.position * __ldg(a.frequency + threadIdx.x), &turns[threadIdx.x].y,
-                &turns[threadIdx.x].x);
-    __syncthreads();
+    int which = 0, slice = blockIdx.y;
+    while (slice * SLICE >= a.qkv[which].m) slice -= CEIL_DIV(a.qkv[which++].m, SLICE);
+    if ((int)threadIdx.x < a.rotary_dim / 2) {
+        const float angle = (float)row.position * __ldg(a.frequency + threadIdx.x);
+        sincosf(angle, &turns[threadIdx.x].y, &turns[threadIdx.x].x);
+    }
 
-    const int index = blockIdx.y * WARPS + warp_index();
-    if (index >= s.heads + 2 * s.kv_heads) return;
-    const int which = index < s.heads ? 0 : 1 + (index - s.heads) / s.kv_heads;
-    const int head = which == 0 ? index : (index - s.heads) % s.kv_heads;
-    const float *norm = which == 0 ? a.q_norm : which == 1 ? a.k_norm : nullptr;
-    const float *from = a.projected[which] + (size_t)blockIdx.x * a.qkv[which].m +
-                        head * (which ? s.head_dim : a.query_stride);
+    /* Where there are gates, each follows its head's query. */
+    const int piece = own_piece(slice), lanes = s.head_dim / PIECE, dim = piece % lanes * PIECE;
+    const int parts = which == 0 && a.gates ? 2 : 1, head = piece / lanes / parts;
+    const bool is_gate = piece / lanes % parts;
+    const float *weights = which == 0 ? a.q_norm : which == 1 ? a.k_norm : nullptr;
+    const Piece norm = Piece::load(weights, weights ? s.head_dim : 0, dim / PIECE);
     f16 *to = which == 0 ? a.queries + ((size_t)blockIdx.x * s.heads + head) * s.padded_dim
                          : (f16 *)(a.spans[row.span].pages[row.position / PAGE_KEYS] + s.page_offset) +
-                               ((index - s.heads) * PAGE_KEYS + row.position % PAGE_KEYS) * s.padded_dim;
-    float x[LANE_VALUES], weight[LANE_VALUES], squares = 0;
-    UNROLL for (int i = 0; i < LANE_VALUES; i++) {
-        weight[i] = norm && i * WARP + lane < s.head_dim ? __ldg(norm + i * WARP + lane) : 1.0F;
-    }
+                               (((which - 1) * s.kv_heads + head) * PAGE_KEYS + row.position % PAGE_KEYS) * s.padded_dim;
+    const Unrotation from(a.qkv[which], piece, WideStage::PIECES);
+    const WideStage stage(from, blockIdx.x, piece & -WideStage::PIECES, WideStage::PIECES);
+    const uint4 sv = from.signs(0);
     await_previous_kernel();
 
-    UNROLL for (int i = 0; i < LANE_VALUES; i++) x[i] =
-        i * WARP + lane < s.head_dim ? __ldcg(from + i * WARP + lane) : 0.0F;
-    UNROLL for (float value : x) squares = fmaf(value, value, squares);
-    const float scale = norm ? rsqrtf(warp_sum(squares) / s.head_dim + a.eps) : 1.0F;
-    float *values = heads[threadIdx.x / WARP];
-    UNROLL for (int i = 0; i < LANE_VALUES; i++) values[i * WARP + lane] = x[i] * scale * weight[i];
-    __syncwarp();
-
-    for (int i = lane; i < half && which < 2; i += WARP) {
-        float first = values[i], second = values[i + half];
-        values[i] = first * turns[i].x - second * turns[i].y;
-        values[i + half] = second * turns[i].x + first * turns[i].y;
+    stage.run();
+    __syncthreads();
+    const Piece projected = from.finish(0, blockIdx.x, sv);
+    Piece x = projected;
+    if (weights) {
+        x *= rsqrtf(__fdividef(x.squares(lanes), s.head_dim) + a.eps);
+        x *= norm;
     }
-    __syncwarp();
-    for (int i = lane * 2; i < s.padded_dim; i += WARP * 2)
-        *(uint32_t *)(to + i) = pair_from_floats(values[i], values[i + 1]);
+    if (which < 2) turn(x, turns, dim, a.rotary_dim);
+
+    if (head >= (which ? s.kv_heads : s.heads)) return;
+    if (is_gate) return projected.store(a.gates + ((size_t)blockIdx.x * s.heads + head) * s.head_dim, s.head_dim, dim / PIECE);
+    for (int d = dim; d < s.padded_dim; d += s.head_dim) *(uint4 *)(to + d) = d == dim ? x.halves() : uint4{};
 }
 
 } // namespace
 
 void launch_rope(const device_queue *q, int rows, const rope_args *a) {
     int slices = 0;
-    for (const product &p : a->qkv) slices += CEIL_DIV(p.m, SLICE_THREADS * SLICE);
-    launch_slices<project>(q, dim3(rows, slices), SLICE_THREADS, *a);
-    launch<rope>(q, dim3(rows, CEIL_DIV(a->shape.heads + 2 * a->shape.kv_heads, WARPS)), WARPS * WARP, 0, *a);
+    for (const product &p : a->qkv) slices += CEIL_DIV(p.m, SLICE);
+    launch<rope>(q, dim3(rows, slices), SLICE_THREADS, MAX_TRANSFORM * sizeof(f16), *a);
 }

@@ -9,12 +9,12 @@ namespace {
 
 using Rank = unsigned long long; /* a sampling_rank, as the atomics spell it */
 constexpr Rank NOT_FINITE = ~0ULL;
-constexpr int THREADS = SAMPLE_CHUNK, SURVEY_THREADS = 256;
+constexpr int THREADS = SAMPLE_CHUNK, SURVEY_THREADS = 256, SHORT_LIST = THREADS / 4;
 
 template <class Combine> DEVICE Rank block_reduce(Rank x, Combine combine) {
     __shared__ Rank warps[WARP];
     auto warp_reduce = [&] {
-        UNROLL for (int distance = 1; distance < WARP; distance *= 2) x =
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) x =
             combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
     };
     warp_reduce();
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(SURVEY_THREADS) survey(ARGUMENTS(sample_args) 
 
     for (int i = threadIdx.x; i < a.exact_count; i += SURVEY_THREADS) {
         const unsigned at = __ldg(a.exact_ids + i) - first;
-        if (at < SAMPLE_CHUNK) logits[at] = __ldcg(a.exact.values + (size_t)blockIdx.y * a.exact.stride + i);
+        if (at < SAMPLE_CHUNK) logits[at] = __ldcg(a.exact + (size_t)blockIdx.y * a.exact_stride + i);
     }
     __syncthreads();
 
@@ -85,9 +85,26 @@ struct List {
         for (int i = threadIdx.x; i < count; i += THREADS) visit(__ldcg(ranks + i));
     }
 
-    /* A floor that keeps the shortest run of the best whose weights reach `target`, which must be above zero
-     * and within reach. Narrows the rank a byte at a time, until one candidate is left on the edge. */
+    /* A floor that keeps the shortest run of the best whose weights reach `target`, which must be above zero and
+     * within reach. */
     template <class Weigh> DEVICE Rank cut(Rank target, Weigh weigh) const {
+        return count <= SHORT_LIST ? cut_by_counting(target, weigh) : cut_by_bytes(target, weigh);
+    }
+
+    /* Four threads add up the weights from each candidate up. */
+    template <class Weigh> DEVICE Rank cut_by_counting(Rank target, Weigh weigh) const {
+        __shared__ Rank entries[SHORT_LIST][2];
+        const int own = threadIdx.x / 4;
+        const Rank rank = own < count ? __ldcg(ranks + own) : 0;
+        if (own < count && threadIdx.x % 4 == 0) entries[own][0] = rank, entries[own][1] = weigh(rank);
+        __syncthreads();
+        Rank sum = 0;
+        for (int i = threadIdx.x % 4; own < count && i < count; i += 4) sum += entries[i][0] >= rank ? entries[i][1] : 0;
+        return block_max(warp_sum(sum, 4) >= target ? rank : 0);
+    }
+
+    /* Narrows the rank a byte at a time, until one candidate is left on the edge. */
+    template <class Weigh> DEVICE Rank cut_by_bytes(Rank target, Weigh weigh) const {
         constexpr int BINS = 256, LANE_BINS = BINS / WARP;
         __shared__ Rank weights[BINS], above;
         __shared__ int members[BINS], edge, edge_members;
@@ -143,7 +160,7 @@ struct Logits {
 
     DEVICE Rank total_mass(float top, float temperature) const {
         Rank sum = 0;
-        _Pragma("unroll 8") for (int i = threadIdx.x; i < vocab; i += THREADS) {
+        UNROLL_BY(8) for (int i = threadIdx.x; i < vocab; i += THREADS) {
             sum += sampling_mass(__ldcg(values + i), top, temperature);
         }
         return block_sum(sum);

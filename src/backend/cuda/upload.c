@@ -1,4 +1,5 @@
-/* Trellis codes go up as they are. Plain matrices become FP16, and the 5-bit head has its bits reordered. */
+/* Codes have their bits reordered, so that a warp's loads are wide and contiguous. Plain matrices become
+ * FP16. */
 #include "backend/cuda/upload.h"
 
 #include <stdlib.h>
@@ -7,7 +8,7 @@
 
 enum { STAGING_BYTES = 16 << 20 };
 
-static void forget(const uploader *u, const void *mapped, size_t bytes) {
+void upload_forget(const uploader *u, const void *mapped, size_t bytes) {
     if (u->mapped && device_filling(u->arena)) platform_evict(mapped, bytes);
 }
 
@@ -26,29 +27,61 @@ static f16 amplify(f16 value, float gain) {
     return f16_from_float(f16_to_float(value) * gain);
 }
 
-/* ---- Matrices that are laid out anew, a strip at a time ---- */
+/* ---- Laying a matrix out, a strip at a time ---- */
 
-typedef struct relayout {
-    const matrix *upper, *lower; /* the second may be NULL */
-    int width, strip_bytes;
-    float gain;       /* of the head's scales */
-    int first_strip;  /* of those in `staging` */
-    uint8_t *staging; /* zeroed */
-    float *scratch;   /* [threads][width] */
-} relayout;
+typedef struct relayout relayout;
 
-static void plain_strip(void *context, int index, int thread) {
-    const relayout *r = context;
-    f16 *to = (f16 *)(r->staging + (size_t)index * r->strip_bytes);
-    float *values = r->scratch + (size_t)thread * r->width;
+/* Writes strip `strip` of `w` to zeroed memory. */
+typedef void strip_writer(const relayout *r, const matrix *w, int strip, void *to, int thread);
+
+struct relayout {
+    strip_writer *write;
+    const device_matrix *to;
+    const matrix *first; /* of a stack, whose parts lie `stride` bytes apart */
+    size_t stride;
+    const matrix *lower; /* plain rows that follow those of `first`, or NULL */
+    float gain;          /* of the head's scales */
+
+    int first_strip; /* of those in `staging`, counted through the stack */
+    uint8_t *staging;
+    float *scratch; /* [threads][width] */
+};
+
+static void plain_strip(const relayout *r, const matrix *upper, int strip, void *to, int thread) {
+    float *values = r->scratch + (size_t)thread * r->to->width;
     for (int i = 0; i < TILE; i++) {
-        int row = (r->first_strip + index) * TILE + i;
-        const matrix *w = row < r->upper->rows ? r->upper : r->lower;
-        if (row >= r->upper->rows) row -= r->upper->rows;
+        int row = strip * TILE + i;
+        const matrix *w = row < upper->rows ? upper : r->lower;
+        if (row >= upper->rows) row -= upper->rows;
         if (!w || row >= w->rows) return;
         matrix_row(w, row, values);
         for (int column = 0; column < w->cols; column++)
-            to[plain_offset(i, column)] = f16_from_float(values[column]);
+            ((f16 *)to)[plain_offset(i, column)] = f16_from_float(values[column]);
+    }
+}
+
+/* A lane's words of a chunk, most significant bit first, are spread over loads of four. */
+static inline void place_ring(uint32_t *chunk, const uint16_t *ring, int first_lane, int lanes, int words,
+                              int quad) {
+    for (int lane = first_lane; lane < first_lane + 4 * lanes; lane += 4)
+        for (int i = quad * words; i < (quad + 1) * words; i++, ring += 2)
+            chunk[(i / 4 * 32 + lane) * 4 + i % 4] = (uint32_t)ring[0] << 16 | ring[1];
+}
+
+static void trellis_strip(const relayout *r, const matrix *w, int strip, void *to, int thread) {
+    (void)thread;
+    const trellis_matrix *t = &w->trellis;
+    const int high = strip_rows(r->to->codec) / TILE, across = t->n / TILE, words = t->book->words;
+    for (int a = strip * high; a < MIN((strip + 1) * high, t->m / TILE); a++) {
+        for (int b = 0; b < across; b++) {
+            uint32_t *chunk =
+                (uint32_t *)to + (size_t)(b / (CHUNK / TILE)) * high * words * (CHUNK / TILE / 2);
+            const uint16_t *ring = t->tiles + ((size_t)a * across + b) * words;
+            if (r->to->codec == CODEC_SPINE)
+                place_ring(chunk, ring, b % 4, 8, 4, b / 4 % CHUNK_QUADS);
+            else
+                place_ring(chunk, ring, a % 2 * 16 + b % 4, 4, 3, b / 4 % CHUNK_QUADS);
+        }
     }
 }
 
@@ -68,80 +101,83 @@ static void int5_insert(uint32_t words[5], int first_pair, const uint8_t *codes)
     }
 }
 
-static void int5_strip(void *context, int index, int thread) {
+static void int5_strip(const relayout *r, const matrix *w, int strip, void *to, int thread) {
     (void)thread;
-    const relayout *r = context;
-    const row_run *run = r->upper->coded.runs;
-    const int first_row = (r->first_strip + index) * TILE, quads = r->upper->cols / QUAD;
-    for (int i = 0; i < MIN(TILE, r->upper->rows - first_row); i++) {
-        while (first_row + i >= run->first + run->rows) run++;
-        size_t group = (size_t)(first_row + i - run->first) * quads;
-        for (int quad = 0; quad < quads; quad++, group++) {
-            uint32_t *to =
-                (uint32_t *)(r->staging + (size_t)index * r->strip_bytes + (size_t)quad * INT5_QUAD_BYTES);
+    const row_run *run = w->coded.runs;
+    const size_t quads = w->cols / QUAD;
+    for (int row = strip * TILE; row < MIN((strip + 1) * TILE, w->rows); row++) {
+        while (row >= run->first + run->rows) run++;
+        for (size_t quad = 0, group = (row - run->first) * quads; quad < quads; quad++, group++) {
+            uint32_t (*loads)[4] = (void *)((uint8_t *)to + quad / CHUNK_QUADS * INT5_CHUNK_BYTES);
+            const size_t g = row % TILE / 2, q = quad % CHUNK_QUADS;
             for (size_t t = 0; t < 4; t++) {
-                size_t lane = (size_t)i / 2 * 4 + t;
                 uint32_t words[5] = {0};
-                int5_insert(words, i % 2 * 8, run->codes + group * 40 + t * 10);
-                for (size_t k = 0; k < 4; k++) to[lane * 4 + k] |= words[k];
-                to[128 + lane] |= words[4];
+                int5_insert(words, row % 2 * 8, run->codes + group * 40 + t * 10);
+                for (size_t k = 0; k < 4; k++) loads[q * 32 + g * 4 + t][k] |= words[k];
+                loads[128 + g * 4 + t][q] |= words[4];
             }
-            to[160 + i / 2] |= (uint32_t)amplify(run->scales[group], r->gain) << i % 2 * 16;
+            loads[160 + g][q] |= (uint32_t)amplify(run->scales[group], r->gain) << row % 2 * 16;
         }
     }
 }
 
-static void write_strips(uploader *u, const device_matrix *to, int part, relayout r, pool_task *fill) {
-    const int strips = to->m / TILE, batch = MIN(strips, CEIL_DIV(STAGING_BYTES, to->strip_bytes));
-    r.width = to->width;
-    r.strip_bytes = to->strip_bytes;
-    r.staging = device_staging(u->arena, batch, r.strip_bytes);
-    r.scratch = device_staging(u->arena, (size_t)pool_threads(u->pool) * r.width, sizeof(float));
-    for (r.first_strip = 0; r.first_strip < strips && device_filling(u->arena); r.first_strip += batch) {
-        int count = MIN(batch, strips - r.first_strip);
-        size_t bytes = (size_t)count * r.strip_bytes;
-        memset(r.staging, 0, bytes);
-        pool_run(u->pool, count, fill, &r);
-        device_write(u->arena, to->data, ((size_t)part * strips + r.first_strip) * r.strip_bytes, r.staging,
-                     bytes);
+static void strip_task(void *context, int index, int thread) {
+    const relayout *r = context;
+    const int strip = r->first_strip + index, strips = r->to->strips;
+    void *to = memset(r->staging + (size_t)index * r->to->strip_bytes, 0, r->to->strip_bytes);
+    r->write(r, stack_part(r->first, r->stride, strip / strips), strip % strips, to, thread);
+}
+
+/* Carves and fills the data of a stack of `count` matrices. */
+static device_matrix upload_strips(uploader *u, codec_kind codec, int rows, int cols, int count, relayout r) {
+    static const int chunk_bytes[] = {
+        [CODEC_PLAIN] = CHUNK_QUADS * PLAIN_QUAD_BYTES,
+        [CODEC_SPINE] = CHUNK / TILE * SPINE_WORDS * 2,
+        [CODEC_LATTICE] = 2 * CHUNK / TILE * EXPERT_WORDS * 2,
+        [CODEC_EXPERT] = 2 * CHUNK / TILE * EXPERT_WORDS * 2,
+        [CODEC_INT5] = INT5_CHUNK_BYTES,
+    };
+    device_matrix to = {
+        .codec = codec, .m = ROUND_UP(rows, TILE), .n = ROUND_UP(cols, TILE), .width = ROUND_UP(cols, CHUNK)};
+    to.strips = CEIL_DIV(rows, strip_rows(codec));
+    to.strip_bytes = to.width / CHUNK * chunk_bytes[codec];
+    const int strips = count * to.strips, batch = MIN(strips, CEIL_DIV(STAGING_BYTES, to.strip_bytes));
+    const size_t bytes = to.strip_bytes;
+    to.data = device_carve(u->arena, strips, bytes);
+
+    r.to = &to;
+    r.staging = device_staging(u->arena, batch, bytes);
+    r.scratch = device_staging(u->arena, (size_t)pool_threads(u->pool) * to.width, sizeof(float));
+    for (; r.first_strip < strips && device_filling(u->arena); r.first_strip += batch) {
+        const int staged = MIN(batch, strips - r.first_strip);
+        pool_run(u->pool, staged, strip_task, &r);
+        device_write(u->arena, to.data, r.first_strip * bytes, r.staging, staged * bytes);
     }
     free(r.scratch);
     free(r.staging);
-}
-
-static device_matrix carve_matrix(uploader *u, codec_kind codec, int rows, int cols, int quad_bytes,
-                                  int count) {
-    device_matrix to = {
-        .codec = codec, .m = ROUND_UP(rows, TILE), .n = ROUND_UP(cols, TILE), .width = ROUND_UP(cols, CHUNK)};
-    to.strip_bytes = to.width / QUAD * quad_bytes;
-    to.data = device_carve(u->arena, (size_t)count * (to.m / TILE), to.strip_bytes);
     return to;
 }
 
 static device_matrix upload_plain(uploader *u, const matrix *first, int count, size_t stride,
                                   const matrix *lower) {
-    int rows = first->rows + (lower ? lower->rows : 0);
-    device_matrix to = carve_matrix(u, CODEC_PLAIN, rows, first->cols, PLAIN_QUAD_BYTES, count);
+    const relayout r = {.write = plain_strip, .first = first, .stride = stride, .lower = lower};
+    device_matrix to =
+        upload_strips(u, CODEC_PLAIN, first->rows + (lower ? lower->rows : 0), first->cols, count, r);
     float ones[MAX_EXPERTS];
-    for (int i = 0; i < count; i++) {
-        write_strips(u, &to, i, (relayout){.upper = stack_part(first, stride, i), .lower = lower},
-                     plain_strip);
-        ones[i] = 1;
-    }
+    for (int i = 0; i < count; i++) ones[i] = 1;
     to.scale = device_clone(u->arena, ones, count, sizeof(float));
     return to;
 }
 
 static device_matrix upload_int5(uploader *u, const matrix *w) {
-    device_matrix to = carve_matrix(u, CODEC_INT5, w->rows, w->cols, INT5_QUAD_BYTES, 1);
     const row_run *runs = w->coded.runs;
-    float gain = 0x1p40F;
+    relayout r = {.write = int5_strip, .first = w, .gain = 0x1p40F};
     for (int i = 0; i < w->coded.run_count && device_filling(u->arena); i++)
-        gain = fminf(gain, gain_for(runs[i].scales, (size_t)runs[i].rows * w->cols / QUANT_GROUP, 14));
-    write_strips(u, &to, 0, (relayout){.upper = w, .gain = gain}, int5_strip);
+        r.gain = fminf(r.gain, gain_for(runs[i].scales, (size_t)runs[i].rows * w->cols / QUANT_GROUP, 14));
+    device_matrix to = upload_strips(u, CODEC_INT5, w->rows, w->cols, 1, r);
     for (int i = 0; i < w->coded.run_count; i++)
-        forget(u, runs[i].codes, (size_t)runs[i].rows * w->cols / 8 * 5);
-    to.scale = device_clone(u->arena, &(float){0x1p24F / gain}, 1, sizeof(float));
+        upload_forget(u, runs[i].codes, (size_t)runs[i].rows * w->cols / 8 * 5);
+    to.scale = device_clone(u->arena, &(float){0x1p24F / r.gain}, 1, sizeof(float));
     return to;
 }
 
@@ -174,20 +210,50 @@ static const void *upload_table(uploader *u, const codebook *book) {
     return u->tables[slot].table = table;
 }
 
-/* Fills one matrix's zeroed vectors, brought by powers of two into FP16's best range. Returns its scale. */
-static float trellis_vectors(const matrix *w, f16 *su, f16 *sv, f16 *gamma) {
+/* A stack's su, sv and gammas, brought by powers of two into FP16's best range, and the scales that undo
+ * that. */
+typedef struct vectors {
+    const matrix *first;
+    size_t stride, gammas; /* the second for each matrix */
+    f16 *su, *sv, *gamma;  /* zeroed */
+    float scales[MAX_EXPERTS];
+} vectors;
+
+static void vectors_task(void *context, int index, int thread) {
+    (void)thread;
+    vectors *v = context;
+    const matrix *w = stack_part(v->first, v->stride, index);
     const trellis_matrix *t = &w->trellis;
     const bool lattice = codec_of(t->book) == CODEC_LATTICE;
     const int down = t->m / TILE, across = t->n / TILE;
-    const float su_gain = gain_for(t->su, w->cols, 0);
+    const float su_gain = gain_for(t->su, w->cols, 0), sv_gain = gain_for(t->sv, w->rows, 0);
     const float gamma_gain = t->gamma ? gain_for(t->gamma, down + across, lattice ? 14 : 0) : 1;
-    for (int i = 0; i < w->cols; i++) su[i] = amplify(t->su[i], su_gain);
-    memcpy(sv, t->sv, w->rows * sizeof(f16));
-    for (int i = 0; t->gamma && i < down + across - 1; i++)
-        gamma[i] = amplify(t->gamma[trellis_wave(i, 0, down, across)], gamma_gain);
+    for (int i = 0; i < w->cols; i++) v->su[(size_t)index * t->n + i] = amplify(t->su[i], su_gain);
+    for (int i = 0; i < w->rows; i++) v->sv[(size_t)index * t->m + i] = amplify(t->sv[i], sv_gain);
+    for (int i = 0; i < (int)v->gammas; i++) {
+        const int diagonal = i / CHUNK_QUADS + i % CHUNK_QUADS * (QUAD / TILE);
+        if (diagonal < down + across - 1)
+            v->gamma[index * v->gammas + i] =
+                amplify(t->gamma[trellis_wave(diagonal, 0, down, across)], gamma_gain);
+    }
+    v->scales[index] = t->scale / su_gain / sv_gain / gamma_gain * (lattice ? t->book->unit * 0x1p24F : 1);
+}
 
-    const float scale = t->scale / sqrtf((float)hadamard_block(t->m)) / su_gain / gamma_gain;
-    return lattice ? scale * t->book->unit * 0x1p24F : scale;
+static void upload_vectors(uploader *u, const matrix *first, int count, size_t stride, device_matrix *to) {
+    to->diagonals = first->trellis.gamma ? (to->strips * strip_rows(to->codec) + to->width) / TILE : 0;
+    vectors v = {.first = first, .stride = stride, .gammas = (size_t)to->diagonals * CHUNK_QUADS};
+    const size_t sv_at = (size_t)count * to->n, gamma_at = sv_at + (size_t)count * to->m,
+                 halves = gamma_at + count * v.gammas;
+    const f16 *all = device_carve(u->arena, halves, sizeof(f16));
+    v.su = device_staging(u->arena, halves, sizeof(f16));
+    if (v.su) {
+        v.sv = v.su + sv_at, v.gamma = v.su + gamma_at;
+        pool_run(u->pool, count, vectors_task, &v);
+        device_write(u->arena, all, 0, v.su, halves * sizeof(f16));
+        to->su = all, to->sv = all + sv_at, to->gamma = all + gamma_at;
+    }
+    free(v.su);
+    to->scale = device_clone(u->arena, v.scales, count, sizeof(float));
 }
 
 static device_matrix upload_trellis(uploader *u, const matrix *first, int count, size_t stride) {
@@ -198,35 +264,12 @@ static device_matrix upload_trellis(uploader *u, const matrix *first, int count,
             arena->err, MACH_ERR_UNSUPPORTED,
             "the CUDA back end cannot multiply by a coded matrix of %d x %d; use --device cpu", t->m, t->n);
 
-    const int quad_bytes = QUAD / TILE * t->book->words * (int)sizeof(uint16_t);
-    device_matrix to = carve_matrix(u, codec_of(t->book), t->m, t->n, quad_bytes, count);
-    const size_t n = t->n, m = t->m, waves = t->gamma ? (m + to.width) / TILE : 0;
-    const size_t strips = m / TILE, stored_strip = n / TILE * t->book->words * sizeof(uint16_t);
-    const size_t sv_at = count * n, gamma_at = sv_at + count * m, halves = gamma_at + count * waves;
-    f16 *vectors = device_carve(arena, halves, sizeof(f16)),
-        *staging = device_staging(arena, halves, sizeof(f16));
-    float scales[MAX_EXPERTS];
-    for (int i = 0; i < count && device_filling(arena); i++) {
-        const matrix *w = stack_part(first, stride, i);
-        scales[i] =
-            trellis_vectors(w, staging + i * n, staging + sv_at + i * m, staging + gamma_at + i * waves);
-        const uint8_t *tiles = (const uint8_t *)w->trellis.tiles;
-        const size_t together = to.n == to.width ? strips : 1;
-        for (size_t s = 0; s < strips; s += together)
-            device_write(arena, to.data, (i * strips + s) * to.strip_bytes, tiles + s * stored_strip,
-                         together * stored_strip);
-        forget(u, tiles, strips * stored_strip);
-    }
-    device_write(arena, vectors, 0, staging, halves * sizeof(f16));
-    free(staging);
-
-    to.scale = device_clone(arena, scales, count, sizeof(float));
+    const relayout r = {.write = trellis_strip, .first = first, .stride = stride};
+    device_matrix to = upload_strips(u, codec_of(t->book), t->m, t->n, count, r);
+    const size_t stored = (size_t)t->m * t->n / TILE_WEIGHTS * t->book->words * sizeof *t->tiles;
+    for (int i = 0; i < count; i++) upload_forget(u, stack_part(first, stride, i)->trellis.tiles, stored);
+    upload_vectors(u, first, count, stride, &to);
     to.table = upload_table(u, t->book);
-    if (vectors) {
-        to.su = vectors;
-        to.sv = vectors + sv_at;
-        to.gamma = vectors + gamma_at;
-    }
     return to;
 }
 
@@ -241,84 +284,4 @@ device_matrix upload_matrix(uploader *u, const matrix *w) {
 
 device_matrix upload_joined(uploader *u, const matrix *upper, const matrix *lower) {
     return upload_plain(u, upper, 1, 0, lower);
-}
-
-/* ---- The embedding ---- */
-
-/* INT4's exceptions, or every value of INT5's protected rows, with an index by row. */
-static void upload_exceptions(uploader *u, const matrix *w, device_embedding *to) {
-    const bool int4 = w->format == MATRIX_INT4;
-    const size_t cols = w->cols, count = int4 ? (size_t)w->int4.exception_count : w->coded.exact_count * cols;
-    if (count == 0) return;
-    int32_t *first = device_staging(u->arena, w->rows + 1, sizeof *first);
-    int32_t *columns = device_staging(u->arena, count, sizeof *columns);
-    float *values = device_staging(u->arena, count, sizeof *values);
-    if (device_filling(u->arena)) {
-        for (size_t i = 0; i < count; i++) {
-            size_t at =
-                int4 ? (size_t)w->int4.exception_index[i] : w->coded.exact_rows[i / cols] * cols + i % cols;
-            first[at / cols + 1]++;
-            columns[i] = (int32_t)(at % cols);
-            values[i] = int4 ? bf16_to_float(w->int4.exception_value[i]) : w->coded.exact_values[i];
-        }
-        for (int row = 0; row < w->rows; row++) first[row + 1] += first[row];
-    }
-    to->first_exception = device_carve(u->arena, w->rows + 1, sizeof *first);
-    to->exception_column = device_carve(u->arena, count, sizeof *columns);
-    to->exception_value = device_carve(u->arena, count, sizeof *values);
-    device_write(u->arena, to->first_exception, 0, first, (w->rows + 1) * sizeof *first);
-    device_write(u->arena, to->exception_column, 0, columns, count * sizeof *columns);
-    device_write(u->arena, to->exception_value, 0, values, count * sizeof *values);
-    free(values);
-    free(columns);
-    free(first);
-}
-
-/* The runs become one. They may differ in group, so each table is repeated to suit the finest. */
-static void upload_lut4(uploader *u, const matrix *w, device_embedding *to) {
-    enum { TABLE = 16 };
-    const size_t cols = w->cols;
-    size_t group = w->coded.runs[0].group;
-    for (int i = 1; i < w->coded.run_count; i++)
-        for (size_t other = w->coded.runs[i].group, rest; other; group = other, other = rest)
-            rest = group % other;
-    to->group = (int)group;
-    to->codes = device_carve(u->arena, w->rows, cols / 2);
-    to->tables = device_carve(u->arena, w->rows * cols / group, sizeof(bf16[TABLE]));
-
-    for (int i = 0; i < w->coded.run_count; i++) {
-        const row_run *run = &w->coded.runs[i];
-        const size_t tables = run->rows * cols / group, size = sizeof(bf16[TABLE]);
-        bf16 *staging = device_staging(u->arena, tables, size);
-        for (size_t k = 0; staging && k < tables; k++)
-            memcpy(staging + k * TABLE, run->scales + k * group / run->group * TABLE, size);
-        device_write(u->arena, to->tables, run->first * cols / group * size, staging, tables * size);
-        device_write(u->arena, to->codes, run->first * cols / 2, run->codes, run->rows * cols / 2);
-        free(staging);
-    }
-}
-
-device_embedding upload_embedding(uploader *u, const weights *w, const device_matrix *head) {
-    const matrix *e = &w->embedding;
-    const size_t size = (size_t)e->rows * e->cols;
-    device_embedding to = {.format = e->format};
-    switch (e->format) {
-    case MATRIX_INT4:
-        to.codes = device_clone(u->arena, e->int4.codes, size / 2, 1);
-        to.low = device_clone(u->arena, e->int4.low, size / QUANT_GROUP, sizeof(f16));
-        to.high = device_clone(u->arena, e->int4.high, size / QUANT_GROUP, sizeof(f16));
-        forget(u, e->int4.codes, size / 2);
-        upload_exceptions(u, e, &to);
-        break;
-    case MATRIX_LUT4: upload_lut4(u, e, &to); break;
-    case MATRIX_INT5:
-        to.matrix = *head;
-        upload_exceptions(u, e, &to);
-        break;
-    default:
-        to.matrix = w->head.format == MATRIX_PLAIN && w->head.plain.data == e->plain.data
-                        ? *head
-                        : upload_matrix(u, e);
-    }
-    return to;
 }

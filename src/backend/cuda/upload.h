@@ -15,6 +15,9 @@ typedef struct uploader {
     } tables[2]; /* the spine's and the experts' */
 } uploader;
 
+/* Lets the host drop a large array that has been copied. */
+void upload_forget(const uploader *u, const void *mapped, size_t bytes);
+
 /* `count` like matrices that lie `stride` bytes apart. */
 device_matrix upload_stack(uploader *u, const matrix *first, int count, size_t stride);
 device_matrix upload_matrix(uploader *u, const matrix *w);

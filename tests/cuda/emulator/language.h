@@ -9,10 +9,11 @@
 
 #include "cuda_runtime_api.h"
 
+#define __device__
 #define __global__
+#define __maxnreg__(count)
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __maxnreg__(count)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static /* blocks run one at a time */
 
@@ -65,6 +66,15 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
     return emulate_launch(*config, [kernel, args] { kernel(args); });
 }
 
+struct cudaFuncAttributes {
+    size_t sharedSizeBytes;
+    int ptxVersion;
+};
+
+template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, Kernel) {
+    return cudaSuccess;
+}
+
 template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel, int, int) {
     return cudaSuccess;
 }
@@ -100,8 +110,8 @@ inline void __syncwarp() {
     emulate_exchange({});
 }
 
-template <class T> T __shfl_sync(unsigned, T value, int lane) {
-    return Exchange<T>(value)[lane];
+template <class T> T __shfl_sync(unsigned, T value, unsigned lane, unsigned width = 32) {
+    return Exchange<T>(value)[threadIdx.x / width * width + lane % width];
 }
 
 template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
@@ -135,15 +145,12 @@ template <class T> T __ldcg(const T *from) {
     return *from;
 }
 
-template <class T, class U> T atomicAdd(T *to, U value) {
-    return (*to += value) - value;
+template <class T> void __stcg(T *to, T value) {
+    *to = value;
 }
 
-inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t order) {
-    uint32_t result = 0;
-    for (int i = 0; i < 4; i++)
-        result |= (uint32_t)(((uint64_t)high << 32 | low) >> (order >> i * 4 & 7) * 8 & 255) << i * 8;
-    return result;
+template <class T, class U> T atomicAdd(T *to, U value) {
+    return (*to += value) - value;
 }
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {

@@ -21,6 +21,10 @@ inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void prefetch(const void *, int) {}
 
+template <class T> T settled(T x) {
+    return x;
+}
+
 inline uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
     return (x & mask) | bits;
 }
@@ -31,6 +35,10 @@ inline uint32_t pair_from_floats(float first, float second) {
 
 inline float2 pair_to_floats(uint32_t pair) {
     return {f16_to_float((f16)pair), f16_to_float((f16)(pair >> 16))};
+}
+
+inline uint32_t pair_spread(uint32_t pair, bool second) {
+    return (second ? pair >> 16 : pair & 0xFFFF) * 0x10001;
 }
 
 inline uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
@@ -47,6 +55,12 @@ inline float fast_exp2(float x) {
 }
 
 void mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1);
+
+inline uint2 mma_halves(uint4 a, uint32_t b0, uint32_t b1) {
+    float c[4] = {};
+    mma(c, a, b0, b1);
+    return {pair_from_floats(c[0], c[1]), pair_from_floats(c[2], c[3])};
+}
 
 template <bool TRANSPOSED> uint4 emulate_matrices(const void *row) {
     Exchange<const uint16_t *> rows((const uint16_t *)row);

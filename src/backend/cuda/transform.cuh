@@ -1,0 +1,190 @@
+/* The Hadamard transforms on either side of a product, on tensor cores.
+ *
+ * A transform is one butterfly for each bit of the index, in any order. Multiplying a warp's 256 values by a
+ * 16 x 16 matrix does four bits and transposes, so two such products do any of the eight bits and leave each
+ * value in its place. That is the pass *within* a chunk. A longer run also needs a pass *across* chunks, for
+ * which a warp holds some pieces of each. Between the two, the vector crosses shared memory once. */
+#pragma once
+
+#include "backend/cuda/slice.cuh"
+
+/* A place in shared memory, through which a vector passes. */
+DEVICE uint4 &relayed(int relay, int slot) {
+    return ((uint4 *)shared_memory())[relay * blockDim.x + slot];
+}
+
+/* Launches a kernel whose blocks hold one slice, and have room to relay it `relays` times. */
+template <auto KERNEL, class Args>
+void launch_slices(const device_queue *q, dim3 grid, int threads, int relays, const Args &a) {
+    launch<KERNEL>(q, grid, threads, relays * threads * (int)sizeof(uint4), a);
+}
+
+/* A lane's pair of entries in the first 8 x 8 of a product's matrix. The product mixes `bits`, some of the
+ * three that tell lanes or the halves of a word apart, and perhaps a `fourth` that tells words apart. The
+ * matrix is orthonormal to FP16's precision, so no value grows on the way. */
+constexpr uint32_t butterflies(int lane, int bits, bool fourth) {
+    const int count = __builtin_popcount(bits) + fourth, g = lane / 4;
+    const uint32_t size = (count % 2 ? 0x39A8 : 0x3C00) - count / 2 * 0x400; /* 2^(-count / 2) */
+    uint32_t pair = 0;
+    for (int half = 0, k = lane % 4 * 2; half < 2; half++, k++)
+        if (((g ^ k) & ~bits) == 0) pair |= (size | __builtin_popcount(g & k & bits) % 2 << 15) << half * 16;
+    return pair;
+}
+
+/* With bits 7 to 0 of the index spelled g g g t t b a h, a pass's first product takes t t h and perhaps a,
+ * and its second g g g and perhaps b. Across chunks, the highest bits tell the chunks apart. */
+struct Matrices {
+    uint4 by_run[14][WARP] = {}; /* by its logarithm: both products within a chunk, then both across */
+
+    constexpr Matrices() {
+        for (int log = 4; log < 14; log++) {
+            const int low = (1 << log) - 1, high = WARP - (WARP >> MAX(log - 8, 0));
+            for (int lane = 0; lane < WARP; lane++) {
+                by_run[log][lane] = {
+                    butterflies(lane, low >> 2 & 7, true), butterflies(lane, low >> 5 & 7, true),
+                    butterflies(lane, high << 1 & 6, false), butterflies(lane, high >> 2, false)};
+            }
+        }
+    }
+};
+static __device__ constexpr Matrices MATRICES;
+
+/* The transform of each run of a vector, for the thread that holds `piece` within its chunk. Whole warps use
+ * it. */
+struct Rotation {
+    uint4 entries;
+    int chunks, shift; /* in a run; across them, a warp holds 2^shift pieces of each */
+    int spread;        /* the piece that the thread holds across chunks */
+    int within_slot, across_slot; /* of its two pieces, in a relay of `slots` */
+
+    DEVICE Rotation(int length, int piece, int slots = blockDim.x) {
+        const int log = count_bits(hadamard_block(length | MAX_TRANSFORM) - 1);
+        entries = __ldg(&MATRICES.by_run[log][lane_index()]);
+        chunks = 1 << max(log - 8, 0), shift = 5 - max(log - 8, 0);
+        spread = settled(across(piece));
+        within_slot = settled(slot(piece, slots)), across_slot = settled(slot(spread, slots));
+    }
+    DEVICE int across(int piece) const {
+        const int moved = (piece >> 5 ^ lane_index() >> shift) & (chunks - 1);
+        return piece ^ moved << 5 ^ moved << shift;
+    }
+    /* Permuted, so that neither pass meets a bank twice. */
+    DEVICE int slot(int piece, int slots) const {
+        return (piece ^ (piece >> 5 & (chunks - 1)) << shift) & (slots - 1);
+    }
+
+    DEVICE static uint4 doubled(uint32_t x) {
+        return {x, x, x, x ^ 0x80008000};
+    }
+    DEVICE static uint4 pass(uint4 first, uint4 second, uint4 x) {
+        const uint2 low = mma_halves(first, x.x, x.y), high = mma_halves(first, x.z, x.w);
+        const uint2 even = mma_halves(second, low.x, high.x), odd = mma_halves(second, low.y, high.y);
+        return {even.x, odd.x, even.y, odd.y};
+    }
+    DEVICE uint4 pass_across(uint4 x) const {
+        return pass({entries.z, 0, 0, entries.z}, {entries.w, 0, 0, entries.w}, x);
+    }
+    DEVICE uint4 pass_within(uint4 x) const {
+        return pass(doubled(entries.x), doubled(entries.y), x);
+    }
+    /* The same, ending in FP32. */
+    DEVICE Piece pass_within_to_floats(uint4 x) const {
+        const uint2 low = mma_halves(doubled(entries.x), x.x, x.y),
+                    high = mma_halves(doubled(entries.x), x.z, x.w);
+        float even[4] = {}, odd[4] = {};
+        mma(even, doubled(entries.y), low.x, high.x);
+        mma(odd, doubled(entries.y), low.y, high.y);
+        return {{even[0], even[1], odd[0], odd[1], even[2], even[3], odd[2], odd[3]}};
+    }
+};
+
+/* A product on its way back from the rotated basis: `fetch`, `stage`, wait for the block, then `finish`. */
+struct Unrotation : Rotation {
+    const product &p;
+    const int piece;
+
+    DEVICE Unrotation(const product &p, int piece, int slots = blockDim.x)
+        : Rotation(p.m, piece, slots), p(p), piece(piece) {}
+
+    DEVICE uint4 signs(int part) const {
+        return load_halves(p.sv, part, p.m, piece);
+    }
+    /* Where to fetch a piece of a row from; NULL for zeros. */
+    DEVICE const uint4 *
+    source(int row, int across_piece) const {
+        const uint4 *vector = (const uint4 *)p.values + (unsigned)(row * (p.m / PIECE) + across_piece);
+        return settled(p.sv && across_piece * PIECE < p.m ? vector : nullptr);
+    }
+    DEVICE const uint4 *source(int row) const {
+        return source(row, spread);
+    }
+    DEVICE static uint4 fetch(const uint4 *source) {
+        return source ? __ldcg(source) : uint4{};
+    }
+    DEVICE void stage(int relay, uint4 fetched) const {
+        relayed(relay, across_slot) = pass_across(fetched);
+    }
+    DEVICE Piece finish_rotated(int relay, uint4 sv) const {
+        Piece x = pass_within_to_floats(relayed(relay, within_slot));
+        x *= Piece::from_halves(sv);
+        return x;
+    }
+    DEVICE Piece finish(int relay, int row, uint4 sv) const {
+        return p.sv ? finish_rotated(relay, sv)
+                    : Piece::load((const float *)p.values + (size_t)row * p.m, p.m, piece);
+    }
+};
+
+/* For a block of SLICE_THREADS that finishes only some chunks: stages MAX_TRANSFORM values in relay 0. */
+struct WideStage {
+    static constexpr int PIECES = MAX_SLICE_THREADS, TURNS = PIECES / SLICE_THREADS;
+    const Unrotation &from;
+    const uint4 *sources[TURNS];
+    int slots[TURNS];
+
+    DEVICE WideStage(const Unrotation &from, int row, int first_piece, int relay_slots) : from(from) {
+        UNROLL for (int i = 0; i < TURNS; i++) {
+            const int piece = from.across(first_piece + i * SLICE_THREADS + threadIdx.x);
+            sources[i] = from.source(row, piece);
+            slots[i] = settled(from.slot(piece, relay_slots));
+        }
+    }
+    DEVICE void run() const {
+        uint4 fetched[TURNS];
+        UNROLL for (int i = 0; i < TURNS; i++) fetched[i] = from.fetch(sources[i]);
+        UNROLL for (int i = 0; i < TURNS; i++) relayed(0, slots[i]) = from.pass_across(fetched[i]);
+    }
+};
+
+/* A slice on its way to being a row of an operand. */
+struct Inlet : Rotation {
+    const operand *to;
+    int piece, stored_slot; /* see `operand` for the order in a quad */
+
+    DEVICE Inlet(const operand &to, int piece) : Rotation(to.su ? to.n : TILE, piece), to(&to), piece(piece) {
+        const int tile = to.interleaved ? 0 : piece >> 1 & 3;
+        stored_slot = settled(slot((piece & ~7) + piece % 2 * 4 + tile, blockDim.x));
+    }
+
+    DEVICE uint4 signs(int part) const {
+        return load_halves(to->su, part, to->n, piece);
+    }
+    /* Where a row goes; NULL for nowhere. */
+    DEVICE uint4 *target(int row) const {
+        uint4 *vector = (uint4 *)to->values + (unsigned)(row * (to->width / PIECE) + spread);
+        return settled(spread * PIECE < to->width ? vector : nullptr);
+    }
+    /* The whole block calls it. */
+    DEVICE void store(int relay, uint4 *target, Piece x, uint4 su) const {
+        if (to->su) x *= Piece::from_halves(su);
+        const uint4 halves = to->su ? pass_within(x.halves()) : x.halves();
+        if (to->interleaved) {
+            UNROLL for (int i = 0; i < 4; i++) ((uint32_t *)&relayed(relay, stored_slot ^ i))[piece >> 1 & 3] = word_of(halves, i);
+        } else {
+            relayed(relay, stored_slot) = halves;
+        }
+        __syncthreads();
+        const uint4 rotated = pass_across(relayed(relay, across_slot));
+        if (target) __stcg(target, rotated);
+    }
+};

@@ -1,0 +1,112 @@
+/* Each kind of sublayer by itself against the reference, which bounds its kernels' errors far more tightly
+ * than a whole network can. Steps of several sizes reach every kernel, and must agree to the bit. --long
+ * takes the real width. */
+#include <stdlib.h>
+
+#include "backend/harness.h"
+
+enum { TOKENS = 210, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS), PROBE_EVERY = 7, PROBES = TOKENS / PROBE_EVERY };
+static const double TOLERANCE = 4e-3; /* two or three products' worth */
+
+typedef enum { DELTANET, ATTENTION, FEED_FORWARD } sublayer;
+
+/* A step through the embedding, one sublayer and the head. Keeps the logits of the probes among its rows. */
+static void run_step(backend *b, sublayer kind, int layer, int position, int rows, float *logits) {
+    static const int32_t pages[PAGES] = {2, 0, 3, 1};
+    const backend_ops *ops = b->ops;
+    const model_config *c = &b->weights->config;
+    int32_t tokens[TOKENS];
+    step_output outputs[PROBES];
+    sample_result results[PROBES];
+    step s = {tokens, &(step_span){rows, position, 0, pages}, outputs, rows, 1, 0};
+    for (int row = 0; row < rows; row++) {
+        tokens[row] = (int32_t)(random_word(0, position + row) % (uint64_t)c->vocab);
+        if ((position + row) % PROBE_EVERY) continue;
+        outputs[s.output_count] = GREEDY_OUTPUT;
+        outputs[s.output_count++].row = row;
+    }
+    ops->begin(b, &s);
+    ops->embed(b);
+    (kind == DELTANET    ? ops->deltanet
+     : kind == ATTENTION ? ops->attention
+     : c->experts        ? ops->experts
+                         : ops->mlp)(b, layer);
+    ops->logits(b);
+    ops->sample(b);
+    MUST(ops->finish(b, results, &err));
+    for (int i = 0; i < s.output_count; i++)
+        MUST(ops->read_logits(b, i, logits + (size_t)((position + outputs[i].row) / PROBE_EVERY) * c->vocab,
+                              &err));
+}
+
+/* Takes steps of the given sizes in turn. Returns the probes' logits. */
+static float *run(const subject *s, const weights *w, sublayer kind, int layer, const int *sizes,
+                  size_t count) {
+    backend *b = open_backend(s, w, (backend_options){.context = TOKENS, .max_outputs = PROBES});
+    float *logits = allocate((size_t)PROBES * w->config.vocab, sizeof *logits);
+    MUST(b->ops->reserve(b, BLOCK_PAGE, PAGES, &err));
+    MUST(b->ops->reserve(b, BLOCK_STATE, 1, &err));
+    for (int position = 0, turn = 0, rows; position < TOKENS; position += rows, turn++) {
+        rows = MIN(MIN(sizes[turn % count], b->max_rows), TOKENS - position);
+        run_step(b, kind, layer, position, rows, logits);
+    }
+    b->ops->close(b);
+    return logits;
+}
+
+static void check_sublayer(void **state, sublayer kind) {
+    static const int whole[] = {TOKENS}, mixture[] = {1, 2, 11, 1, 1, 1, 5, 33, 1, 100, 3};
+    const subject *s = subject_of(state);
+    checkpoint *c = NULL;
+    if (s->is_long)
+        MUST(
+            checkpoint_synthesize(&(synthetic_options){.layers = 4, .experts = 32, .vocab = 1024}, &c, &err));
+    if (!c) c = open_checkpoint(s->folder);
+    const weights *w = checkpoint_weights(c);
+    int layer = 0;
+    while (kind != FEED_FORWARD && layer < w->config.layers &&
+           (w->layers[layer].mixer == MIXER_DELTANET) != (kind == DELTANET))
+        layer++;
+    if (layer == w->config.layers) {
+        checkpoint_close(c);
+        skip();
+    }
+
+    const size_t vocab = w->config.vocab;
+    float *expected = run(&(subject){.device = "reference"}, w, kind, layer, whole, 1);
+    float *got = run(s, w, kind, layer, whole, 1),
+          *pieced = run(s, w, kind, layer, mixture, COUNT_OF(mixture));
+    double errors[PROBES];
+    for (size_t i = 0; i < PROBES; i++)
+        errors[i] = relative_error(got + i * vocab, expected + i * vocab, vocab);
+    const double typical = median(errors, PROBES);
+    print_message("median error %.2g, worst %.2g\n", typical, errors[PROBES - 1]);
+    assert_true(errors[PROBES - (kind == FEED_FORWARD ? 2 : 1)] <
+                TOLERANCE); /* a router may meet a near-tie */
+    assert_memory_equal(pieced, got, PROBES * vocab * sizeof *got);
+    free(pieced);
+    free(got);
+    free(expected);
+    checkpoint_close(c);
+}
+
+static void deltanet_matches_the_reference(void **state) {
+    check_sublayer(state, DELTANET);
+}
+
+static void attention_matches_the_reference(void **state) {
+    check_sublayer(state, ATTENTION);
+}
+
+static void experts_or_the_mlp_match_the_reference(void **state) {
+    check_sublayer(state, FEED_FORWARD);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(deltanet_matches_the_reference),
+        cmocka_unit_test(attention_matches_the_reference),
+        cmocka_unit_test(experts_or_the_mlp_match_the_reference),
+    };
+    return harness_main_on("cuda", argc, argv, tests, COUNT_OF(tests));
+}
