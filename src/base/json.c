@@ -90,18 +90,22 @@ static const char *scan_token(scanner *s) {
     return known ? NULL : "unexpected character";
 }
 
-static mach_status syntax_error(const char *fault, size_t offset, mach_error *err) {
+static mach_status syntax_error(const char *fault, const char *text, size_t offset, mach_error *err) {
+    size_t line = 1;
+    for (size_t i = 0; i < offset; i++) line += text[i] == '\n';
+    if (line > 1)
+        return FAIL(err, MACH_ERR_FORMAT, "invalid JSON at byte %zu, in line %zu: %s", offset, line, fault);
     return FAIL(err, MACH_ERR_FORMAT, "invalid JSON at byte %zu: %s", offset, fault);
 }
 
 mach_status json_parse(const char *text, size_t size, json_object **out, mach_error *err) {
     *out = NULL;
-    if (size == 0) return syntax_error("unexpected end of data", 0, err);
-    if (size > INT_MAX) return syntax_error("too long", INT_MAX, err);
+    if (size == 0) return syntax_error("unexpected end of data", text, 0, err);
+    if (size > INT_MAX) return syntax_error("too long", text, INT_MAX, err);
     const unsigned char *start = (const unsigned char *)text;
     for (scanner s = {start, start + size}; s.at < s.end;) {
         const char *fault = scan_token(&s);
-        if (fault) return syntax_error(fault, (size_t)(s.at - start), err);
+        if (fault) return syntax_error(fault, text, (size_t)(s.at - start), err);
     }
 
     json_tokener *parser = json_tokener_new_ex(JSON_MAX_DEPTH);
@@ -112,11 +116,11 @@ mach_status json_parse(const char *text, size_t size, json_object **out, mach_er
         *out = json_tokener_parse_ex(parser, "", 1);
     enum json_tokener_error fault = json_tokener_get_error(parser);
     json_tokener_free(parser);
-    if (fault != json_tokener_success) return syntax_error(json_tokener_error_desc(fault), offset, err);
+    if (fault != json_tokener_success) return syntax_error(json_tokener_error_desc(fault), text, offset, err);
     if (offset == size) return MACH_OK;
     json_object_put(*out);
     *out = NULL;
-    return syntax_error("more follows the value", offset, err);
+    return syntax_error("more follows the value", text, offset, err);
 }
 
 mach_status json_load(const char *name, json_object **out, mach_error *err) {

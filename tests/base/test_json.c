@@ -132,6 +132,10 @@ static void files_hold_objects(void **state) {
     assert_null(json_member(NULL, "s"));
     json_object_put(root);
 
+    scratch_write("edited.json", "{\r\n\"a\": 1,\r\n\"b\": True\r\n}");
+    assert_int_equal(json_load("edited.json", &root, &err), MACH_ERR_FORMAT);
+    assert_contains(err.message, "line 3");
+
     scratch_write("list.json", "[]");
     assert_int_equal(json_load("list.json", &root, &err), MACH_ERR_FORMAT);
     assert_contains(err.message, "list.json");
