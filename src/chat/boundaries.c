@@ -1,6 +1,7 @@
-/* A prompt has a boundary after each message. Two places last: the end of the first message, which an agent's
- * conversations share, and the start of the first think block, from which a template that forgets old
- * reasoning will rewrite the history at the user's next turn. */
+/* A prompt has a boundary after each message but the last, which the prompt's own end stands for. Two places
+ * last: the end of the first message, which an agent's conversations share, and the start of the first think
+ * block, from which a template that forgets old reasoning will rewrite the history at the user's next turn.
+ */
 #include "chat/boundaries.h"
 
 static bool ends_message(const mach_model *m, int32_t token) {
@@ -11,9 +12,11 @@ static bool ends_message(const mach_model *m, int32_t token) {
 
 mach_status boundaries_find(const mach_model *m, const token_list *prompt, boundary_list *out,
                             mach_error *err) {
+    size_t last_message = prompt->count;
+    while (last_message > 0 && !ends_message(m, prompt->ids[last_message - 1])) last_message--;
     int messages = 0, thoughts = 0;
     for (size_t i = 1; i < prompt->count; i++) {
-        bool after_message = ends_message(m, prompt->ids[i - 1]);
+        bool after_message = ends_message(m, prompt->ids[i - 1]) && (i < last_message || messages == 0);
         bool first_thought = prompt->ids[i] == m->think_open && thoughts++ == 0;
         if (!after_message && !first_thought) continue;
         if (!array_reserve(&out->items, &out->capacity, out->count + 1, sizeof *out->items))

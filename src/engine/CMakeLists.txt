@@ -1,3 +1,23 @@
 add_library(mach_engine STATIC
-  batch.c capacity.c channel.c engine.c generation.c history.c penalties.c plan.c scheduler.c)
+  batch.c cache.c capacity.c channel.c engine.c generation.c history.c marks.c penalties.c plan.c reuse.c
+  scheduler.c statistics.c tree.c
+  disk/digest.c disk/fingerprint.c disk/folder.c disk/record.c disk/store.c disk/tier.c build_digest.h)
 target_link_libraries(mach_engine PUBLIC mach_model mach_backend mach_base Threads::Threads)
+target_include_directories(mach_engine PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+if(MACH_ENGINE_ONLY)
+  target_compile_definitions(mach_engine PRIVATE MACH_ENGINE_ONLY)
+else()
+  pkg_check_modules(XXHASH REQUIRED libxxhash)
+  target_include_directories(mach_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIRS})
+endif()
+
+# Files of the disk cache are valid only for the code that computed them, so its key follows that code.
+file(GLOB_RECURSE arithmetic CONFIGURE_DEPENDS ../backend/* ../checkpoint/* ../model/*)
+list(APPEND arithmetic ${PROJECT_SOURCE_DIR}/src/base/number.h ${PROJECT_SOURCE_DIR}/CMakeLists.txt)
+set(tools ${CMAKE_SYSTEM_PROCESSOR} ${CMAKE_BUILD_TYPE} ${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}
+  ${CMAKE_C_FLAGS} ${CMAKE_CUDA_COMPILER_VERSION} ${CMAKE_CUDA_FLAGS} ${CMAKE_CUDA_ARCHITECTURES})
+add_custom_command(OUTPUT build_digest.h
+  COMMAND ${CMAKE_COMMAND} -DOUT=build_digest.h "-DTOOLS=${tools}" "-DSOURCES=${arithmetic}"
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/disk/build_digest.cmake
+  DEPENDS ${arithmetic} disk/build_digest.cmake VERBATIM)

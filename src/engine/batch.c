@@ -62,8 +62,7 @@ int batch_add(batch *b, sequence *q, int rows) {
             add_score(b, first_row + c.rows, r, r->prompt[position + 1]);
             c.scores++;
         }
-        b->tokens[first_row + c.rows] =
-            position < r->prompt_count ? r->prompt[position] : q->reply[position - r->prompt_count];
+        b->tokens[first_row + c.rows] = q->tokens[position];
     }
     if (c.rows == 0) return 0;
     if (start + c.rows == sequence_length(q)) c.draws = sequence_choices(q);

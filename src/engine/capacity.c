@@ -2,13 +2,12 @@
 #include "engine/capacity.h"
 
 #include "base/log.h"
+#include "engine/history.h"
 
 /* A stream is given a state only if memory is left for this many tokens of its keys and values. */
 enum { TOKENS_FOR_A_STREAM = 4096 };
 
-static int pages_for(int tokens) {
-    return CEIL_DIV(tokens, PAGE_TOKENS);
-}
+enum { SNAPSHOTS_FOR_A_CONVERSATION = 4 }; /* its preamble, two at its prompt's end, and its reply's */
 
 /* How many blocks of `size` bytes fit, up to `most`. */
 static int fitting(size_t memory, size_t size, size_t most) {
@@ -55,4 +54,21 @@ mach_status capacity_plan(const backend *b, int context, int max_streams, capaci
         .blocks = {[BLOCK_PAGE] = pages, [BLOCK_STATE] = states},
     };
     return MACH_OK;
+}
+
+/* By default the cache may hold half of the memory, and always the longest conversation. It also borrows any
+ * block that no stream is using, so it needs further ones only where memory is plentiful. */
+void capacity_add_cache(const backend *b, const cache_options *options, capacity *c) {
+    if (options->off) return;
+    size_t memory = b->memory_for_blocks, page = b->block_bytes[BLOCK_PAGE],
+           state = b->block_bytes[BLOCK_STATE], one_context = (size_t)pages_for(c->context) * page;
+    size_t usual = MAX(memory / 2, one_context + SNAPSHOTS_FOR_A_CONVERSATION * state);
+    c->cache_bytes = MIN(memory, options->memory_bytes ? options->memory_bytes : usual);
+
+    size_t unclaimed = memory - (size_t)c->blocks[BLOCK_STATE] * state - one_context;
+    c->blocks[BLOCK_STATE] += fitting(MIN(unclaimed, c->cache_bytes) / 2, state, MAX_SNAPSHOTS);
+    size_t cached_pages =
+        (size_t)fitting(c->cache_bytes, page, MAX_SNAPSHOTS * (size_t)pages_for(c->context));
+    c->blocks[BLOCK_PAGE] = fitting(memory - (size_t)c->blocks[BLOCK_STATE] * state, page,
+                                    (size_t)c->blocks[BLOCK_PAGE] + cached_pages);
 }

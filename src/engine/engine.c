@@ -10,6 +10,7 @@ struct engine {
     backend *backend;
     capacity capacity;
     int vocab;
+    disk_tier *disk; /* the scheduler's, for what any thread may ask of it; or NULL */
     pthread_t thread;
     scheduler scheduler; /* the thread's alone */
 
@@ -21,13 +22,15 @@ struct engine {
     generation *inbox, **inbox_end;
     int inbox_sequences;
     int horizon;
-    bool woken, released, wants_memory, closing;
+    bool woken, released, forgets, wants_memory, closing;
 
     /* From the thread. */
     engine_stats stats;
     mach_error fault;
     size_t peak_memory;
     bool idle;
+
+    uint64_t refusals;
 };
 
 static void wake_and_unlock(engine *e) {
@@ -35,6 +38,12 @@ static void wake_and_unlock(engine *e) {
     e->idle = false;
     pthread_cond_signal(&e->asked);
     pthread_mutex_unlock(&e->lock);
+}
+
+static void wake(void *self) {
+    engine *e = self;
+    pthread_mutex_lock(&e->lock);
+    wake_and_unlock(e);
 }
 
 /* This and the next are for the thread, with the lock held. */
@@ -52,12 +61,13 @@ static void collect(engine *e) {
     e->inbox_end = &e->inbox;
     e->inbox_sequences = 0;
     if (e->released) scheduler_sweep(&e->scheduler);
+    if (e->forgets) cache_clear(&e->scheduler.reuse.cache);
     if (e->wants_memory) {
         e->peak_memory = e->backend->ops->peak_memory(e->backend);
         pthread_cond_broadcast(&e->answered);
     }
     e->scheduler.planner.horizon = e->horizon;
-    e->woken = e->released = e->wants_memory = false;
+    e->woken = e->released = e->forgets = e->wants_memory = false;
     publish(e);
 }
 
@@ -70,7 +80,7 @@ static void *engine_main(void *self) {
         pthread_mutex_lock(&e->lock);
         if (busy || e->woken) continue;
         publish(e);
-        e->idle = true;
+        e->idle = !e->disk || !disk_busy(e->disk);
         pthread_cond_broadcast(&e->answered);
         while (!e->woken) pthread_cond_wait(&e->asked, &e->lock);
     }
@@ -99,6 +109,19 @@ static void engine_free(engine *e) {
     free(e);
 }
 
+static mach_status engine_run(engine *e, const engine_options *options, mach_error *err) {
+    scheduler *s = &e->scheduler;
+    TRY(capacity_plan(e->backend, options->backend.context, wanted_streams(options), &e->capacity, err));
+    capacity_add_cache(e->backend, &options->cache, &e->capacity);
+    TRY(scheduler_open(s, e->backend, &e->capacity, e->vocab, err));
+    if (options->cache.folder && !options->cache.off)
+        TRY(disk_open(&options->cache, &s->blocks, (waker){e, wake}, &s->reuse.disk, err));
+    e->disk = s->reuse.disk;
+    publish(e);
+    if (pthread_create(&e->thread, NULL, engine_main, e) == 0) return MACH_OK;
+    return FAIL(err, MACH_ERR_IO, "cannot start the engine's thread; raise the limit on processes");
+}
+
 mach_status engine_start(backend *b, const engine_options *options, engine **out, mach_error *err) {
     engine *e = calloc(1, sizeof *e);
     if (!e) {
@@ -113,11 +136,7 @@ mach_status engine_start(backend *b, const engine_options *options, engine **out
     pthread_cond_init(&e->asked, NULL);
     pthread_cond_init(&e->answered, NULL);
 
-    mach_status status =
-        capacity_plan(b, options->backend.context, wanted_streams(options), &e->capacity, err);
-    if (status == MACH_OK) status = scheduler_open(&e->scheduler, b, &e->capacity, e->vocab, err);
-    if (status == MACH_OK && pthread_create(&e->thread, NULL, engine_main, e) != 0)
-        status = FAIL(err, MACH_ERR_IO, "cannot start the engine's thread; raise the limit on processes");
+    mach_status status = engine_run(e, options, err);
     if (status != MACH_OK) {
         engine_free(e);
         return status;
@@ -170,13 +189,21 @@ engine_stats engine_statistics(engine *e) {
     pthread_mutex_lock(&e->lock);
     engine_stats stats = e->stats;
     stats.waiting += e->inbox_sequences;
+    stats.refusals = e->refusals;
     pthread_mutex_unlock(&e->lock);
+    if (e->disk) stats.cache.disk = disk_statistics(e->disk);
     return stats;
 }
 
 void engine_hold(engine *e, int position) {
     pthread_mutex_lock(&e->lock);
     e->horizon = position;
+    wake_and_unlock(e);
+}
+
+void engine_forget(engine *e) {
+    pthread_mutex_lock(&e->lock);
+    e->forgets = true;
     wake_and_unlock(e);
 }
 
@@ -198,6 +225,7 @@ static mach_status enqueue(engine *e, generation *g, mach_error *err) {
     pthread_mutex_lock(&e->lock);
     int sequences = e->stats.running + e->stats.waiting + e->inbox_sequences;
     if (sequences + g->request.choices > MAX_SEQUENCES) {
+        e->refusals++;
         pthread_mutex_unlock(&e->lock);
         return FAIL(err, MACH_ERR_BUSY, "the queue is full, with %d replies to make; try again shortly",
                     sequences);
@@ -214,6 +242,8 @@ mach_status engine_submit(engine *e, const engine_request *request, generation *
     TRY(engine_health(e, err));
     TRY(generation_open(request, e->capacity.context, e->vocab, &g, err));
     g->engine = e;
+    if (e->disk && !request->score_prompt)
+        g->stored = disk_find(e->disk, request->prompt, request->prompt_count - 1);
     mach_status status = enqueue(e, g, err);
     if (status == MACH_OK)
         *out = g;
@@ -225,11 +255,13 @@ mach_status engine_submit(engine *e, const engine_request *request, generation *
 mach_status generation_next(generation *g, double seconds, engine_event *event, mach_error *err) {
     bool unstalled;
     mach_status status = channel_take(&g->events, seconds, event, &unstalled, err);
-    if (unstalled) {
-        pthread_mutex_lock(&g->engine->lock);
-        wake_and_unlock(g->engine);
-    }
+    if (unstalled) wake(g->engine);
+    event->cached_tokens = g->cached_tokens;
     return status;
+}
+
+cache_report generation_cache_report(const generation *g) {
+    return (cache_report){g->from_disk, g->diverged_at};
 }
 
 void generation_release(generation *g) {

@@ -13,14 +13,17 @@ enum {
     DEFAULT_MAX_STREAMS = 32,
     MAX_SEQUENCES = 1024,     /* choices that run or wait; past that, engine_submit is refused */
     MAX_UNREAD_EVENTS = 1024, /* a request that gets this far ahead of its reader waits for it */
+    MAX_SNAPSHOTS = 1024,     /* in memory */
+    DEFAULT_DISK_GB = 20,
 };
 
 /* The prefix cache. All zero gives the defaults. */
 typedef struct cache_options {
     bool off;
-    size_t memory_bytes; /* the most that it may hold besides what runs; 0 for a share of what is free */
-    const char *folder;  /* of the disk tier, or NULL for none */
-    uint64_t disk_bytes; /* 0 for the default */
+    size_t memory_bytes;      /* the most that it may hold besides what runs; 0 for a share of what is free */
+    const char *folder;       /* of the disk tier, or NULL for none */
+    uint64_t disk_bytes;      /* 0 for the default */
+    const char *model_folder; /* the disk tier is keyed by what its files hold */
 } cache_options;
 
 typedef struct engine_options {
@@ -89,7 +92,8 @@ typedef struct engine_event {
     int cached_tokens;    /* of the prompt. In every event; final in all but EVENT_TIMEOUT */
 } engine_event;
 
-/* The weights must outlive the engine. Release every generation before closing it. */
+/* The weights must outlive the engine. Release every generation before closing it, which gives the disk
+ * tier up to 8 seconds for its last writes. */
 mach_status engine_open(const weights *w, const engine_options *options, engine **out, mach_error *err);
 void engine_close(engine *e);
 
@@ -103,12 +107,52 @@ int engine_context(const engine *e);
 int engine_max_streams(const engine *e); /* fewer than were asked for, if memory holds no more */
 size_t engine_peak_memory(engine *e);    /* waits for the step in progress */
 
+typedef struct tier_stats {
+    uint64_t snapshots, tokens; /* tokens that snapshots share count once */
+    uint64_t bytes, budget;     /* in memory, without the blocks that running sequences share */
+    uint64_t evictions;
+} tier_stats;
+
+typedef struct disk_stats {
+    tier_stats held;
+    uint64_t writes, failed_writes,
+        dropped_writes; /* of snapshots; the last found the queue or memory full */
+    uint64_t failed_reads;
+} disk_stats;
+
+typedef struct cache_stats {
+    uint64_t hits, disk_hits, misses; /* requests; the second are among the first */
+    uint64_t cached_tokens;
+    tier_stats memory; /* all zero if the cache is off */
+    disk_stats disk;   /* all zero without a disk tier */
+} cache_stats;
+
+/* Bucket i counts the waits that lie above the bound before it, up to its own. The last has no bound. */
+enum { WAIT_BUCKETS = 12 };
+extern const double wait_bounds[WAIT_BUCKETS - 1];
+typedef struct wait_stats {
+    uint64_t count, buckets[WAIT_BUCKETS];
+    double seconds, last_seconds;
+} wait_stats;
+
+/* Rows of one kind, and the time of the steps that ran them. A mixed step is shared out by its rows. */
+typedef struct work_stats {
+    uint64_t rows;
+    double seconds;
+} work_stats;
+
 /* As of the last step. */
 typedef struct engine_stats {
     int running, waiting;         /* sequences */
-    int blocks_used[BLOCK_KINDS]; /* 0 when nothing runs or waits */
-    uint64_t steps, rows;
+    int blocks_used[BLOCK_KINDS]; /* besides those that only the cache holds; 0 in a settled, empty engine */
+    int blocks_cached[BLOCK_KINDS], blocks_reserved[BLOCK_KINDS];
+    uint64_t requests, refusals; /* the latter for a full queue */
+    uint64_t prompt_tokens, generated_tokens;
+    uint64_t steps;
     uint64_t pauses; /* times that a sequence gave up its blocks, to be computed again later */
+    work_stats prefill, decode;
+    wait_stats first_token; /* from engine_submit */
+    cache_stats cache;
 } engine_stats;
 engine_stats engine_statistics(engine *e);
 
@@ -116,7 +160,10 @@ engine_stats engine_statistics(engine *e);
  * it. It starts at INT_MAX. */
 void engine_hold(engine *e, int position);
 
-/* Waits until every request has finished, is held, or waits for its reader. */
+/* Empties the prefix cache in memory, before the next step. */
+void engine_forget(engine *e);
+
+/* Waits until every request has finished, is held, or waits for its reader, and the disk tier is idle. */
 void engine_settle(engine *e);
 
 /* Fails once the device is lost, after which every request fails too. */
@@ -128,6 +175,13 @@ mach_status engine_submit(engine *e, const engine_request *request, generation *
 /* Waits for the next event, for ever if `seconds` is negative. Fails if the request did, after its earlier
  * events. One reader only. */
 mach_status generation_next(generation *g, double seconds, engine_event *event, mach_error *err);
+
+/* How the prompt met the cache, for the log. Final when an event's `cached_tokens` is. */
+typedef struct cache_report {
+    bool from_disk;
+    int diverged_at; /* the position of the first token that differs from a cached one in memory; or -1 */
+} cache_report;
+cache_report generation_cache_report(const generation *g);
 
 /* Cancels whatever is left. When it returns, no controller is called again. */
 void generation_release(generation *g);

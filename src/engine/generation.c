@@ -4,6 +4,8 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/platform.h"
+
 #define REFUSE(...) FAIL(err, MACH_ERR_ARGUMENT, __VA_ARGS__)
 
 static bool is_share(float x) {
@@ -67,7 +69,6 @@ static void request_copy(engine_request *r, const engine_request *from, int cont
                          allocator *a) {
     *r = *from;
     r->max_tokens = MIN(r->max_tokens, context - r->prompt_count);
-    r->prompt = allocate(a, r->prompt, r->prompt_count, sizeof *r->prompt);
     r->boundaries = allocate(a, r->boundaries, r->boundary_count, sizeof *r->boundaries);
     r->biases = allocate(a, r->biases, r->bias_count, sizeof *r->biases);
     r->end_tokens = allocate(a, r->end_tokens, r->end_count, sizeof *r->end_tokens);
@@ -91,9 +92,11 @@ mach_status generation_open(const engine_request *request, int context, int voca
     const engine_request *r = &g->request;
     request_copy(&g->request, request, context, vocab, &a);
 
-    int pages = CEIL_DIV(r->prompt_count + r->max_tokens, PAGE_TOKENS), events = most_unread_events(r);
+    int pages = pages_for(r->prompt_count + r->max_tokens), events = most_unread_events(r);
     channel_init(&g->events, allocate(&a, NULL, events, sizeof(engine_event)), events);
     g->unfinished = r->choices;
+    g->submitted = platform_seconds();
+    g->diverged_at = -1;
     g->unscored = r->score_prompt && r->prompt_count > 1 ? 0 : INT_MAX;
     g->prompt.pages = allocate(&a, NULL, pages, sizeof(int32_t));
     g->sequences = allocate(&a, NULL, r->choices, sizeof *g->sequences);
@@ -102,7 +105,7 @@ mach_status generation_open(const engine_request *request, int context, int voca
             .generation = g,
             .choice = i,
             .state = SEQUENCE_FOLLOWING,
-            .reply = allocate(&a, NULL, r->max_tokens, sizeof(int32_t)),
+            .tokens = allocate(&a, NULL, r->prompt_count + r->max_tokens, sizeof(int32_t)),
             .history.pages = allocate(&a, NULL, pages, sizeof(int32_t)),
         };
     }
@@ -111,6 +114,9 @@ mach_status generation_open(const engine_request *request, int context, int voca
         generation_free(g);
         return FAIL_MEMORY(err);
     }
+    for (int i = 0; i < r->choices; i++)
+        memcpy(g->sequences[i].tokens, request->prompt, (size_t)r->prompt_count * sizeof *r->prompt);
+    g->request.prompt = g->sequences[0].tokens;
     *out = g;
     return MACH_OK;
 }
@@ -143,7 +149,7 @@ bool generation_copy_mask(generation *g, int choice, uint32_t *mask, size_t word
 bool sequence_accept_token(sequence *q, const sample_result *result) {
     const engine_request *r = &q->generation->request;
     channel *events = &q->generation->events;
-    q->reply[q->reply_count++] = result->token;
+    q->tokens[r->prompt_count + q->reply_count++] = result->token;
     penalties_add(&q->penalties, result->token);
 
     /* The controller runs inside the channel, so that its owner cannot leave meanwhile. */

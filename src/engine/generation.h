@@ -1,21 +1,26 @@
 /* A request inside the engine, with one sequence for each of its choices. The submitter's thread makes it.
- * From then on all but `events` and `owners` belongs to the engine's thread. */
+ * From then on all but `events` and the atomic members belongs to the engine's thread. */
 #pragma once
 
 #include "base/buffer.h"
 #include "engine/channel.h"
 #include "engine/history.h"
+#include "engine/marks.h"
 #include "engine/penalties.h"
 
 enum { SCORED_ROWS = 64 }; /* prompt tokens that one step may score */
 
-/*   FOLLOWING --> WAITING <--> PREFILLING --> DECODING --> FINISHED
- *                    ^---------------------------'
+/*                     .--- LOADING ---.
+ *                     v       ^       v
+ *   FOLLOWING --> WAITING ----+--> PREFILLING --> DECODING
+ *                     ^               |              |
+ *                     '---------------+--------------'
  *
- * Only PREFILLING and DECODING sequences hold blocks, and any state may lead to FINISHED. */
+ * Only the running states, LOADING, PREFILLING and DECODING, hold blocks. Any state may lead to FINISHED. */
 typedef enum {
     SEQUENCE_FOLLOWING,  /* a later choice, whose first token will come from the first choice's prefill */
     SEQUENCE_WAITING,    /* for a stream and for memory: new, or paused */
+    SEQUENCE_LOADING,    /* the disk tier is filling its history */
     SEQUENCE_PREFILLING, /* its history lags by several tokens: the prompt, and after a pause the reply too */
     SEQUENCE_DECODING,   /* its history lacks only the last token */
     SEQUENCE_FINISHED,
@@ -26,10 +31,15 @@ typedef struct sequence {
     int choice;
     sequence_state state;
     uint64_t arrival; /* earlier sequences are admitted first and paused last */
-    int32_t *reply;   /* [max_tokens] */
+    int32_t *tokens;  /* the prompt, then the reply */
     int reply_count;
     history history;
-    penalties penalties; /* while it runs */
+
+    /* While it runs. */
+    penalties penalties;
+    marks marks;
+    int resumed; /* the position that it started from */
+    int awaited; /* the furthest mark that another request waits for, or 0 */
 } sequence;
 
 struct generation {
@@ -38,8 +48,13 @@ struct generation {
     engine_request request; /* a deep copy, with max_tokens clamped */
     sequence *sequences;    /* [request.choices] */
     int unfinished;
-    int unscored;   /* the first position whose next prompt token is still to be scored; else INT_MAX */
-    history prompt; /* kept while choices wait to start from it, if memory allows */
+    int unscored;      /* the first position whose next prompt token is still to be scored; else INT_MAX */
+    history prompt;    /* kept while choices wait to start from it, if memory allows */
+    double submitted;  /* a time */
+    int stored, saved; /* tokens of the prompt that the disk tier had then, and that it was given since */
+    bool started;      /* the next three are final */
+    atomic_int cached_tokens, diverged_at;
+    atomic_bool from_disk;
     channel events;
     atomic_int owners; /* the reader and the engine */
     arena storage;

@@ -13,7 +13,8 @@ mach_status block_store_open(block_store *store, backend *b, const int limits[BL
         p->limit = limits[kind];
         p->free = calloc((size_t)p->limit, sizeof *p->free);
         p->references = calloc((size_t)p->limit, sizeof *p->references);
-        if (!p->free || !p->references) return FAIL_MEMORY(err);
+        p->pins = calloc((size_t)p->limit, sizeof *p->pins);
+        if (!p->free || !p->references || !p->pins) return FAIL_MEMORY(err);
     }
     return MACH_OK;
 }
@@ -22,11 +23,13 @@ void block_store_close(block_store *store) {
     for (block_kind kind = 0; kind < BLOCK_KINDS; kind++) {
         free(store->pools[kind].free);
         free(store->pools[kind].references);
+        free(store->pools[kind].pins);
     }
 }
 
-int block_store_used(const block_store *store, block_kind kind) {
-    return store->pools[kind].reserved - store->pools[kind].free_count;
+int block_store_unpinned(const block_store *store, block_kind kind) {
+    const block_pool *p = &store->pools[kind];
+    return p->reserved - p->free_count - p->pinned;
 }
 
 /* Makes `count` blocks free, if `spare` more are within the limit. A kind that the model does not have still
@@ -35,10 +38,12 @@ static mach_status blocks_prepare(block_store *store, block_kind kind, int count
                                   mach_error *err) {
     block_pool *p = &store->pools[kind];
     backend *b = store->backend;
-    int needed = block_store_used(store, kind) + count;
+    int needed = p->reserved - p->free_count + count;
+    store->shortage = (shortage){kind, needed + spare - p->limit};
     if (needed + spare > p->limit) return FAIL(err, MACH_ERR_MEMORY, "the memory for conversations is full");
     if (needed <= p->reserved) return MACH_OK;
 
+    store->shortage.blocks = needed - p->reserved;
     int target = needed;
     if (b->block_bytes[kind]) {
         target += (int)MIN(RESERVE_AHEAD_BYTES / b->block_bytes[kind], (size_t)(p->limit - needed));
@@ -54,13 +59,18 @@ static mach_status blocks_prepare(block_store *store, block_kind kind, int count
     return MACH_OK;
 }
 
-static int32_t block_take(block_pool *p) {
-    int32_t id = p->free[--p->free_count];
-    p->references[id] = 1;
+static int32_t block_hold(block_pool *p, int32_t id, const history *holder) {
+    p->references[id]++;
+    if (!holder->cached && p->pins[id]++ == 0) p->pinned++;
     return id;
 }
 
-static void block_drop(block_pool *p, int32_t id) {
+static int32_t block_take(block_pool *p, const history *holder) {
+    return block_hold(p, p->free[--p->free_count], holder);
+}
+
+static void block_drop(block_pool *p, int32_t id, const history *holder) {
+    if (!holder->cached && --p->pins[id] == 0) p->pinned--;
     if (--p->references[id] == 0) p->free[p->free_count++] = id;
 }
 
@@ -68,22 +78,23 @@ static mach_status block_copy(backend *b, block_kind kind, int32_t to, int32_t f
     return b->block_bytes[kind] ? b->ops->copy(b, kind, to, from, err) : MACH_OK;
 }
 
+static void share_pages(block_pool *pages, history *h, const int32_t *shared, int count) {
+    for (int i = 0; i < count; i++) h->pages[h->page_count++] = block_hold(pages, shared[i], h);
+}
+
 /* Appends `shared_count` pages of another history, and then new ones. */
 static mach_status history_take(block_store *store, history *h, const int32_t *shared, int shared_count,
                                 int tokens, int spare, mach_error *err) {
     block_pool *pages = &store->pools[BLOCK_PAGE];
-    int page_count = CEIL_DIV(tokens, PAGE_TOKENS);
+    int page_count = pages_for(tokens);
     if (page_count <= h->page_count) return MACH_OK;
     TRY(blocks_prepare(store, BLOCK_PAGE, page_count - h->page_count - shared_count, spare, err));
     if (h->page_count == 0) {
         TRY(blocks_prepare(store, BLOCK_STATE, 1, 0, err));
-        h->state = block_take(&store->pools[BLOCK_STATE]);
+        h->state = block_take(&store->pools[BLOCK_STATE], h);
     }
-    for (int i = 0; i < shared_count; i++) {
-        pages->references[shared[i]]++;
-        h->pages[h->page_count++] = shared[i];
-    }
-    while (h->page_count < page_count) h->pages[h->page_count++] = block_take(pages);
+    share_pages(pages, h, shared, shared_count);
+    while (h->page_count < page_count) h->pages[h->page_count++] = block_take(pages, h);
     return MACH_OK;
 }
 
@@ -96,6 +107,7 @@ mach_status history_fork(block_store *store, history *h, const history *from, in
     int full = from->length / PAGE_TOKENS;
     TRY(history_take(store, h, from->pages, full, tokens, spare, err));
     h->length = from->length;
+    if (from->length == 0) return MACH_OK;
     mach_status status = block_copy(store->backend, BLOCK_STATE, h->state, from->state, err);
     if (status == MACH_OK && from->length % PAGE_TOKENS)
         status = block_copy(store->backend, BLOCK_PAGE, h->pages[full], from->pages[full], err);
@@ -103,8 +115,29 @@ mach_status history_fork(block_store *store, history *h, const history *from, in
     return status;
 }
 
+void history_share(block_store *store, history *h, const history *from) {
+    h->length = from->length;
+    h->state = block_hold(&store->pools[BLOCK_STATE], from->state, h);
+    share_pages(&store->pools[BLOCK_PAGE], h, from->pages, pages_for(from->length));
+}
+
 void history_clear(block_store *store, history *h) {
-    if (h->page_count) block_drop(&store->pools[BLOCK_STATE], h->state);
-    while (h->page_count) block_drop(&store->pools[BLOCK_PAGE], h->pages[--h->page_count]);
+    if (h->page_count) block_drop(&store->pools[BLOCK_STATE], h->state, h);
+    while (h->page_count) block_drop(&store->pools[BLOCK_PAGE], h->pages[--h->page_count], h);
     h->length = 0;
+}
+
+/* Whoever holds a page holds those before it, so the pages that few hold are the last. */
+static int last_pages_with(const history *h, const int *counts, int count) {
+    int first = h->page_count;
+    while (first > 0 && counts[h->pages[first - 1]] == count) first--;
+    return h->page_count - first;
+}
+
+int history_own_pages(const block_store *store, const history *h) {
+    return last_pages_with(h, store->pools[BLOCK_PAGE].references, 1);
+}
+
+int history_unpinned_pages(const block_store *store, const history *h) {
+    return last_pages_with(h, store->pools[BLOCK_PAGE].pins, 0);
 }

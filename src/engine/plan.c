@@ -11,11 +11,24 @@ enum {
 };
 
 planner planner_make(const backend *b) {
-    return (planner){.max_rows = b->max_rows, .horizon = INT_MAX, .pace = SLOWEST_PACE};
+    return (planner){.max_rows = b->max_rows,
+                     .horizon = INT_MAX,
+                     .pace = SLOWEST_PACE,
+                     .cuts = b->block_bytes[BLOCK_STATE] > 0};
 }
 
 static int pending_rows(const planner *p, const sequence *q) {
     return MIN(sequence_goal(q), p->horizon) - q->history.length;
+}
+
+static int rows_to_mark(const planner *p, const sequence *q) {
+    const mark *next = p->cuts ? marks_next(&q->marks) : NULL;
+    return MIN(pending_rows(p, q), next ? next->position - q->history.length : INT_MAX);
+}
+
+/* Until it, or a request that waits for its snapshot, can go on. */
+static int urgent_rows(const planner *p, const sequence *q) {
+    return q->awaited > q->history.length ? q->awaited - q->history.length : pending_rows(p, q);
 }
 
 /* Whole steps are the most efficient, so prefill is held to the pace only for somebody's sake: streams that
@@ -29,7 +42,7 @@ static int prefill_budget(const planner *p, int decoding, sequence *const *promp
 
 static void insert_by_length(const planner *p, sequence **prompts, int count, sequence *q) {
     int i = count;
-    for (; i > 0 && pending_rows(p, prompts[i - 1]) > pending_rows(p, q); i--) prompts[i] = prompts[i - 1];
+    for (; i > 0 && urgent_rows(p, prompts[i - 1]) > urgent_rows(p, q); i--) prompts[i] = prompts[i - 1];
     prompts[i] = q;
 }
 
@@ -39,7 +52,8 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
     batch_clear(b);
     for (int i = 0; i < count; i++) {
         sequence *q = running[i];
-        if (q->generation->events.stalled || pending_rows(p, q) <= 0) continue;
+        if (q->state == SEQUENCE_LOADING || q->generation->events.stalled || pending_rows(p, q) <= 0)
+            continue;
         if (q->state == SEQUENCE_DECODING) {
             batch_add(b, q, 1);
         } else {
@@ -50,10 +64,17 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
     if (!oldest) return;
 
     int budget = prefill_budget(p, b->step.rows, prompts, prompt_count);
-    int kept = MIN(pending_rows(p, oldest), budget / OLDEST_SHARE);
+    int kept = MIN(rows_to_mark(p, oldest), budget / OLDEST_SHARE);
     for (int i = 0; i < prompt_count; i++) {
-        if (prompts[i] == oldest) kept = 0;
-        budget -= batch_add(b, prompts[i], MIN(pending_rows(p, prompts[i]), budget - kept));
+        sequence *q = prompts[i];
+        int share = MAX(budget - kept, 0);
+        if (q == oldest) share = MAX(budget, kept), kept = 0;
+        int taken = batch_add(b, q, MIN(rows_to_mark(p, q), share));
+
+        /* A prompt that only a mark keeps from ending needs another step, which long ones must not delay. */
+        bool held_back = taken < pending_rows(p, q) && pending_rows(p, q) <= share;
+        budget -= taken;
+        if (held_back && i + 1 < prompt_count && pending_rows(p, prompts[i + 1]) > p->max_rows) budget = 0;
     }
 }
 

@@ -7,6 +7,7 @@ typedef struct planner {
     int max_rows;
     int horizon; /* no token from this position on is computed */
     int pace;    /* rows of prefill that the device gets through in the time that a stream can wait */
+    bool cuts;   /* a chunk must end at a sequence's next mark */
 } planner;
 
 planner planner_make(const backend *b);

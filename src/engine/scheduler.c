@@ -1,12 +1,13 @@
 /* A step: find pages for what is running, admit what is waiting, plan, run, and hand out the results.
  *
  * Admission is in order of arrival, and takes the blocks for the tokens that a sequence has, not for those it
- * may generate. When pages run out, the youngest sequence is paused: it gives up its blocks and keeps its
- * tokens. Prefilling them again restores the same bits, so nobody can tell. The oldest sequence always has
- * room to reach the end of the context, so everything finishes. */
+ * may generate. When blocks run out, the cache gives way first. Then the youngest sequence is paused: it
+ * gives up its blocks and keeps its tokens. Prefilling them again restores the same bits, so nobody can tell.
+ * The oldest sequence always has room to reach the end of the context, so everything finishes. */
 #include "engine/scheduler.h"
 
 #include "base/platform.h"
+#include "engine/statistics.h"
 #include "model/decoder.h"
 
 static void list_insert(sequence_list *list, sequence *q) {
@@ -22,25 +23,27 @@ static void list_remove(sequence_list *list, const sequence *q) {
 }
 
 static sequence_list *list_for(scheduler *s, sequence_state state) {
-    if (state == SEQUENCE_PREFILLING || state == SEQUENCE_DECODING) return &s->running;
+    if (state == SEQUENCE_LOADING || state == SEQUENCE_PREFILLING || state == SEQUENCE_DECODING)
+        return &s->running;
     return state == SEQUENCE_WAITING ? &s->waiting : NULL;
 }
 
 /* Every change of state goes through here. A sequence that stops running lets go of all that it holds. */
 static void set_state(scheduler *s, sequence *q, sequence_state state) {
     sequence_list *from = list_for(s, q->state), *to = list_for(s, state);
+    if (from == &s->running && to != from) {
+        reuse_leave(&s->reuse, q);
+        penalties_close(&q->penalties);
+    }
     q->state = state;
     if (from == to) return;
     if (from) list_remove(from, q);
     if (to) list_insert(to, q);
-    if (from == &s->running) {
-        history_clear(&s->blocks, &q->history);
-        penalties_close(&q->penalties);
-    }
 }
 
 static void finish_sequence(scheduler *s, sequence *q, const mach_error *failure) {
     generation *g = q->generation;
+    if (failure) history_clear(&s->blocks, &q->history); /* what a failed step left must not be cached */
     set_state(s, q, SEQUENCE_FINISHED);
     s->unfinished--;
     if (--g->unfinished > 0) return;
@@ -74,7 +77,7 @@ static void drop_ended(scheduler *s) {
 
 static bool pause_sequence(scheduler *s, sequence *q) {
     set_state(s, q, SEQUENCE_WAITING);
-    s->pauses++;
+    s->totals.pauses++;
     return true;
 }
 
@@ -98,6 +101,12 @@ static bool evict_prompt(scheduler *s, const generation *spared) {
     return false;
 }
 
+/* Gives up what can be had again without pausing anybody. */
+static bool evict(scheduler *s, const generation *g, const snapshot *spared) {
+    return cache_make_room(&s->reuse.cache, spared) || (s->reuse.disk && disk_drop_saves(s->reuse.disk)) ||
+           evict_prompt(s, g);
+}
+
 static void grow_running(scheduler *s) {
     for (int i = 0; i < s->running.count;) {
         sequence *q = s->running.items[i++];
@@ -105,7 +114,7 @@ static void grow_running(scheduler *s) {
         mach_status status = history_grow(&s->blocks, &q->history, sequence_goal(q), 0, &err);
         if (status == MACH_OK) continue;
         bool eased =
-            status == MACH_ERR_MEMORY && (evict_prompt(s, NULL) || pause_stalled(s) || pause_youngest(s));
+            status == MACH_ERR_MEMORY && (evict(s, NULL, NULL) || pause_stalled(s) || pause_youngest(s));
         if (!eased) end_generation(s, q->generation, &err);
         i = 0;
     }
@@ -126,44 +135,66 @@ static bool has_free_stream(const scheduler *s) {
     return taken < s->streams;
 }
 
-/* Leaves a page for each running sequence, or the newcomer would soon be paused again. */
-static mach_status start_sequence(scheduler *s, sequence *q, mach_error *err) {
-    generation *g = q->generation;
-    int goal = sequence_goal(q), spare = s->running.count;
-    TRY(g->prompt.length ? history_fork(&s->blocks, &q->history, &g->prompt, goal, spare, err)
-                         : history_grow(&s->blocks, &q->history, goal, spare, err));
-    mach_status status = penalties_open(&q->penalties, &g->request, q->reply, q->reply_count, s->vocab, err);
-    if (status != MACH_OK) {
-        history_clear(&s->blocks, &q->history);
-        return status;
+/* Moves on a sequence whose history is in place or has just grown. */
+static mach_status go_on(scheduler *s, sequence *q, mach_error *err) {
+    TRY(reuse_advance(&s->reuse, q, err));
+    const engine_request *r = &q->generation->request;
+    if (r->max_tokens == 0 && !r->score_prompt && q->history.length == sequence_goal(q)) {
+        sequence_accept_scores(q, NULL, 0);
+        end_generation(s, q->generation, NULL);
     }
-    set_state(s, q,
-              q->reply_count && q->history.length == goal - 1 ? SEQUENCE_DECODING : SEQUENCE_PREFILLING);
-    release_unwanted_prompt(s, g);
     return MACH_OK;
 }
 
-static sequence *next_waiting(const scheduler *s) {
-    for (int i = 0; i < s->waiting.count; i++)
-        if (!s->waiting.items[i]->generation->events.stalled) return s->waiting.items[i];
-    return NULL;
+/* Leaves a page for each running sequence, or the newcomer would soon be paused again. */
+static mach_status start_sequence(scheduler *s, sequence *q, const origin *from, mach_error *err) {
+    generation *g = q->generation;
+    TRY(reuse_start(&s->reuse, q, from, s->running.count, err));
+    bool caught_up = q->reply_count && q->history.length == sequence_goal(q) - 1;
+    set_state(s, q, from->stored ? SEQUENCE_LOADING : caught_up ? SEQUENCE_DECODING : SEQUENCE_PREFILLING);
+    release_unwanted_prompt(s, g);
+
+    mach_status status = penalties_open(&q->penalties, &g->request, q->tokens + g->request.prompt_count,
+                                        q->reply_count, s->vocab, err);
+    if (status == MACH_OK && !from->stored) status = go_on(s, q, err);
+    if (status != MACH_OK) end_generation(s, g, err);
+    return MACH_OK;
+}
+
+typedef enum { ADMISSION_AGAIN, ADMISSION_PASSED_OVER, ADMISSION_BLOCKED } admission;
+
+/* ADMISSION_AGAIN means that something has changed, be it that the sequence started or that room was made. */
+static admission admit(scheduler *s, sequence *q) {
+    generation *g = q->generation;
+    if (g->events.stalled) return ADMISSION_PASSED_OVER;
+    if (!has_free_stream(s)) return pause_stalled(s) ? ADMISSION_AGAIN : ADMISSION_BLOCKED;
+    origin from = reuse_find(&s->reuse, q);
+    if (reuse_follow(&s->reuse, q, &from, s->running.items, s->running.count)) return ADMISSION_PASSED_OVER;
+
+    mach_error err;
+    mach_status status = start_sequence(s, q, &from, &err);
+    if (status == MACH_ERR_MEMORY) {
+        if (evict(s, g, from.match.snapshot) || pause_stalled(s)) return ADMISSION_AGAIN;
+        if (s->running.count) return ADMISSION_BLOCKED;
+        if (evict(s, NULL, NULL)) return ADMISSION_AGAIN;
+    }
+    if (status != MACH_OK) end_generation(s, g, &err);
+    return ADMISSION_AGAIN;
 }
 
 static void admit_waiting(scheduler *s) {
-    for (sequence *q; (q = next_waiting(s));) {
-        if (!has_free_stream(s)) {
-            if (!pause_stalled(s)) return;
-            continue;
-        }
+    for (int i = 0; i < s->waiting.count;) {
+        admission outcome = admit(s, s->waiting.items[i]);
+        if (outcome == ADMISSION_BLOCKED) return;
+        i += outcome == ADMISSION_PASSED_OVER;
+    }
+}
+
+static void collect_loaded(scheduler *s) {
+    for (sequence *q; (q = reuse_poll(&s->reuse));) {
         mach_error err;
-        mach_status status = start_sequence(s, q, &err);
-        if (status == MACH_OK) continue;
-        if (status == MACH_ERR_MEMORY) {
-            if (evict_prompt(s, q->generation) || pause_stalled(s)) continue;
-            if (s->running.count) return;
-            if (evict_prompt(s, NULL)) continue;
-        }
-        end_generation(s, q->generation, &err);
+        set_state(s, q, q->history.length ? SEQUENCE_PREFILLING : SEQUENCE_WAITING);
+        if (q->history.length && go_on(s, q, &err) != MACH_OK) end_generation(s, q->generation, &err);
     }
 }
 
@@ -196,6 +227,10 @@ static mach_status accept_chunk(scheduler *s, const chunk *c, mach_error *err) {
         end_generation(s, q->generation, NULL);
         return MACH_OK;
     }
+    TRY(go_on(s, q, err));
+    if (c->draws && q->reply_count == 0)
+        statistics_note_wait(&s->totals.first_token, q->generation->submitted);
+    s->totals.generated_tokens += (uint64_t)c->draws;
     if (c->draws > 1) TRY(keep_prompt(s, q, err));
     for (int i = 0; i < c->draws; i++) {
         if (sequence_accept_token(&q[i], &draws[i]))
@@ -212,9 +247,9 @@ static void run_batch(scheduler *s) {
     mach_error err;
     double start = platform_seconds();
     mach_status status = decoder_step(s->backend, &b->step, b->results, &err);
-    planner_observe(&s->planner, &b->step, platform_seconds() - start);
-    s->steps++;
-    s->rows += (uint64_t)b->step.rows;
+    double seconds = platform_seconds() - start;
+    planner_observe(&s->planner, &b->step, seconds);
+    statistics_note_step(&s->totals, b, seconds);
 
     for (const chunk *c = b->chunks; c < b->chunks + b->step.span_count; c++) {
         if (c->sequence->state == SEQUENCE_FINISHED) continue; /* with a choice that failed */
@@ -224,6 +259,7 @@ static void run_batch(scheduler *s) {
 }
 
 bool scheduler_step(scheduler *s) {
+    collect_loaded(s);
     grow_running(s);
     admit_waiting(s);
     planner_fill(&s->planner, &s->batch, s->running.items, s->running.count, s->scratch);
@@ -231,6 +267,7 @@ bool scheduler_step(scheduler *s) {
     if (busy) run_batch(s);
     if (s->fault.status != MACH_OK) fail_everything(s, s->fault);
     drop_ended(s);
+    cache_trim(&s->reuse.cache);
     return busy;
 }
 
@@ -238,9 +275,12 @@ void scheduler_add(scheduler *s, generation *g) {
     sequence *first = g->sequences;
     for (int i = 0; i < g->request.choices; i++) g->sequences[i].arrival = s->arrivals++;
     s->unfinished += g->request.choices;
+    s->totals.requests++;
+    s->totals.prompt_tokens += (uint64_t)g->request.prompt_count;
+    bool warms = s->reuse.cache.budget && !g->request.score_prompt && sequence_goal(first) > 0;
     if (s->fault.status != MACH_OK)
         end_generation(s, g, &s->fault);
-    else if (g->request.max_tokens == 0 && !sequence_accept_scores(first, NULL, 0))
+    else if (g->request.max_tokens == 0 && !warms && !sequence_accept_scores(first, NULL, 0))
         end_generation(s, g, NULL);
     else
         set_state(s, first, SEQUENCE_WAITING);
@@ -264,14 +304,16 @@ void scheduler_sweep(scheduler *s) {
 }
 
 engine_stats scheduler_statistics(const scheduler *s) {
-    return (engine_stats){
-        .running = s->running.count,
-        .waiting = s->unfinished - s->running.count,
-        .blocks_used = {block_store_used(&s->blocks, BLOCK_PAGE), block_store_used(&s->blocks, BLOCK_STATE)},
-        .steps = s->steps,
-        .rows = s->rows,
-        .pauses = s->pauses,
-    };
+    engine_stats stats = s->totals;
+    stats.running = s->running.count;
+    stats.waiting = s->unfinished - s->running.count;
+    for (block_kind kind = 0; kind < BLOCK_KINDS; kind++) {
+        stats.blocks_used[kind] = s->blocks.pools[kind].pinned;
+        stats.blocks_cached[kind] = block_store_unpinned(&s->blocks, kind);
+        stats.blocks_reserved[kind] = s->blocks.pools[kind].reserved;
+    }
+    stats.cache = reuse_statistics(&s->reuse);
+    return stats;
 }
 
 mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int vocab, mach_error *err) {
@@ -279,6 +321,8 @@ mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int voca
     s->streams = c->streams;
     s->vocab = vocab;
     s->planner = planner_make(b);
+    s->reuse.cache.blocks = &s->blocks;
+    s->reuse.cache.budget = c->cache_bytes;
     TRY(block_store_open(&s->blocks, b, c->blocks, err));
     return batch_open(&s->batch, b->max_rows, c->streams, vocab, err);
 }
@@ -286,6 +330,7 @@ mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int voca
 void scheduler_close(scheduler *s) {
     fail_everything(s, (mach_error){MACH_ERR_CANCELLED, "the model is closing"});
     drop_ended(s);
+    reuse_close(&s->reuse);
     batch_close(&s->batch);
     block_store_close(&s->blocks);
 }

@@ -1,7 +1,11 @@
 add_library(engine_traffic STATIC traffic.c fake_device.c)
 target_link_libraries(engine_traffic PUBLIC mach_engine backend_harness)
 
-foreach(name capacity engine requests scheduling)
+set(names caching capacity engine requests scheduling)
+if(NOT MACH_ENGINE_ONLY)
+  list(APPEND names disk)
+endif()
+foreach(name IN LISTS names)
   mach_test(test_${name} SOURCES test_${name}.c LIBRARIES engine_traffic)
 endforeach()
 

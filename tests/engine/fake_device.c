@@ -81,15 +81,34 @@ static mach_status fake_reserve(backend *b, block_kind kind, int count, mach_err
     return MACH_OK;
 }
 
+static uint64_t *contents(fake_device *d, block_kind kind, int32_t id) {
+    return kind == BLOCK_STATE ? &d->states[usable(d, kind, id)] : d->pages[usable(d, kind, id)];
+}
+
+static size_t contents_size(block_kind kind) {
+    return (kind == BLOCK_STATE ? 1 : PAGE_TOKENS) * sizeof(uint64_t);
+}
+
 static mach_status fake_copy(backend *b, block_kind kind, int32_t to, int32_t from, mach_error *err) {
     fake_device *d = fake_of(b);
     if (d->copy_failure != MACH_OK) return FAIL(err, d->copy_failure, "the copy failed");
-    to = usable(d, kind, to), from = usable(d, kind, from);
     d->misuses += to == from;
-    if (kind == BLOCK_STATE)
-        d->states[to] = d->states[from];
-    else
-        memmove(d->pages[to], d->pages[from], sizeof d->pages[to]);
+    memmove(contents(d, kind, to), contents(d, kind, from), contents_size(kind));
+    return MACH_OK;
+}
+
+static mach_status fake_read(backend *b, block_kind kind, int32_t id, void *bytes, mach_error *err) {
+    fake_device *d = fake_of(b);
+    if (d->copy_failure != MACH_OK) return FAIL(err, d->copy_failure, "the read failed");
+    memset(bytes, 0, b->block_bytes[kind]);
+    memcpy(bytes, contents(d, kind, id), contents_size(kind));
+    return MACH_OK;
+}
+
+static mach_status fake_write(backend *b, block_kind kind, int32_t id, const void *bytes, mach_error *err) {
+    (void)err;
+    fake_device *d = fake_of(b);
+    memcpy(contents(d, kind, id), bytes, contents_size(kind));
     return MACH_OK;
 }
 
@@ -113,6 +132,8 @@ static const backend_ops fake_ops = {
     .close = fake_close,
     .reserve = fake_reserve,
     .copy = fake_copy,
+    .read = fake_read,
+    .write = fake_write,
     .begin = fake_begin,
     .embed = fake_nothing,
     .logits = fake_nothing,
@@ -122,12 +143,14 @@ static const backend_ops fake_ops = {
 };
 
 static engine_options engine_options_of(fake_options options) {
-    return (engine_options){.backend.context = options.context, .max_streams = options.streams};
+    options.cache.off = !options.caches;
+    return (engine_options){{.context = options.context}, options.streams, options.cache};
 }
 
 fake_device *fake_open(fake_options options) {
     fake_device *d = allocate(1, sizeof *d);
     engine_options wanted = engine_options_of(options);
+    size_t shrink = options.small ? FAKE_SHRINK : 1;
     d->weights.config = (model_config){.vocab = FAKE_VOCAB, .max_positions = JOB_TOKENS};
     d->base = (backend){
         .ops = &fake_ops,
@@ -135,8 +158,8 @@ fake_device *fake_open(fake_options options) {
         .device = "fake",
         .max_rows = FAKE_ROWS,
         .max_outputs = engine_backend_options(&d->weights, &wanted).max_outputs,
-        .block_bytes = {FAKE_PAGE_BYTES, options.stateless ? 0 : FAKE_STATE_BYTES},
-        .memory_for_blocks = options.memory ? options.memory : SIZE_MAX,
+        .block_bytes = {FAKE_PAGE_BYTES / shrink, options.stateless ? 0 : FAKE_STATE_BYTES / shrink},
+        .memory_for_blocks = options.memory ? options.memory / shrink : SIZE_MAX,
     };
     d->real_memory = SIZE_MAX;
     d->poison = -1;
@@ -203,4 +226,12 @@ void fake_check(job *j) {
     job_finish(j);
     fake_expect(NULL, &j->request, &expected);
     assert_same_transcript(&j->transcript, &expected);
+}
+
+int fake_ask(engine *e, job *j) {
+    j->transcript = (transcript){0};
+    job_submit(j, e);
+    fake_check(j);
+    engine_settle(e);
+    return j->transcript.cached_tokens;
 }

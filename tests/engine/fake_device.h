@@ -10,7 +10,8 @@ enum {
     FAKE_ROWS = 512,
     FAKE_PAGE_BYTES = 1 << 20,
     FAKE_STATE_BYTES = 32 << 20,
-    FAKE_BLOCKS = 1024,
+    FAKE_SHRINK = 1024,
+    FAKE_BLOCKS = 2048,
     FAKE_LOG = 64,
 };
 
@@ -42,6 +43,9 @@ typedef struct fake_options {
     int streams, context;
     size_t memory; /* 0 for plenty */
     bool stateless;
+    bool small;  /* blocks and `memory` shrink by FAKE_SHRINK, for the disk's sake */
+    bool caches; /* with these options: */
+    cache_options cache;
 } fake_options;
 
 /* The engine owns the device. */
@@ -55,3 +59,7 @@ void fake_expect(void *unused, const engine_request *r, transcript *t);
 
 /* Finishes the job, and checks its reply. */
 void fake_check(job *j);
+
+/* Runs a job to its end, checks its reply and lets the engine settle. Returns how many tokens were cached.
+ * The job can then be changed and run again. */
+int fake_ask(engine *e, job *j);

@@ -41,6 +41,18 @@ static void a_context_that_does_not_fit_names_one_that_does(void **state) {
     assert_non_null(strstr(error.message, "smaller model"));
 }
 
+static void the_cache_gets_half_of_the_memory_or_the_longest_conversation(void **state) {
+    (void)state;
+    const size_t memories[] = {(size_t)70e9, (size_t)8e9};
+    for (int i = 0; i < 2; i++) {
+        backend b = device_with(memories[i]);
+        capacity c;
+        MUST(capacity_plan(&b, 0, 32, &c, &err));
+        capacity_add_cache(&b, &(cache_options){0}, &c);
+        assert_int_equal(c.cache_bytes, i == 0 ? memories[i] / 2 : 4096 * PAGE_BYTES + 4 * STATE_BYTES);
+    }
+}
+
 static void every_plan_fits_and_holds_one_whole_context(void **state) {
     (void)state;
     uint64_t seed = 1;
@@ -54,6 +66,10 @@ static void every_plan_fits_and_holds_one_whole_context(void **state) {
         capacity c;
         assert_int_equal(capacity_plan(&b, context, streams, &c, NULL), fits ? MACH_OK : MACH_ERR_MEMORY);
         if (!fits) continue;
+        cache_options cache = {.off = round % 3 == 0};
+        if (round % 3 == 1) cache.memory_bytes = (size_t)1 << random_below(&seed, 40);
+        capacity_add_cache(&b, &cache, &c);
+        assert_int_equal(c.cache_bytes == 0, cache.off || b.memory_for_blocks == 0);
         assert_true(c.blocks[BLOCK_PAGE] * page + c.blocks[BLOCK_STATE] * one_state <= b.memory_for_blocks);
         assert_in_range(c.context, 1, c.blocks[BLOCK_PAGE] * PAGE_TOKENS);
         assert_in_range(c.streams, 1, MIN(streams, c.blocks[BLOCK_STATE]));
@@ -65,6 +81,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(plenty_of_memory_gives_all_that_the_model_takes),
         cmocka_unit_test(a_context_that_does_not_fit_names_one_that_does),
+        cmocka_unit_test(the_cache_gets_half_of_the_memory_or_the_longest_conversation),
         cmocka_unit_test(every_plan_fits_and_holds_one_whole_context),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

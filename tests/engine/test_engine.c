@@ -1,4 +1,4 @@
-/* The engine on real back ends: a reply has the same bits in a crowd as alone.
+/* The engine on real back ends: a reply has the same bits in a crowd, and from the cache, as alone and cold.
  *
  *     test_engine [DEVICE...] [--long] [MODEL_FOLDER]
  *
@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "engine/disk/digest.h"
 #include "engine/traffic.h"
 
 enum { CONTEXT = 6 * PAGE_TOKENS };
@@ -20,10 +21,13 @@ static mach_status reserve_one_context(backend *b, block_kind kind, int count, m
     return real_ops->reserve(b, kind, count, err);
 }
 
-/* A cramped device has pages for just one whole context. */
-static engine *open_engine(const subject *s, const checkpoint *c, int streams, bool cramped) {
+static const cache_options NO_CACHE = {.off = true};
+
+/* A cramped device has pages for just one whole context. The cache's budget is given in snapshots. */
+static engine *open_engine(const subject *s, const checkpoint *c, int streams, bool cramped,
+                           cache_options cache) {
     const weights *w = checkpoint_weights(c);
-    engine_options options = {.backend = {.context = CONTEXT, .vocab = TINY_VOCAB}, .max_streams = streams};
+    engine_options options = {{.context = CONTEXT, .vocab = TINY_VOCAB}, streams, cache};
     backend *b = open_backend(s, w, engine_backend_options(w, &options));
     if (cramped) {
         real_ops = b->ops;
@@ -31,6 +35,8 @@ static engine *open_engine(const subject *s, const checkpoint *c, int streams, b
         cramped_ops.reserve = reserve_one_context;
         b->ops = &cramped_ops;
     }
+    if (cache.memory_bytes)
+        options.cache.memory_bytes *= b->block_bytes[BLOCK_STATE] + 2 * b->block_bytes[BLOCK_PAGE];
     engine *e;
     MUST(engine_start(b, &options, &e, &err));
     return e;
@@ -44,20 +50,34 @@ static void expect_alone(void *idle_engine, const engine_request *r, transcript 
     assert_string_equal(t->error.message, "");
 }
 
-static void random_mixes_give_the_replies_of_an_idle_engine(void **state) {
+/* The rounds take turns at a cramped device, a small cache, and a tiny one over a disk tier.
+ */
+static void random_mixes_give_the_replies_of_a_cold_and_idle_engine(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_checkpoint(s->folder);
-    engine *alone = open_engine(s, c, MAX_CHOICES, false);
-    for (int round = 0; round < (s->is_long ? 8 : 2); round++) {
-        engine *e = open_engine(s, c, 3 + round, round % 2 == 0);
-        mix m = {(uint64_t)round, 12, 6, 2 * PAGE_TOKENS, 12, TINY_VOCAB, expect_alone, alone};
+    engine *alone = open_engine(s, c, MAX_CHOICES, false, NO_CACHE);
+    uint64_t hits = 0, evictions = 0;
+    for (int round = 0; round < (s->is_long ? 9 : 3); round++) {
+        path folder = temporary_folder();
+        const size_t snapshots[] = {0, 10, 3};
+        cache_options cache = {.memory_bytes = snapshots[round % 3], .model_folder = TINY_PACK};
+        if (round % 3 == 2 && digest_available) cache.folder = folder.text;
+        engine *e = open_engine(s, c, 3 + round, round % 3 == 0, cache);
+        mix m = {(uint64_t)round, 15, 4, 3 * PAGE_TOKENS, 12, TINY_VOCAB, expect_alone, alone};
         if (s->is_long) m.jobs = 60, m.clients = 12, m.longest_prompt = CONTEXT - 80, m.longest_reply = 80;
         mix_run(&m, e);
+        if (cache.folder) mix_run(&m, e); /* now that memory is empty */
+
         engine_stats stats = engine_statistics(e);
-        print_message("%d rows in %d steps, %d pauses\n", (int)stats.rows, (int)stats.steps,
-                      (int)stats.pauses);
+        print_message("%d rows in %d steps, %d pauses, %d hits (%d on disk), %d evictions\n",
+                      (int)rows_of(stats), (int)stats.steps, (int)stats.pauses, (int)stats.cache.hits,
+                      (int)stats.cache.disk_hits, (int)stats.cache.memory.evictions);
+        hits += stats.cache.hits, evictions += stats.cache.memory.evictions;
+        assert_int_equal(stats.cache.disk_hits > 0, cache.folder != NULL);
         engine_close(e);
+        MUST(directory_remove(folder.text, &err));
     }
+    assert_true(hits > 0 && evictions > 0);
     engine_close(alone);
     checkpoint_close(c);
 }
@@ -65,7 +85,7 @@ static void random_mixes_give_the_replies_of_an_idle_engine(void **state) {
 static void a_paused_sequence_resumes_with_the_same_bits(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_checkpoint(s->folder);
-    engine *e = open_engine(s, c, 2, true);
+    engine *e = open_engine(s, c, 2, true, NO_CACHE);
     engine_hold(e, 0);
     /* They take three pages each, and then need one more. */
     for (int i = 0; i < 2; i++) {
@@ -91,7 +111,7 @@ static void a_paused_sequence_resumes_with_the_same_bits(void **state) {
 static void forks_go_on_as_the_sequence_that_they_copy(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_checkpoint(s->folder);
-    engine *e = open_engine(s, c, 2, false);
+    engine *e = open_engine(s, c, 2, false, NO_CACHE);
     for (int length = PAGE_TOKENS; length <= PAGE_TOKENS + 1; length++) {
         job_init(&jobs[0], 1, length, 6, TINY_VOCAB);
         engine_request *r = &jobs[0].request;
@@ -114,7 +134,7 @@ static void scores_are_the_log_probabilities_that_decoding_gave(void **state) {
     const subject *s = subject_of(state);
     enum { PROMPT = PAGE_TOKENS - 4, REPLY = 8 };
     checkpoint *c = open_checkpoint(s->folder);
-    engine *e = open_engine(s, c, 1, false);
+    engine *e = open_engine(s, c, 1, false, NO_CACHE);
     job *j = &jobs[0];
     engine_event drawn[REPLY], scored;
     job_init(j, 1, PROMPT, REPLY, TINY_VOCAB);
@@ -143,7 +163,7 @@ static void scores_are_the_log_probabilities_that_decoding_gave(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(random_mixes_give_the_replies_of_an_idle_engine),
+        cmocka_unit_test(random_mixes_give_the_replies_of_a_cold_and_idle_engine),
         cmocka_unit_test(a_paused_sequence_resumes_with_the_same_bits),
         cmocka_unit_test(forks_go_on_as_the_sequence_that_they_copy),
         cmocka_unit_test(scores_are_the_log_probabilities_that_decoding_gave),

@@ -14,15 +14,6 @@ static job *plain_job(int index, int prompt_count, int max_tokens) {
     return &jobs[index];
 }
 
-/* Has the first `count` jobs arrive before one step, and waits for all that can be done without a reader. */
-static engine_stats run_together(engine *e, int count) {
-    engine_hold(e, 0);
-    for (int i = 0; i < count; i++) job_submit(&jobs[i], e);
-    engine_hold(e, INT_MAX);
-    engine_settle(e);
-    return engine_statistics(e);
-}
-
 static void check_all(engine *e, fake_device *d, int count) {
     for (int i = 0; i < count; i++) fake_check(&jobs[i]);
     fake_engine_close(e, d);
@@ -30,8 +21,8 @@ static void check_all(engine *e, fake_device *d, int count) {
 
 static void random_mixes_give_the_replies_of_a_plain_loop(void **state) {
     (void)state;
-    uint64_t pauses = 0;
-    for (uint64_t round = 0; round < 60; round++) {
+    uint64_t pauses = 0, hits = 0, evictions = 0;
+    for (uint64_t round = 0; round < 120; round++) {
         uint64_t seed = round << 32;
         fake_device *d;
         fake_options options = {
@@ -39,15 +30,19 @@ static void random_mixes_give_the_replies_of_a_plain_loop(void **state) {
         size_t states = options.stateless ? 0 : 1 + (size_t)random_below(&seed, options.streams + 1);
         options.memory =
             states * (FAKE_STATE_BYTES + 7 * FAKE_PAGE_BYTES) + (size_t)(states ? 0 : 9) * FAKE_PAGE_BYTES;
+        options.caches = round % 5 > 0;
+        if (round % 5 == 1) options.cache.memory_bytes = (size_t)(1 + random_below(&seed, 100)) << 20;
+        if (round % 4 == 2) options.memory *= 4;
         engine *e = fake_engine(options, &d);
         /* Every other device has less than it promised, though enough for the longest sequence. */
         if (round % 2 && states > 1) d->real_memory = options.memory - (states - 1) * 5 * FAKE_PAGE_BYTES;
         if (d->real_memory != SIZE_MAX) MUST(d->base.ops->reserve(&d->base, BLOCK_STATE, (int)states, &err));
         mix_run(&(mix){round, 40, 6, 320, 128, FAKE_VOCAB, fake_expect, NULL}, e);
-        pauses += engine_statistics(e).pauses;
+        engine_stats stats = engine_statistics(e);
+        pauses += stats.pauses, hits += stats.cache.hits, evictions += stats.cache.memory.evictions;
         fake_engine_close(e, d);
     }
-    assert_true(pauses > 0);
+    assert_true(pauses > 0 && hits > 0 && evictions > 0);
 }
 
 static void a_prompt_alone_takes_whole_steps(void **state) {
@@ -55,7 +50,7 @@ static void a_prompt_alone_takes_whole_steps(void **state) {
     fake_device *d;
     engine *e = fake_engine((fake_options){0}, &d);
     plain_job(0, 2 * FAKE_ROWS + 5, 2);
-    assert_int_equal(run_together(e, 1).steps, 4);
+    assert_int_equal(run_together(e, jobs, 1).steps, 4);
     const fake_step expected[] = {
         {FAKE_ROWS, FAKE_ROWS, 0, 0}, {FAKE_ROWS, FAKE_ROWS, 0, 0}, {5, 5, 1, 0}, {1, 1, 1, 0}};
     assert_memory_equal(d->log, expected, sizeof expected);
@@ -67,7 +62,7 @@ static void prompts_that_arrive_together_share_steps(void **state) {
     fake_device *d;
     engine *e = fake_engine((fake_options){0}, &d);
     for (int i = 0; i < 8; i++) plain_job(i, FAKE_ROWS / 8, 10);
-    assert_int_equal(run_together(e, 8).steps, 10);
+    assert_int_equal(run_together(e, jobs, 8).steps, 10);
     assert_int_equal(d->log[0].rows, FAKE_ROWS);
     assert_int_equal(d->log[9].rows, 8);
     check_all(e, d, 8);
@@ -85,7 +80,7 @@ static void a_short_request_neither_waits_behind_a_long_prompt_nor_freezes(void 
     d->during_step = take_long;
     plain_job(0, 4000, 1);
     plain_job(1, 10, 3);
-    run_together(e, 2);
+    run_together(e, jobs, 2);
     const fake_step expected[] = {
         {128, 118, 1, 0}, {65, 64, 1, 0}, {65, 64, 1, 0}, {FAKE_ROWS, FAKE_ROWS, 0, 0}};
     assert_memory_equal(d->log, expected, sizeof expected);
@@ -111,7 +106,7 @@ static void shorter_prompts_do_not_starve_the_oldest(void **state) {
     engine *e = fake_engine((fake_options){0}, &d);
     plain_job(0, 4000, 1);
     for (int i = 1; i < 8; i++) plain_job(i, 100, 1);
-    run_together(e, 8);
+    run_together(e, jobs, 8);
     assert_int_equal(d->log[0].rows, FAKE_ROWS);
     assert_int_equal(d->log[0].longest_span, FAKE_ROWS / 4);
     check_all(e, d, 8);
@@ -134,7 +129,7 @@ static void choices_prefill_once_and_share_full_pages(void **state) {
 
         engine_hold(e, INT_MAX);
         engine_settle(e);
-        assert_int_equal(engine_statistics(e).rows, 3 * PAGE_TOKENS + 10 + 5 * 19);
+        assert_int_equal(rows_of(engine_statistics(e)), 3 * PAGE_TOKENS + 10 + 5 * 19);
         check_all(e, d, 1);
     }
 }
@@ -160,9 +155,9 @@ static void short_memory_pauses_the_youngest(void **state) {
     fake_device *d;
     engine *e = fake_engine((fake_options){.memory = (size_t)4 * FAKE_PAGE_BYTES, .stateless = true}, &d);
     for (int i = 0; i < 2; i++) plain_job(i, 10, 200)->request.sampling.frequency_penalty = 1;
-    engine_stats stats = run_together(e, 2);
+    engine_stats stats = run_together(e, jobs, 2);
     assert_int_equal(stats.pauses, 1);
-    assert_int_equal(stats.rows, 2 * 209 + 2 * PAGE_TOKENS);
+    assert_int_equal(rows_of(stats), 2 * 209 + 2 * PAGE_TOKENS);
     check_all(e, d, 2);
 }
 
@@ -171,7 +166,7 @@ static void a_slow_reader_holds_up_only_itself(void **state) {
     fake_device *d;
     engine *e = fake_engine((fake_options){.streams = 1}, &d);
     plain_job(0, 10, 3 * MAX_UNREAD_EVENTS);
-    assert_int_equal(run_together(e, 1).steps, MAX_UNREAD_EVENTS);
+    assert_int_equal(run_together(e, jobs, 1).steps, MAX_UNREAD_EVENTS);
     job_submit(plain_job(1, 10, 50), e);
     fake_check(&jobs[1]);
     assert_int_equal(engine_statistics(e).pauses, 1);
@@ -184,7 +179,7 @@ static void scoring_goes_in_bounded_chunks_and_survives_a_pause(void **state) {
     engine *e = fake_engine((fake_options){.streams = 1}, &d);
     plain_job(0, 3000, 5)->request.score_prompt = true;
     jobs[0].request.choices = MAX_CHOICES;
-    assert_int_equal(run_together(e, 1).rows, MAX_UNREAD_EVENTS);
+    assert_int_equal(rows_of(run_together(e, jobs, 1)), MAX_UNREAD_EVENTS);
     assert_int_equal(d->log[0].outputs, SCORED_ROWS);
     job_submit(plain_job(1, 10, 1), e);
     fake_check(&jobs[1]);
@@ -211,7 +206,7 @@ static void cancelling_takes_effect_within_the_step(void **state) {
         plain_job(0, prompts[i], 50)->request.controllers =
             &(controller){.self = &calls, .advance = count_call};
         d->during_step = release_in_second_step;
-        assert_int_equal(run_together(e, 1).steps, 2);
+        assert_int_equal(run_together(e, jobs, 1).steps, 2);
         assert_int_equal(calls, i);
         fake_engine_close(e, d);
     }
@@ -226,7 +221,7 @@ static void a_request_cancelled_in_the_queue_costs_nothing(void **state) {
     generation_release(jobs[1].generation);
     engine_hold(e, INT_MAX);
     engine_settle(e);
-    assert_int_equal(engine_statistics(e).rows, 14);
+    assert_int_equal(rows_of(engine_statistics(e)), 14);
     check_all(e, d, 1);
 }
 
@@ -237,7 +232,7 @@ static void neutral_sampling_adjusts_nothing(void **state) {
     plain_job(0, 100, 20);
     plain_job(1, 100, 20)->request.bias_count = 2;
     jobs[1].biases[0] = jobs[1].biases[1] = (token_bias){7, 1};
-    run_together(e, 2);
+    run_together(e, jobs, 2);
     assert_int_equal(d->log[19].adjustments, 1);
     check_all(e, d, 2);
 }

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "backend/harness.h"
+#include "base/file.h"
 #include "engine/engine.h"
+
+enum { REMEMBERED_TOKENS = 128 };
 
 /* What a reader saw. Tokens and their log-probabilities are folded into digests, bit for bit. */
 typedef struct transcript {
@@ -12,7 +15,8 @@ typedef struct transcript {
         bool finished;
         finish_reason reason;
     } choices[MAX_CHOICES], prompt;
-    int events;
+    int32_t reply[REMEMBERED_TOKENS]; /* the first choice's */
+    int events, cached_tokens;
     bool disordered; /* an event came where engine.h rules it out */
     mach_error error;
 } transcript;
@@ -23,13 +27,14 @@ void assert_same_transcript(const transcript *got, const transcript *expected);
 /* Reads until the end, a failure, or `most` events in all. It asserts nothing, so any thread may call it. */
 void transcript_read(transcript *t, const engine_request *r, generation *g, int most);
 
-enum { JOB_TOKENS = 4096 };
+enum { JOB_TOKENS = 4096, JOB_BOUNDARIES = 64 };
 
 /* A request with its arrays, so it must not be moved. */
 typedef struct job {
     engine_request request;
     int32_t prompt[JOB_TOKENS], end_tokens[8];
     token_bias biases[4];
+    boundary boundaries[JOB_BOUNDARIES];
     controller controllers[MAX_CHOICES];
     int32_t last_tokens[MAX_CHOICES]; /* their states */
     generation *generation;
@@ -41,7 +46,16 @@ void job_init(job *j, uint64_t seed, int prompt_count, int max_tokens, int vocab
 void job_submit(job *j, engine *e);
 void job_finish(job *j); /* reads what is left, and releases the generation */
 
-/* Fails unless nothing runs or waits, and every block is free. */
+/* Has the jobs arrive before one step, and waits for all that can be done without a reader. */
+engine_stats run_together(engine *e, job *jobs, int count);
+
+/* Ends a message at the prompt's present end, and appends one of `count` tokens that follow from `seed`. */
+void job_append(job *j, uint64_t seed, int count, int vocab);
+
+/* For a finished job: appends the first `count` tokens of its reply to its prompt, and forgets the rest. */
+void job_take_reply(job *j, int count);
+
+/* Fails unless nothing runs or waits, the cache is within its budget, and every block is free without it. */
 void assert_idle(engine *e);
 
 typedef struct mix {
@@ -53,5 +67,18 @@ typedef struct mix {
     void *self;
 } mix;
 
-/* Has several threads send random requests and cancel some, and checks every reply that was read whole. */
-void mix_run(const mix *m, engine *e);
+/* Has several threads hold random conversations that share prefixes, and cancel some of their turns. Checks
+ * every reply that was read whole. */
+typedef struct crowd crowd;
+crowd *mix_start(const mix *m, engine *e);
+void mix_finish(crowd *c);
+
+static inline void mix_run(const mix *m, engine *e) {
+    mix_finish(mix_start(m, e));
+}
+
+static inline uint64_t rows_of(engine_stats stats) {
+    return stats.prefill.rows + stats.decode.rows;
+}
+
+path temporary_folder(void); /* new and empty */

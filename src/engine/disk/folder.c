@@ -1,0 +1,144 @@
+/* The folder is its own index, so nothing can disagree with it. A file's time of change is its last use. */
+#include "engine/disk/folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/number.h"
+
+static const char *const subfolders[RECORD_KINDS] = {[RECORD_SNAPSHOT] = "snapshots",
+                                                     [RECORD_PAGE] = "pages"};
+
+#define NAME_FORMAT "%016" PRIx64 "-%d-%016" PRIx64 "%016" PRIx64 ".kv"
+#define TEMPORARY_FORMAT "writing-%s.kv-part"
+
+enum { CLOCK_SLACK_SECONDS = 3600 }; /* a file from further in the future would never get old */
+
+static mach_status make_private(const char *name, mach_error *err) {
+    if (mkdir(name, 0700) == 0 || (errno == EEXIST && path_is_directory(name))) return MACH_OK;
+    return file_error("create the folder", name, err);
+}
+
+mach_status folder_prepare(const char *folder, mach_error *err) {
+    TRY(directory_make_above(folder, err));
+    TRY(make_private(folder, err));
+    for (record_kind kind = 0; kind < RECORD_KINDS; kind++) {
+        path name;
+        TRY(path_format(&name, err, "%s/%s", folder, subfolders[kind]));
+        TRY(make_private(name.text, err));
+    }
+    return MACH_OK;
+}
+
+mach_status folder_path(const char *folder, const record_name *name, path *out, mach_error *err) {
+    return path_format(out, err, "%s/%s/" NAME_FORMAT, folder, subfolders[name->kind], name->owner, name->end,
+                       name->key.high, name->key.low);
+}
+
+mach_status folder_temporary_path(const char *folder, path *out, mach_error *err) {
+    char process[24];
+    snprintf(process, sizeof process, "%ld", (long)getpid());
+    return path_format(out, err, "%s/" TEMPORARY_FORMAT, folder, process);
+}
+
+/* ---- Listing ---- */
+
+static bool parse_name(const char *text, record_name *name) {
+    // NOLINTNEXTLINE(cert-err34-c): the widths rule out overflow
+    if (sscanf(text, "%16" SCNx64 "-%9d-%16" SCNx64 "%16" SCNx64, &name->owner, &name->end, &name->key.high,
+               &name->key.low) != 4)
+        return false;
+    char exact[80];
+    snprintf(exact, sizeof exact, NAME_FORMAT, name->owner, name->end, name->key.high, name->key.low);
+    return name->end > 0 && strcmp(text, exact) == 0;
+}
+
+static bool measure(DIR *listing, const char *file, folder_entry *entry) {
+    struct stat info;
+    if (fstatat(dirfd(listing), file, &info, AT_SYMLINK_NOFOLLOW) != 0) return false;
+    entry->bytes = (uint64_t)info.st_size;
+#ifdef __APPLE__
+    entry->used = info.st_mtimespec;
+#else
+    entry->used = info.st_mtim;
+#endif
+    if (entry->used.tv_sec > time(NULL) + CLOCK_SLACK_SECONDS) entry->used.tv_sec = 0;
+    return true;
+}
+
+static void list(const char *folder, record_kind kind, bool measured, folder_listing *out) {
+    path name;
+    if (path_format(&name, NULL, "%s/%s", folder, subfolders[kind]) != MACH_OK) return;
+    DIR *listing = opendir(name.text);
+    if (!listing) return;
+    for (const struct dirent *file; (file = readdir(listing));) {
+        folder_entry entry = {.name.kind = kind};
+        if (parse_name(file->d_name, &entry.name) && (!measured || measure(listing, file->d_name, &entry)) &&
+            array_reserve(&out->items, &out->capacity, out->count + 1, sizeof entry))
+            out->items[out->count++] = entry;
+    }
+    closedir(listing);
+}
+
+void folder_list_snapshots(const char *folder, folder_listing *out) {
+    list(folder, RECORD_SNAPSHOT, false, out);
+}
+
+static int by_dispensability(const void *a, const void *b) {
+    const folder_entry *x = a, *y = b;
+    if (x->used.tv_sec != y->used.tv_sec) return x->used.tv_sec < y->used.tv_sec ? -1 : 1;
+    if (x->used.tv_nsec != y->used.tv_nsec) return x->used.tv_nsec < y->used.tv_nsec ? -1 : 1;
+    if (x->name.kind != y->name.kind) return x->name.kind == RECORD_SNAPSHOT ? -1 : 1;
+    return y->name.end - x->name.end;
+}
+
+void folder_survey(const char *folder, folder_listing *out) {
+    for (record_kind kind = 0; kind < RECORD_KINDS; kind++) list(folder, kind, true, out);
+    if (out->count) qsort(out->items, out->count, sizeof *out->items, by_dispensability);
+}
+
+/* ---- Changing ---- */
+
+bool folder_touch(const char *folder, const record_name *name, uint64_t bytes, struct timespec now) {
+    path file;
+    struct stat info;
+    if (folder_path(folder, name, &file, NULL) != MACH_OK || lstat(file.text, &info) != 0) return false;
+    utimensat(AT_FDCWD, file.text, (struct timespec[]){now, now}, AT_SYMLINK_NOFOLLOW);
+    return (uint64_t)info.st_size == bytes;
+}
+
+bool folder_remove(const char *folder, const record_name *name) {
+    path file;
+    return folder_path(folder, name, &file, NULL) == MACH_OK && (unlink(file.text) == 0 || errno == ENOENT);
+}
+
+static void remove_temporaries(const char *folder) {
+    char pattern[32];
+    snprintf(pattern, sizeof pattern, TEMPORARY_FORMAT, "*");
+    DIR *listing = opendir(folder);
+    if (!listing) return;
+    for (const struct dirent *file; (file = readdir(listing));)
+        if (fnmatch(pattern, file->d_name, 0) == 0) unlinkat(dirfd(listing), file->d_name, 0);
+    closedir(listing);
+}
+
+/* A file system without locks is used all the same. Its writers may then pass the budget together, or undo
+ * each other's work, but no reader can be misled. */
+mach_status folder_lock(const char *folder, int *lock, mach_error *err) {
+    *lock = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (*lock < 0) return file_error("open", folder, err);
+    if (flock(*lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        close(*lock);
+        return FAIL(err, MACH_ERR_BUSY, "another server is writing to %s", folder);
+    }
+    remove_temporaries(folder);
+    return MACH_OK;
+}

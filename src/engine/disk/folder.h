@@ -1,0 +1,55 @@
+/* The disk tier's folder: what its files are called, which are there, and which must go. Any number of
+ * threads and processes may read one folder, and they take turns to write.
+ *
+ *     pages/OWNER-END-KEY.kv       one full page
+ *     snapshots/OWNER-END-KEY.kv   a state, and the page that is not yet full
+ *
+ * A file with any other name is never read, counted or removed. */
+#pragma once
+
+#include <time.h>
+
+#include "base/file.h"
+#include "engine/disk/digest.h"
+
+typedef enum { RECORD_SNAPSHOT, RECORD_PAGE, RECORD_KINDS } record_kind;
+
+typedef struct record_name {
+    record_kind kind;
+    uint64_t owner; /* part of the fingerprint */
+    int end;        /* the position after its last token */
+    digest key;     /* of the fingerprint and all tokens up to there */
+} record_name;
+
+typedef struct folder_entry {
+    record_name name;
+    uint64_t bytes; /* these two only from folder_survey */
+    struct timespec used;
+} folder_entry;
+
+/* Starts as {0}; the owner frees `items`. */
+typedef struct folder_listing {
+    folder_entry *items;
+    size_t count, capacity;
+} folder_listing;
+
+/* Creates what is missing, for this user alone. */
+mach_status folder_prepare(const char *folder, mach_error *err);
+
+mach_status folder_path(const char *folder, const record_name *name, path *out, mach_error *err);
+mach_status folder_temporary_path(const char *folder, path *out, mach_error *err);
+
+/* The snapshots, by name alone. A folder that cannot be read is empty. */
+void folder_list_snapshots(const char *folder, folder_listing *out);
+
+/* Every file, in the order in which they should go: those unused for longest, and a page after all that need
+ * it. */
+void folder_survey(const char *folder, folder_listing *out);
+
+/* Notes a use of the file, and returns whether it is there with that size. */
+bool folder_touch(const char *folder, const record_name *name, uint64_t bytes, struct timespec now);
+bool folder_remove(const char *folder, const record_name *name);
+
+/* Takes the writers' lock, and clears away what a killed writer left. Fails with MACH_ERR_BUSY while another
+ * holds it. Close `*lock` to release it. */
+mach_status folder_lock(const char *folder, int *lock, mach_error *err);

@@ -1,0 +1,48 @@
+/* Histories on disk. Each full page is a file, named by a hash of all the tokens up to its end, so histories
+ * share pages as they do in memory and a turn writes only what is new. Any thread may use a store. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "engine/disk/record.h"
+#include "engine/engine.h"
+
+/* Constant. */
+typedef struct store {
+    path folder;
+    digest fingerprint;
+    size_t block_bytes[BLOCK_KINDS];
+    uint64_t budget;
+} store;
+
+/* Consecutive pages of a history and then, if `state`, its state, one after the other in `bytes`. */
+typedef struct parcel {
+    int first_page, pages;
+    bool state;
+    char *bytes;
+} parcel;
+
+/* A history on its way between the device and the disk. */
+typedef struct shipment {
+    const int32_t *tokens;
+    int length;
+    int first_page; /* loading leaves the pages before this one alone */
+    atomic_bool cancelled;
+    char *staging; /* [store_staging_bytes] */
+    void *carrier;
+    void (*carry)(void *carrier,
+                  const parcel *p); /* to or from the device; cancels the shipment if it cannot */
+} shipment;
+
+size_t store_staging_bytes(const store *s);
+
+/* The length of the longest snapshot that is a start of the `count` tokens, or 0. */
+int store_find(const store *s, const int32_t *tokens, int count);
+
+/* Both fail with MACH_ERR_CANCELLED for a cancelled shipment. Loading removes the files that it cannot use.
+ * Saving makes room within the budget first, and adds what it did to `totals`. */
+mach_status store_load(const store *s, shipment *what, mach_error *err);
+mach_status store_save(const store *s, shipment *what, disk_stats *totals, mach_error *err);
+
+/* Sets all of `held` but its evictions. Returns the number of snapshots with another fingerprint. */
+int store_measure(const store *s, tier_stats *held);

@@ -1,0 +1,43 @@
+/* The disk tier as the engine sees it: queues of histories to save and to load, each with a thread that does
+ * the file work. Only the engine's thread may use the device, so they ask it for each parcel of blocks,
+ * between steps. All but the last two functions are for that thread. */
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/history.h"
+
+typedef struct disk_tier disk_tier;
+
+enum { MAX_QUEUED_SAVES = 16 }; /* a further one is dropped */
+
+/* Asks for a call of disk_poll. Called on the tier's threads, with no lock held. */
+typedef struct waker {
+    void *self;
+    void (*wake)(void *self);
+} waker;
+
+/* A folder that cannot be written is no failure, only a warning. */
+mach_status disk_open(const cache_options *options, block_store *blocks, waker w, disk_tier **out,
+                      mach_error *err);
+void disk_close(disk_tier *d); /* drops what is queued; takes NULL */
+
+/* Both pin the history's blocks and copy its tokens, and return whether it was queued. */
+bool disk_save(disk_tier *d, const history *h, const int32_t *tokens);
+bool disk_load(disk_tier *d, const history *into, const int32_t *tokens, int first_page, void *owner);
+
+/* Both unpin the blocks at once. The second returns whether there were any. */
+void disk_cancel_load(disk_tier *d, const void *owner);
+bool disk_drop_saves(disk_tier *d);
+
+typedef struct disk_outcome {
+    void *owner;
+    int length; /* that of the history; after a failure, that of a shorter snapshot to try, or 0 */
+} disk_outcome;
+
+/* Moves the parcels that are due, and returns whether a load has ended. It never waits for the disk. */
+bool disk_poll(disk_tier *d, disk_outcome *load);
+bool disk_busy(const disk_tier *d);
+
+/* For any thread. The first reads the folder, as store_find. */
+int disk_find(const disk_tier *d, const int32_t *tokens, int count);
+disk_stats disk_statistics(disk_tier *d);
