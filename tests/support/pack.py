@@ -64,7 +64,7 @@ def expert_chunks(rng: Random, config: dict) -> Tensors:
     return tensors
 
 
-def write_experts(rng: Random, folder: Path, config: dict, lattice: bool) -> None:
+def write_experts(rng: Random, folder: Path, config: dict, lattice: bool, alike: bool) -> None:
     save_tensors(folder / "codebook.safetensors", codebook(rng, (32768, 8), 1.5, -5, 4, lattice))
     codec = {
         "container": "trained_susv_wave_gamma_chunked_v1",
@@ -73,9 +73,11 @@ def write_experts(rng: Random, folder: Path, config: dict, lattice: bool) -> Non
     }
     (folder / "codec.json").write_text(json.dumps(codec))
     for layer in range(config["num_hidden_layers"]):
-        save_tensors(
-            folder / f"L{layer:02}.safetensors", expert_chunks(rng, config), {"fields": "wave_gamma"}
-        )
+        file = folder / f"L{layer:02}.safetensors"
+        if alike and layer:
+            file.symlink_to("L00.safetensors")
+        else:
+            save_tensors(file, expert_chunks(rng, config), {"fields": "wave_gamma"})
 
 
 def write_head(rng: Random, folder: Path, vocab: int, hidden: int, files: int, protected: int) -> None:
@@ -128,6 +130,7 @@ def write_pack(
     embedding: str = "int4",
     head_files: int = 8,
     multimodal: bool = True,
+    alike_experts: bool = False,
     seed: int = 0,
 ) -> Path:
     """With WHOLE_CODEC, the published layout; with BLOCK_CODEC, that of `mach convert`. Sizes in `config`
@@ -135,7 +138,7 @@ def write_pack(
 
     `protected_rows` is the count, out of order, in every head file but the second. `embedding` is "int4", or
     "lut4" for the second embedding file; a tied model gets neither. Without `lattice`, no unit fits a
-    codebook."""
+    codebook. With `alike_experts`, all layers link to one file of experts."""
     rng = np.random.default_rng(seed)
     prefix = write_settings(folder, config, multimodal and config["model_type"].startswith("qwen3_5"))
     packed, vocab, hidden = folder / "packed", config["vocab_size"], config["hidden_size"]
@@ -159,7 +162,7 @@ def write_pack(
     save_tensors(packed / "ne/tlut.safetensors", codebook(rng, (512, 2), 10, -32, 31, lattice))
 
     if chunked:
-        write_experts(rng, packed / "experts", config, lattice)
+        write_experts(rng, packed / "experts", config, lattice, alike_experts)
     write_head(rng, packed / "head", vocab, hidden, head_files, protected_rows)
     if not config.get("tie_word_embeddings"):
         name, make = {"int4": ("embed_int4", int4_embedding), "lut4": ("embed_packed", lut4_embedding)}[
