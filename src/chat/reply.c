@@ -116,6 +116,10 @@ mach_status reply_open(const mach_request *request, const token_list *prompt, ma
     return status;
 }
 
+cache_report reply_cache_report(const mach_reply *r) {
+    return generation_cache_report(r->generation);
+}
+
 void mach_reply_close(mach_reply *reply) {
     if (!reply) return;
     if (reply->generation) generation_release(reply->generation);

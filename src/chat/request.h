@@ -50,3 +50,5 @@ mach_status reply_open(const mach_request *r, const token_list *prompt, mach_rep
 
 /* Whether the first choice is inside a think block, as of the last event. */
 bool reply_is_reasoning(const mach_reply *reply);
+
+cache_report reply_cache_report(const mach_reply *r);

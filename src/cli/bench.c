@@ -222,10 +222,11 @@ static mach_status choose_context(const cli_options *o, int model_limit, int *co
 static mach_status bench_checkpoint(const checkpoint *c, const cli_options *o, mach_error *err) {
     const weights *w = checkpoint_weights(c);
     const generation_defaults *d = checkpoint_defaults(c);
-    engine_options options = {
-        .backend = {.device = o->device, .isa = o->isa, .threads = o->threads},
-        .max_streams = o->max_streams ? o->max_streams : largest(&o->streams),
-    };
+    engine_options options = options_for_engine(o);
+    if (!o->max_streams) options.max_streams = largest(&o->streams);
+    options.cache.off |= o->prefix_cache_max_gb < 0;
+    if (options.cache.folder) log_warning("the benchmark's random prompts are kept out of the disk cache");
+    options.cache.folder = NULL;
     TRY(choose_context(o, w->config.max_positions, &options.backend.context, err));
     bench b = {.sampling = {
                    .temperature = o->temperature >= 0 ? o->temperature : d->temperature,

@@ -9,10 +9,7 @@
 mach_status load_model(const cli_options *options, mach_model **out, mach_error *err) {
     path directory;
     TRY(hub_resolve(options->model, &directory, err));
-    engine_options wanted = {
-        .backend = {.device = options->device, .threads = options->threads, .context = options->context},
-        .max_streams = options->max_streams,
-    };
+    engine_options wanted = options_for_engine(options);
     return model_open(directory.text, &wanted, out, err);
 }
 

@@ -14,6 +14,7 @@ enum {
     MOST_TOKENS = 1 << 24,
     MOST_STREAMS = 256,
     MOST_THREADS = 1024,
+    MOST_GB = 100000,
 };
 
 const option option_table[] = {
@@ -88,7 +89,14 @@ const option option_table[] = {
     {"no-continuous-batching", NULL, OPTION_OFF, ENGINE_COMMANDS, FIELD(continuous_batching),
      .help = "Generate one reply at a time, whatever --max-streams says"},
     {"no-prefix-cache", NULL, OPTION_ON, ENGINE_COMMANDS, FIELD(no_prefix_cache),
-     .help = "Compute every prompt from its start, as this version always does"},
+     .help = "Compute every prompt from its start"},
+    {"prefix-cache-max-gb", "X", OPTION_REAL, ENGINE_COMMANDS, FIELD(prefix_cache_max_gb),
+     .help = "The device memory that the prefix cache may hold; 0 turns it off",
+     .fallback = "half of what is free", .max = MOST_GB},
+    {"disk-kv-dir", "DIR", OPTION_TEXT, ENGINE_COMMANDS, FIELD(disk_kv_dir),
+     .help = "A folder that keeps cached prefixes across restarts", .fallback = "in memory only"},
+    {"disk-kv-budget-gb", "X", OPTION_REAL, ENGINE_COMMANDS, FIELD(disk_kv_budget_gb),
+     .help = "The most that this folder may hold; 0 leaves it unused", .initial = "20", .max = MOST_GB},
     {"target-only", NULL, OPTION_ON, ENGINE_COMMANDS, FIELD(target_only),
      .help = "Decode without a draft model, as this version always does"},
 };
@@ -105,4 +113,19 @@ variable_name option_variable(const option *o) {
 
 const char *option_default(const option *o) {
     return o->initial ? o->initial : o->fallback;
+}
+
+static uint64_t gigabytes(float count) {
+    return count > 0 ? (uint64_t)ceil(count * 1e9) : 0;
+}
+
+engine_options options_for_engine(const cli_options *o) {
+    return (engine_options){
+        .backend = {.device = o->device, .isa = o->isa, .threads = o->threads, .context = o->context},
+        .max_streams = o->max_streams,
+        .cache = {.off = o->no_prefix_cache || o->prefix_cache_max_gb == 0,
+                  .memory_bytes = gigabytes(o->prefix_cache_max_gb),
+                  .folder = o->disk_kv_budget_gb > 0 ? o->disk_kv_dir : NULL,
+                  .disk_bytes = gigabytes(o->disk_kv_budget_gb)},
+    };
 }

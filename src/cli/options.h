@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 #include "base/buffer.h"
+#include "engine/engine.h"
 
 /* One bit a command. */
 enum {
@@ -42,6 +43,8 @@ typedef struct cli_options {
     int threads, context;
     int max_streams; /* 1 if batching is off */
     bool continuous_batching, no_prefix_cache, target_only;
+    float prefix_cache_max_gb, disk_kv_budget_gb; /* the first is negative when not given */
+    const char *disk_kv_dir;
 
     /* serve */
     const char *host, *api_key, *served_model_name;
@@ -68,6 +71,8 @@ typedef struct cli_options {
 
     arena storage;
 } cli_options;
+
+engine_options options_for_engine(const cli_options *o);
 
 typedef enum {
     OPTION_ON,       /* bool; takes no value */

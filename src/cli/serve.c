@@ -32,6 +32,16 @@ mach_status serve_choose_id(const cli_options *options, path *id, mach_error *er
     return path_format(id, err, "%.*s", (int)(end - name), name);
 }
 
+static void log_cache(engine *e) {
+    cache_stats c = engine_statistics(e).cache;
+    log_info("cache: a context of %d tokens, up to %d streams, %s%s", engine_context(e),
+             engine_max_streams(e), c.memory.budget ? "a prefix cache of up to " : "no prefix cache",
+             c.memory.budget ? bytes_text(c.memory.budget).text : "");
+    if (c.disk.held.budget)
+        log_info("disk cache: %d tokens in %s, of up to %s", (int)c.disk.held.tokens,
+                 bytes_text(c.disk.held.bytes).text, bytes_text(c.disk.held.budget).text);
+}
+
 static void log_model(const mach_model *m, double seconds) {
     const backend *b = engine_backend(m->engine);
     const weights *w = b->weights;
@@ -40,8 +50,7 @@ static void log_model(const mach_model *m, double seconds) {
              bytes_text(w->bytes).text, seconds);
     log_info("device: %s", b->device);
     log_info("decode path: %s", b->description);
-    log_info("cache: a context of %d tokens, up to %d streams, no prefix cache", engine_context(m->engine),
-             engine_max_streams(m->engine));
+    log_cache(m->engine);
     if (!m->format.compiled) log_warning("%s", m->format.unusable.message);
 }
 

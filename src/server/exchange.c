@@ -105,6 +105,7 @@ static void take_event(exchange *x, const mach_event *event, double now) {
     x->usage = (token_usage){
         x->earlier.prompt + event->prompt_tokens, x->earlier.cached + event->cached_tokens,
         x->earlier.generated + event->generated_tokens, x->earlier.reasoning + event->reasoning_tokens};
+    x->cache = reply_cache_report(x->replies[x->current]);
     if (event->kind == MACH_EVENT_TOKEN) {
         if (x->usage.generated == 1) x->first_token = now;
         x->last_token = now;
@@ -136,8 +137,13 @@ void exchange_advance(exchange *x, double seconds) {
 
 void exchange_summarize(const exchange *x, buffer *line) {
     const token_usage *u = &x->usage;
-    if (u->prompt) buffer_printf(line, ", %d prompt tokens, %d generated", u->prompt, u->generated);
-    if (u->generated) buffer_printf(line, ", first after %.2f s", x->first_token - x->began);
+    if (u->prompt) {
+        buffer_printf(line, ", %d prompt tokens, %d cached%s", u->prompt, u->cached,
+                      x->cache.from_disk ? " on disk" : "");
+        if (x->cache.diverged_at >= 0) buffer_printf(line, " (diverged at %d)", x->cache.diverged_at);
+        buffer_printf(line, ", %d generated", u->generated);
+    }
+    if (u->generated) buffer_printf(line, ", first after %.3f s", x->first_token - x->began);
     if (x->last_token > x->first_token && x->reply_count == 1)
         buffer_printf(line, ", %.1f tokens/s", (u->generated - 1) / (x->last_token - x->first_token));
 

@@ -51,8 +51,9 @@ struct exchange {
     long long created;
     field schema_field; /* where the answer's schema stood; valid during `begin` */
 
-    void *state;   /* the endpoint's */
-    bool streamed; /* `out` is server-sent events, to be sent as they come */
+    void *state;              /* the endpoint's */
+    bool streamed;            /* `out` is server-sent events, to be sent as they come */
+    const char *content_type; /* of an `out` that is neither that nor JSON */
     buffer out;
     bool ended; /* nothing more will be added to `out` */
     api_error error;
@@ -62,6 +63,7 @@ struct exchange {
     int reply_count, current;
 
     token_usage usage, earlier;                    /* of all replies so far; of those before `current` */
+    cache_report cache;                            /* of the last reply that was read */
     double began, first_token, last_token, spoken; /* times; the last is when `out` last grew */
 };
 

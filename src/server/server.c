@@ -48,6 +48,10 @@ static const route routes[] = {
     {"GET", "/v1/models", &models_endpoint, false},
     {"GET", "/v1/models/", &model_endpoint, false},
     {"GET", "/v1/capabilities", &capabilities_endpoint, false},
+    {"GET", "/v1/stats", &stats_endpoint, false},
+    {"GET", "/v1/cache/stats", &cache_stats_endpoint, false},
+    {"POST", "/v1/cache/warm_prefix", &warm_prefix_endpoint, false},
+    {"GET", "/metrics", &metrics_endpoint, false},
     {"GET", "/health", &health_endpoint, true},
 };
 
@@ -149,8 +153,9 @@ static ssize_t read_stream(void *context, uint64_t position, char *bytes, size_t
 static void add_headers(const call *c, struct MHD_Response *r) {
     bool streamed = c->exchange.streamed, wrong_method = c->status == 405;
     const char *methods = c->route ? c->route->method : NULL;
+    const char *type = streamed ? "text/event-stream" : c->status == 200 ? c->exchange.content_type : NULL;
     const char *const headers[][2] = {
-        {"Content-Type", streamed ? "text/event-stream" : "application/json"},
+        {"Content-Type", type ? type : "application/json"},
         {"Cache-Control", "no-store"},
         {"X-Content-Type-Options", "nosniff"},
         {"X-Accel-Buffering", streamed ? "no" : NULL}, /* or nginx would hold events back */

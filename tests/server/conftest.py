@@ -3,6 +3,9 @@
 import pytest
 from serving import PACK, Script, Server
 
+# Without a cache, no test's usage depends on the tests before it.
+SHARED = ("--context", "4096", "--no-prefix-cache")
+
 
 def pytest_configure(config):
     # The official client says this, and no more, of each call to /v1/completions.
@@ -12,7 +15,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="module")
 def tiny(build):
     """The tiny pack on the reference back end."""
-    with Server(build / "mach-serve", PACK, "--device", "reference", "--context", "4096") as server:
+    with Server(build / "mach-serve", PACK, "--device", "reference", *SHARED) as server:
         yield server
 
 
@@ -24,5 +27,5 @@ def script(build, tmp_path_factory):
 @pytest.fixture(scope="module")
 def scripted(script):
     """A server that says what `script` tells it to."""
-    with script.serve("--context", "4096") as server:
+    with script.serve(*SHARED) as server:
         yield server

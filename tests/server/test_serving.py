@@ -56,7 +56,9 @@ def test_the_log_has_a_line_a_request_and_no_prompts(script):
     with script.serve() as server:
         start = len(server.log)
         server.post(CHAT, messages=[{"role": "user", "content": "secret"}], max_tokens=3)
-        server.wait_for(r"^POST /v1/chat/completions 200, \d+ prompt tokens, 3 generated, first after")
+        server.wait_for(
+            r"^POST /v1/chat/completions 200, \d+ prompt tokens, 0 cached, 3 generated, first after"
+        )
         server.request("POST", CHAT + "?key=secret", {"messages": [{"role": "secret"}]})
         server.wait_for(r"^POST /v1/chat/completions 400, refused: messages\[0\]\.role$")
         assert len(server.log) == start + 2 and "secret" not in "".join(server.log)
@@ -149,12 +151,12 @@ def test_hanging_up_cancels(script, stream):
 
         first = server.send(COMPLETIONS, **ENDLESS, stream=True)
         read_until(first, b'"text":"a"')
-        hang_up(send_and_wait(**ENDLESS), r"cancelled(, 1 prompt tokens, 0 generated)?$")
-        hang_up(first, r"200 cancelled, 1 prompt tokens, [1-9]")
+        hang_up(send_and_wait(**ENDLESS), r"cancelled(, 1 prompt tokens, .*, 0 generated)?$")
+        hang_up(first, r"200 cancelled, 1 prompt tokens, 0 cached, [1-9]")
         hang_up(send_and_wait(**ENDLESS), "cancelled")
         hang_up(
             send_and_wait(**ENDLESS | {"prompt": "\1" * 200_000}),
-            r"cancelled(, 200000 prompt tokens, 0 generated)?$",
+            r"cancelled(, 200000 prompt tokens, .*, 0 generated)?$",
         )
         assert server.post(COMPLETIONS, prompt="a", max_tokens=2)["choices"][0]["text"] == "aa"
 

@@ -1,0 +1,183 @@
+/* The engine's figures, as JSON in /v1/stats and /v1/cache/stats, and for Prometheus in /metrics. Each figure
+ * is named once, for both forms. None of them waits for a step. */
+#include <stdio.h>
+#include <time.h>
+
+#include "server/endpoints.h"
+#include "server/openai.h"
+
+typedef enum { GAUGE, COUNTER, DERIVED /* left for Prometheus to work out */ } figure_kind;
+
+typedef struct sheet {
+    buffer *out;
+    bool prometheus;
+    char prefix[32]; /* of the metrics in the open groups */
+} sheet;
+
+static void write_key(sheet *s, const char *name) {
+    bool first = s->out->size && s->out->data[s->out->size - 1] == '{';
+    buffer_printf(s->out, "%s\"%s\":", first ? "" : ",", name);
+}
+
+static void figure(sheet *s, figure_kind kind, const char *name, double value, const char *help) {
+    if (!s->prometheus) {
+        write_key(s, name);
+        buffer_printf(s->out, "%.15g", value);
+    } else if (kind != DERIVED) {
+        char metric[96];
+        snprintf(metric, sizeof metric, "mach_%s%s%s", s->prefix, name, kind == COUNTER ? "_total" : "");
+        buffer_printf(s->out, "# HELP %s %s\n# TYPE %s %s\n%s %.15g\n", metric, help, metric,
+                      kind == COUNTER ? "counter" : "gauge", metric, value);
+    }
+}
+
+static void count(sheet *s, figure_kind kind, const char *name, uint64_t value, const char *help) {
+    figure(s, kind, name, (double)value, help);
+}
+
+static void ratio(sheet *s, const char *name, double part, double whole) {
+    figure(s, DERIVED, name, whole > 0 ? round(part / whole * 1e4) / 1e4 : 0, NULL);
+}
+
+/* Returns what group_close needs. */
+static size_t group_open(sheet *s, const char *name) {
+    size_t size = strlen(s->prefix);
+    snprintf(s->prefix + size, sizeof s->prefix - size, "%s_", name);
+    if (!s->prometheus) {
+        write_key(s, name);
+        buffer_puts(s->out, "{");
+    }
+    return size;
+}
+
+static void group_close(sheet *s, size_t outer) {
+    s->prefix[outer] = '\0';
+    if (!s->prometheus) buffer_puts(s->out, "}");
+}
+
+static void write_tier(sheet *s, const tier_stats *t, uint64_t hits) {
+    count(s, COUNTER, "hits", hits, "Requests that resumed from this tier");
+    count(s, GAUGE, "snapshots", t->snapshots, "Places that a prompt can resume from");
+    count(s, GAUGE, "tokens", t->tokens, "Tokens held, shared ones counted once");
+    count(s, GAUGE, "bytes", t->bytes, "Bytes held");
+    count(s, GAUGE, "budget_bytes", t->budget, "The most that may be held; 0 if the tier is off");
+    count(s, COUNTER, "evictions", t->evictions, "Snapshots given up for room");
+}
+
+static void write_cache(sheet *s, const cache_stats *c) {
+    count(s, COUNTER, "hits", c->hits, "Requests that reused some of their prompt");
+    count(s, COUNTER, "misses", c->misses, "Requests that computed all of their prompt");
+    count(s, COUNTER, "cached_tokens", c->cached_tokens, "Prompt tokens that were not computed again");
+    size_t outer = group_open(s, "memory");
+    write_tier(s, &c->memory, c->hits - c->disk_hits);
+    group_close(s, outer);
+    group_open(s, "disk");
+    write_tier(s, &c->disk.held, c->disk_hits);
+    count(s, COUNTER, "writes", c->disk.writes, "Snapshots written");
+    count(s, COUNTER, "failed_writes", c->disk.failed_writes, "Snapshots that the disk did not take");
+    count(s, COUNTER, "dropped_writes", c->disk.dropped_writes,
+          "Snapshots that found the queue or memory full");
+    count(s, COUNTER, "failed_reads", c->disk.failed_reads,
+          "Snapshots with a missing, damaged or foreign file");
+    group_close(s, outer);
+}
+
+static void write_work(sheet *s, const char *name, const work_stats *work) {
+    size_t outer = group_open(s, name);
+    count(s, COUNTER, "tokens", work->rows, "Tokens computed");
+    figure(s, COUNTER, "seconds", work->seconds, "The time of the steps that computed them");
+    ratio(s, "tokens_per_second", (double)work->rows, work->seconds);
+    group_close(s, outer);
+}
+
+static void write_memory(sheet *s, const backend *b, const engine_stats *e) {
+    uint64_t running = 0, cached = 0, reserved = 0;
+    for (block_kind kind = 0; kind < BLOCK_KINDS; kind++) {
+        running += (uint64_t)e->blocks_used[kind] * b->block_bytes[kind];
+        cached += (uint64_t)e->blocks_cached[kind] * b->block_bytes[kind];
+        reserved += (uint64_t)e->blocks_reserved[kind] * b->block_bytes[kind];
+    }
+    size_t outer = group_open(s, "memory");
+    count(s, GAUGE, "weights_bytes", b->weights->bytes, "The model's weights");
+    count(s, GAUGE, "running_bytes", running,
+          "Pages and states of running replies, and of queued disk writes");
+    count(s, GAUGE, "cached_bytes", cached, "Pages and states that only the prefix cache holds");
+    count(s, GAUGE, "reserved_bytes", reserved, "Pages and states taken from the device, used or not");
+    count(s, GAUGE, "budget_bytes", b->memory_for_blocks, "What the device had left for pages and states");
+    group_close(s, outer);
+}
+
+#define WAITS "mach_time_to_first_token_seconds"
+
+static void write_waits(sheet *s, const wait_stats *w) {
+    if (!s->prometheus) {
+        size_t outer = group_open(s, "time_to_first_token");
+        count(s, DERIVED, "count", w->count, NULL);
+        ratio(s, "mean_seconds", w->seconds, (double)w->count);
+        ratio(s, "last_seconds", w->last_seconds, 1);
+        group_close(s, outer);
+        return;
+    }
+    buffer_puts(s->out,
+                "# HELP " WAITS " From a request's arrival at the engine\n# TYPE " WAITS " histogram\n");
+    double below = 0, all = (double)w->count;
+    for (int i = 0; i < WAIT_BUCKETS - 1; i++) {
+        below += (double)w->buckets[i];
+        buffer_printf(s->out, WAITS "_bucket{le=\"%g\"} %.0f\n", wait_bounds[i], below);
+    }
+    buffer_printf(s->out, WAITS "_bucket{le=\"+Inf\"} %.0f\n" WAITS "_sum %.15g\n" WAITS "_count %.0f\n", all,
+                  w->seconds, all);
+}
+
+static void write_all(sheet *s, const service *v) {
+    engine_stats e = engine_statistics(v->model->engine);
+    figure(s, GAUGE, "uptime_seconds", (double)(time(NULL) - v->started), "Since the server was ready");
+    count(s, COUNTER, "requests", e.requests, "Prompts that the engine took");
+    count(s, COUNTER, "prompt_tokens", e.prompt_tokens, "Tokens of prompts, cached or not");
+    count(s, COUNTER, "generated_tokens", e.generated_tokens, "Tokens of replies");
+    count(s, COUNTER, "steps", e.steps, "Forward passes");
+    count(s, COUNTER, "specdec_drafted", 0, "Tokens that a draft model proposed; this version has none");
+    count(s, COUNTER, "specdec_accepted", 0, "Proposed tokens that were accepted");
+    write_work(s, "prefill", &e.prefill);
+    write_work(s, "decode", &e.decode);
+    write_waits(s, &e.first_token);
+
+    size_t outer = group_open(s, "queue");
+    figure(s, GAUGE, "running", e.running, "Replies that hold a stream");
+    figure(s, GAUGE, "waiting", e.waiting, "Replies that wait for one");
+    count(s, COUNTER, "refusals", e.refusals, "Requests that found the queue full");
+    count(s, COUNTER, "pauses", e.pauses, "Times that a reply gave up its stream or memory");
+    group_close(s, outer);
+    write_memory(s, engine_backend(v->model->engine), &e);
+    group_open(s, "cache");
+    write_cache(s, &e.cache);
+    group_close(s, outer);
+}
+
+static mach_status show_stats(exchange *x, field body) {
+    (void)body;
+    buffer_puts(&x->out, "{");
+    write_all(&(sheet){.out = &x->out}, x->service);
+    buffer_puts(&x->out, "}\n");
+    return MACH_OK;
+}
+
+static mach_status show_cache_stats(exchange *x, field body) {
+    (void)body;
+    engine_stats e = engine_statistics(x->service->model->engine);
+    buffer_puts(&x->out, "{");
+    write_cache(&(sheet){.out = &x->out}, &e.cache);
+    buffer_puts(&x->out, "}\n");
+    return MACH_OK;
+}
+
+static mach_status show_metrics(exchange *x, field body) {
+    (void)body;
+    x->content_type = "text/plain; version=0.0.4; charset=utf-8";
+    write_all(&(sheet){.out = &x->out, .prometheus = true}, x->service);
+    return MACH_OK;
+}
+
+const endpoint stats_endpoint = {.begin = show_stats, .write_error = openai_write_error};
+const endpoint cache_stats_endpoint = {.begin = show_cache_stats, .write_error = openai_write_error};
+const endpoint metrics_endpoint = {.begin = show_metrics, .write_error = openai_write_error};

@@ -1,0 +1,27 @@
+/* POST /v1/cache/warm_prefix: prefills a chat request and generates nothing. */
+#include "server/dialect.h"
+#include "server/endpoints.h"
+#include "server/openai.h"
+
+static mach_status warm(exchange *x, field body) {
+    if (engine_statistics(x->service->model->engine).cache.memory.budget == 0)
+        return FAIL(&x->error.cause, MACH_ERR_ARGUMENT, "this server was started without a prefix cache");
+    TRY(read_request(x, body));
+    TRY(openai_read_conversation(body, x->request));
+    x->streamed = false;
+    x->request->max_tokens = 0;
+    return exchange_converse(x, x->request, field_member(body, "messages"), NULL);
+}
+
+static void ignore_event(exchange *x, const mach_event *event) {
+    (void)x, (void)event;
+}
+
+/* The last token is left for the request that wants its logits. */
+static void write_end(exchange *x) {
+    buffer_printf(&x->out, "{\"prompt_tokens\":%d,\"cached_tokens\":%d,\"prefilled_tokens\":%d}\n",
+                  x->usage.prompt, x->usage.cached, x->usage.prompt - 1 - x->usage.cached);
+}
+
+const endpoint warm_prefix_endpoint = {
+    .begin = warm, .write_error = openai_write_error, .write_event = ignore_event, .write_end = write_end};
