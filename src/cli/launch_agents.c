@@ -54,10 +54,13 @@ static buffer *add_override(agent_arguments *arguments, const char *start) {
     return argument;
 }
 
-/* The values are TOML, whose strings JSON's are. */
+/* The values are TOML, whose strings JSON's are. Codex does not compact by itself after an overflow, so it is
+ * told to do so early. */
 static bool configure_codex(const launch_target *t, agent_arguments *arguments) {
     json_quote_text(add_override(arguments, "model="), t->model_id.text);
     buffer_printf(add_override(arguments, "model_context_window="), "%d", t->context);
+    buffer_printf(add_override(arguments, "model_auto_compact_token_limit="), "%d",
+                  t->context - output_limit(t));
     add_override(arguments, "web_search=\"disabled\"");
     add_override(arguments, "model_provider=\"mach\"");
     buffer_printf(add_override(arguments, "model_providers.mach="),
