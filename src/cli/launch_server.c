@@ -20,7 +20,8 @@
 #include "cli/serve.h"
 #include "server/socket.h"
 
-enum { LEASE, STARTING, PORTS = 1 << 16 };
+enum { LEASE, STARTING };
+enum { PORTS = 1 << 16 };
 
 typedef struct launch {
     cli_options options;
@@ -68,18 +69,23 @@ static void send_report(launch *l, const start_report *report) {
     l->report[1] = -1;
 }
 
+static bool redirect(int stream, const char *name, int flags) {
+    int file = open(name, flags, 0600);
+    if (file < 0) return false;
+    dup2(file, stream);
+    if (file != stream) close(file);
+    return true;
+}
+
 /* Until now the server has shown its progress, and Ctrl-C has ended it. From here on the terminal is the
  * agent's. */
 static void on_ready(void *self, int port) {
     launch *l = self;
     log_info("its log is %s", l->log.text);
-    int nothing = open("/dev/null", O_RDWR),
-        log = open(l->log.text, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND, 0600);
-    dup2(nothing, STDIN_FILENO);
-    dup2(nothing, STDOUT_FILENO);
-    dup2(log < 0 ? nothing : log, STDERR_FILENO);
-    close(nothing);
-    if (log >= 0) close(log);
+    redirect(STDIN_FILENO, "/dev/null", O_RDONLY);
+    redirect(STDOUT_FILENO, "/dev/null", O_WRONLY);
+    if (!redirect(STDERR_FILENO, l->log.text, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND))
+        redirect(STDERR_FILENO, "/dev/null", O_WRONLY);
     setsid();
     send_report(l, &(start_report){.port = port});
 }
@@ -95,6 +101,7 @@ static _Noreturn void run_server(launch *l) {
     pid_t server = fork();
     if (server > 0) _exit(0);
     if (!l->options.model) l->options.model = DEFAULT_MODEL;
+    if (!l->options.disk_kv_dir && !l->options.no_prefix_cache) l->options.disk_kv_dir = l->cache.text;
     mach_status status =
         server < 0 ? FAIL(&report.error, MACH_ERR_IO, "cannot fork: %s", strerror(errno))
                    : serve_model(&l->options, &(serve_owner){l, on_ready, is_wanted}, &report.error);

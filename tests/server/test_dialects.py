@@ -101,18 +101,20 @@ def test_an_overflow_is_worded_as_agents_expect(script, scripted):
     assert reply["stop_reason"] == "model_context_window_exceeded" and reply["content"][0]["text"]
 
 
-@pytest.mark.skip(reason="needs the prefix cache")
-def test_usage_counts_each_token_once(script, scripted):
+def test_usage_counts_each_token_once(script):
     script.say("a", END)
     history = [user("Count these words. " * 40)]
-    count = messages.client(scripted).beta.messages.count_tokens(model="any", messages=history).input_tokens
-    first, second = (scripted.post(MESSAGES, messages=history)["usage"] for _ in range(2))
+    with script.serve() as server:
+        count = messages.client(server).beta.messages.count_tokens(model="any", messages=history).input_tokens
+        first = server.post(MESSAGES, messages=history)["usage"]
+        with messages.client(server).messages.stream(model="any", messages=history, max_tokens=9) as stream:
+            second = stream.get_final_message().usage.to_dict()
+        third = server.post(RESPONSES, input=history, reasoning={"effort": "none"})["usage"]
     for usage in first, second:
         assert sum(number for name, number in usage.items() if "input" in name) == count
-    assert first["cache_read_input_tokens"] < 64 < second["cache_read_input_tokens"]
-    usage = scripted.post(RESPONSES, input=history, reasoning={"effort": "none"})["usage"]
-    assert 64 < usage["input_tokens_details"]["cached_tokens"] < usage["input_tokens"] == count
-    assert (usage["output_tokens"], usage["total_tokens"]) == (2, count + 2)
+    assert (first["cache_read_input_tokens"], second["cache_read_input_tokens"]) == (0, count - 1)
+    assert (third["input_tokens"], third["input_tokens_details"]["cached_tokens"]) == (count, count - 1)
+    assert (third["output_tokens"], third["total_tokens"]) == (2, count + 2)
 
 
 def test_waiting_clients_get_events_and_counting_does_not_wait(script):

@@ -53,7 +53,6 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.mark.skip(reason="needs the prefix cache")
 def test_the_agent_takes_over_and_the_second_launch_is_warm(script, launcher):
     launcher.env |= {"ANTHROPIC_API_KEY": "the user's own", "no_proxy": "desk"}
     arguments = ["-p", "two words", "", "--help", "--", "$HOME"]

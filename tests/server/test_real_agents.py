@@ -125,7 +125,6 @@ def requests(log):
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-@pytest.mark.skip(reason="needs the prefix cache")
 def test_a_tool_round_trip_and_a_warm_next_turn(script, launcher, agent):
     first_turn, next_turn, call = AGENTS[agent]
     file, record = launcher.work / "a.txt", launcher.work.parent / "record"
