@@ -1,21 +1,20 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-# mach_test(NAME SOURCES ... LIBRARIES ...): a cmocka program, run from the repository's root, and
-# labelled with the name of its folder.
+# mach_test(NAME SOURCES ... LIBRARIES ... [ARGUMENTS ...]): a cmocka program, run from the repository's
+# root, and labelled with the name of its folder.
 function(mach_test name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES;ARGUMENTS" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} PkgConfig::CMOCKA)
-  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  add_test(NAME ${name} COMMAND ${name} ${ARG_ARGUMENTS} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME label)
   set_tests_properties(${name} PROPERTIES LABELS ${label})
 endfunction()
 
+list(REMOVE_ITEM folders model) # the back ends' tests run it
 foreach(folder IN LISTS folders)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 if(TARGET mach_cuda)
   add_subdirectory(cuda)

@@ -2,8 +2,14 @@ add_library(backend_harness STATIC harness.c)
 target_include_directories(backend_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(backend_harness PUBLIC mach_model PkgConfig::CMOCKA)
 
-foreach(name agreement fixture kernels same_bits sampling)
-  mach_test(test_${name} SOURCES test_${name}.c LIBRARIES backend_harness)
+mach_test(test_kernels SOURCES test_kernels.c LIBRARIES backend_harness)
+
+# A sanitizer sees every instruction set in test_kernels. Whole models on all of them would take it minutes.
+if(MACH_SANITIZE)
+  set(devices cpu)
+endif()
+foreach(name agreement fixture same_bits sampling)
+  mach_test(test_${name} SOURCES test_${name}.c LIBRARIES backend_harness ARGUMENTS ${devices})
 endforeach()
 
 add_executable(bench_kernels ${PROJECT_SOURCE_DIR}/bench/kernels.c)
