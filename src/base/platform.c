@@ -55,7 +55,8 @@ arm_features platform_arm_features(void) {
 #include <sys/auxv.h>
 
 arm_features platform_arm_features(void) {
-    return (arm_features){.dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, .i8mm = getauxval(AT_HWCAP2) & HWCAP2_I8MM};
+    return (arm_features){.dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP,
+                          .i8mm = getauxval(AT_HWCAP2) & HWCAP2_I8MM};
 }
 #endif
 

@@ -35,7 +35,7 @@ def edit_json(path: Path, **changes) -> None:
 
 
 def open_model(build: Path, folder: Path) -> SimpleNamespace:
-    """The facts of an opened model, with its `rope` frequencies and its `weights` by name, without the prefix."""
+    """The facts of an opened model, with its `rope` frequencies and its `weights` by unprefixed name."""
     result = subprocess.run(
         [build / "tests/checkpoint/checkpoint_driver", folder], capture_output=True, timeout=60
     )
