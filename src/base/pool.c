@@ -2,7 +2,10 @@
  *
  * A decode step runs hundreds of short loops, so a loop costs no system call while the workers are awake. It
  * ends when its tasks are done, not when every worker has seen it: a worker that is asleep or has lost its
- * core delays nobody unless it holds a task. */
+ * core delays nobody unless it holds a task.
+ *
+ * Each thread starts on a range of tasks of its own, so that it reads memory in one stream, and then helps
+ * with the others' ranges. That evens out cores of unequal speed. */
 #include "base/pool.h"
 
 #include <pthread.h>
@@ -14,6 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/number.h"
 #include "base/platform.h"
 
 enum { CACHE_LINE = 128, MAX_THREADS = 1024, STACK_SIZE = 8 << 20, POLLS_PER_CLOCK_READ = 128 };
@@ -24,7 +28,9 @@ static const double SPIN_SECONDS = 200e-6;
 /* Each thread sleeps on a condition of its own, because signalling a shared one can block until its earlier
  * sleepers have run. */
 typedef struct member {
-    alignas(CACHE_LINE) atomic_bool asleep;
+    alignas(CACHE_LINE) atomic_int unclaimed; /* of its range; a race for the last task takes it below zero */
+    int end;                                  /* of its range */
+    atomic_bool asleep;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     pthread_t thread;
@@ -32,26 +38,26 @@ typedef struct member {
 } member;
 
 struct pool {
-    /* The loop. A thread reads it only while it holds a task, when it cannot change. */
+    /* The loop. A thread reads it, and the end of a range, only while it holds a task, when it cannot change.
+     */
     alignas(CACHE_LINE) pool_task *task;
     void *context;
-    int count;
 
     int threads;
     atomic_bool closing;
-    alignas(CACHE_LINE) atomic_int unclaimed; /* threads that race for the last task take it below zero */
+
     alignas(CACHE_LINE) atomic_int unfinished;
     member members[]; /* the caller is member 0 */
 };
 
-typedef bool condition(pool *p);
+typedef bool condition(member *m);
 
-static bool loop_is_done(pool *p) {
-    return p->unfinished == 0;
+static bool loop_is_done(member *m) {
+    return m->pool->unfinished == 0;
 }
 
-static bool worker_is_needed(pool *p) {
-    return p->unclaimed > 0 || p->closing;
+static bool worker_is_needed(member *m) {
+    return m->unclaimed > 0 || m->pool->closing;
 }
 
 static void cpu_relax(void) {
@@ -64,10 +70,10 @@ static void cpu_relax(void) {
 
 /* An idle worker offers its core to others as it spins. The caller does not: it would get it back too late.
  */
-static bool spin_until(pool *p, condition *ready, bool yielding) {
+static bool spin_until(member *m, condition *ready, bool yielding) {
     for (double deadline = 0;;) {
         for (int i = 0; i < POLLS_PER_CLOCK_READ; i++) {
-            if (ready(p)) return true;
+            if (ready(m)) return true;
             cpu_relax();
         }
         double now = platform_seconds();
@@ -81,7 +87,7 @@ static bool spin_until(pool *p, condition *ready, bool yielding) {
  * consistent, so at least one of them sees the other. May return early. */
 static void member_sleep(member *m, condition *ready) {
     m->asleep = true;
-    if (ready(m->pool)) {
+    if (ready(m)) {
         m->asleep = false;
         return;
     }
@@ -100,8 +106,11 @@ static void member_wake(member *m) {
 /* Runs tasks until none is left to claim, and tells whether that finished the loop. */
 static bool run_tasks(pool *p, int thread) {
     int done = 0;
-    for (int left; (left = atomic_fetch_sub(&p->unclaimed, 1)) > 0; done++)
-        p->task(p->context, p->count - left, thread);
+    for (int i = 0; i < p->threads; i++) {
+        member *owner = &p->members[(thread + i) % p->threads];
+        for (int left; owner->unclaimed > 0 && (left = atomic_fetch_sub(&owner->unclaimed, 1)) > 0; done++)
+            p->task(p->context, owner->end - left, thread);
+    }
     return done > 0 && atomic_fetch_sub(&p->unfinished, done) == done;
 }
 
@@ -109,7 +118,7 @@ static void *worker_main(void *argument) {
     member *self = argument;
     pool *p = self->pool;
     while (!p->closing) {
-        if (!spin_until(p, worker_is_needed, true))
+        if (!spin_until(self, worker_is_needed, true))
             member_sleep(self, worker_is_needed);
         else if (run_tasks(p, (int)(self - p->members)))
             member_wake(&p->members[0]);
@@ -124,13 +133,19 @@ void pool_run(pool *p, int count, pool_task *task, void *context) {
     }
     p->task = task;
     p->context = context;
-    p->count = count;
+
     atomic_store_explicit(&p->unfinished, count, memory_order_relaxed);
-    p->unclaimed = count;
-    for (int i = 1; i < p->threads && i < count; i++) member_wake(&p->members[i]);
+    int sharers = MIN(p->threads, count);
+    for (int i = 0, first = 0; i < sharers; i++) {
+        member *m = &p->members[i];
+        int end = m->end = (int)((int64_t)count * (i + 1) / sharers);
+        m->unclaimed = end - first;
+        first = end;
+    }
+    for (int i = 1; i < sharers; i++) member_wake(&p->members[i]);
 
     if (run_tasks(p, 0)) return;
-    while (!spin_until(p, loop_is_done, false)) member_sleep(&p->members[0], loop_is_done);
+    while (!spin_until(&p->members[0], loop_is_done, false)) member_sleep(&p->members[0], loop_is_done);
 }
 
 static void member_init(member *m, pool *p) {

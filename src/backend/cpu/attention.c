@@ -13,7 +13,7 @@ typedef struct attention_pass {
 } attention_pass;
 
 static size_t part_bytes(const model_config *config, const kernels *k) {
-    return (size_t)2 * PAGE_TOKENS * ROUND_UP(config->head_dim, LANES) * k->cache_number_bytes;
+    return ROUND_UP((size_t)config->head_dim, LANES) * 2 * PAGE_TOKENS * k->cache_number_bytes;
 }
 
 size_t attention_page_bytes(const model_config *config, const kernels *k) {

@@ -21,7 +21,7 @@ typedef struct span_view {
 } span_view;
 
 static size_t matrix_floats(const model_config *config) {
-    return (size_t)config->key_dim * ROUND_UP(config->value_dim, DELTA_STRIP);
+    return config->key_dim * ROUND_UP((size_t)config->value_dim, DELTA_STRIP);
 }
 
 static size_t channels(const model_config *config) {

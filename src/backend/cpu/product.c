@@ -3,8 +3,7 @@
 #include "backend/cpu/product.h"
 
 enum {
-    SLICE_ROWS = 64,           /* a slice's height is a multiple of this */
-    SLICES_PER_THREAD = 16,    /* so that threads end together ... */
+    SLICES_PER_THREAD = 8,     /* so that threads end together ... */
     SLICE_WEIGHTS = 1 << 19,   /* ... which also bounds a slice */
     ROW_TASK_VALUES = 1 << 15, /* in one task that prepares or finishes rows */
 };
@@ -198,6 +197,11 @@ static void finish_task(void *context, int task, int thread) {
     for (int row = first; row < MIN(first + p->grain, p->rows); row++) finish_row(r->m->kernels, p, row);
 }
 
+/* A slice's height is a multiple of this: whole panels, where several rows share them. */
+static int slice_step(const product *p) {
+    return p->rows > 1 && p->w->format == MATRIX_TRELLIS ? PANEL_STRIPS * TILE : TILE;
+}
+
 /* Cuts a product's `rows` of the next phase into tasks, after the `tasks` that there are. */
 static void product_split(product *p, int rows, int grain, int *tasks) {
     p->grain = grain;
@@ -220,7 +224,7 @@ void products_run(const multiplier *m, product *products, int count) {
     int slice_weights = (int)MIN(all_weights / pool_threads(m->pool) / SLICES_PER_THREAD + 1, SLICE_WEIGHTS);
     tasks = 0;
     for (product *p = products; p < end; p++)
-        product_split(p, height(p->w), ROUND_UP(CEIL_DIV(slice_weights, width(p->w)), SLICE_ROWS), &tasks);
+        product_split(p, height(p->w), ROUND_UP(CEIL_DIV(slice_weights, width(p->w)), slice_step(p)), &tasks);
     pool_run(m->pool, tasks, multiply_task, &r);
 
     tasks = 0;

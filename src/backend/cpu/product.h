@@ -17,16 +17,16 @@ static inline float *row_at(float_rows rows, int row) {
 /* y[r] = w x[pick[r]] for r < rows. */
 typedef struct product {
     const matrix *w;
-    int rows;
     float_rows x, y; /* y's stride is at least product_stride(w) */
     const int *pick; /* NULL takes the rows in order */
+    int rows;
 
     /* Private to products_run. */
+    float unit;              /* of the kernel's sums */
     multiply_kernel *kernel; /* NULL if the matrix must be decoded to floats */
     char *input;             /* [rows][input_bytes], as the kernel reads them */
     size_t input_bytes;
     int32_t *waves;
-    float unit;     /* of the kernel's sums */
     int grain;      /* rows of the current phase in one task */
     int first_task; /* of the current phase */
 } product;

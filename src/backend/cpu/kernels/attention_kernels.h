@@ -31,16 +31,23 @@ static void fast_cache(void *part, int slot, const float *key, const float *valu
     }
 }
 
+/* The next page, which is asked for bit by bit while this one is worked on. */
+typedef struct upcoming {
+    const char *next;
+    size_t pace; /* bytes for each turn of the innermost loop */
+} upcoming;
+
 /* out[q][i] += a[q][k] * b[k][i] for each k below `depth` in turn, with q < queries and i < vecs * LANES. */
 INLINE void accumulate(float *out, const float *a, size_t a_stride, int queries, const f16 *b,
-                       size_t b_stride, int vecs, int depth) {
+                       size_t b_stride, int vecs, int depth, upcoming *u) {
     const size_t out_stride = sizeof(running_softmax) / sizeof(float);
     vec sums[QUERY_BLOCK][ATTENTION_VECS];
     UNROLLED for (int q = 0; q < queries; q++) {
         UNROLLED for (int v = 0; v < vecs; v++) sums[q][v] =
             vec_load(out + q * out_stride + (size_t)v * LANES);
     }
-    for (int k = 0; k < depth; k++, b += b_stride) {
+    for (int k = 0; k < depth; k++, b += b_stride, u->next += u->pace) {
+        __builtin_prefetch(u->next, 0, 2);
         UNROLLED for (int v = 0; v < vecs; v++) {
             vec cached = vec_load_f16(b + (size_t)v * LANES);
             UNROLLED for (int q = 0; q < queries; q++) sums[q][v] =
@@ -55,11 +62,11 @@ INLINE void accumulate(float *out, const float *a, size_t a_stride, int queries,
 
 /* The same for every i below the padded `width`. */
 INLINE void accumulate_all(float *out, const float *a, size_t a_stride, int queries, const f16 *b,
-                           size_t b_stride, int width, int depth) {
+                           size_t b_stride, int width, int depth, upcoming *u) {
     int i = 0;
     for (; i + ATTENTION_VECS * LANES <= width; i += ATTENTION_VECS * LANES)
-        accumulate(out + i, a, a_stride, queries, b + i, b_stride, ATTENTION_VECS, depth);
-    for (; i < width; i += LANES) accumulate(out + i, a, a_stride, queries, b + i, b_stride, 1, depth);
+        accumulate(out + i, a, a_stride, queries, b + i, b_stride, ATTENTION_VECS, depth, u);
+    for (; i < width; i += LANES) accumulate(out + i, a, a_stride, queries, b + i, b_stride, 1, depth, u);
 }
 
 /* Turns the scores of a page's first `count` tokens into weights, and rescales the sums if one is a new best.
@@ -88,32 +95,39 @@ static void softmax_advance(running_softmax *s, int count, int dim) {
 }
 
 INLINE void attend_page(running_softmax *s, const float *query, int queries, const f16 *keys, int count,
-                        int dim) {
+                        int dim, upcoming *u) {
     int padded = ROUND_UP(dim, LANES);
     const f16 *values = keys + (size_t)padded * PAGE_TOKENS;
     for (int q = 0; q < queries; q++) memset(s[q].weights, 0, sizeof s[q].weights);
-    accumulate_all(s->weights, query, dim, queries, keys, PAGE_TOKENS, count, dim);
+    accumulate_all(s->weights, query, dim, queries, keys, PAGE_TOKENS, count, dim, u);
     for (int q = 0; q < queries; q++) softmax_advance(&s[q], count, dim);
-    accumulate_all(s->sum, s->weights, sizeof *s / sizeof(float), queries, values, padded, padded, count);
+    accumulate_all(s->sum, s->weights, sizeof *s / sizeof(float), queries, values, padded, padded, count, u);
+}
+
+INLINE const f16 *page_part(const attention_job *job, int position) {
+    return (const f16 *)(job->blocks[job->pages[position / PAGE_TOKENS]] + job->offset);
 }
 
 static void fast_attend(const attention_job *job) {
     running_softmax *all = job->scratch;
-    int dim = job->dim, heads = job->heads;
+    int dim = job->dim, heads = job->heads, passes = job->rows * CEIL_DIV(heads, QUERY_BLOCK);
+    size_t pace = sizeof(f16) * ATTENTION_VECS * LANES / passes;
     for (int i = 0; i < job->rows * heads; i++) all[i] = (running_softmax){.best = -INFINITY};
 
     for (int start = 0; start < job->position + job->rows; start += PAGE_TOKENS) {
-        const f16 *keys = (const f16 *)(job->blocks[job->pages[start / PAGE_TOKENS]] + job->offset);
+        const f16 *keys = page_part(job, start);
+        upcoming u = {(const char *)page_part(job, MIN(start + PAGE_TOKENS, job->position + job->rows - 1)),
+                      pace};
         for (int r = MAX(start - job->position, 0); r < job->rows; r++) {
             int count = MIN(job->position + r + 1 - start, PAGE_TOKENS);
             for (int h = 0; h < heads; h += QUERY_BLOCK) {
                 running_softmax *s = &all[r * heads + h];
                 const float *query = job->queries + r * job->stride + (size_t)h * dim;
                 switch (heads - h) {
-                case 1: attend_page(s, query, 1, keys, count, dim); break;
-                case 2: attend_page(s, query, 2, keys, count, dim); break;
-                case 3: attend_page(s, query, 3, keys, count, dim); break;
-                default: attend_page(s, query, QUERY_BLOCK, keys, count, dim);
+                case 1: attend_page(s, query, 1, keys, count, dim, &u); break;
+                case 2: attend_page(s, query, 2, keys, count, dim, &u); break;
+                case 3: attend_page(s, query, 3, keys, count, dim, &u); break;
+                default: attend_page(s, query, QUERY_BLOCK, keys, count, dim, &u);
                 }
             }
         }

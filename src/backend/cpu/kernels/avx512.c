@@ -10,7 +10,8 @@ typedef struct spine_table {
     ivec planes[SPINE_WIDTH][SPINE_ENTRIES / 64];
 } spine_table;
 
-enum { PLAIN_ROWS = 6, LATTICE_ROWS = 8, LATTICE_STRIPS = 2, HEAD_ROWS = 4, ATTENTION_VECS = 4 };
+enum { PLAIN_ROWS = 6, PLAIN_STREAMS = 4, LATTICE_ROWS = 8, LATTICE_STRIPS = 2 };
+enum { HEAD_ROWS = 4, HADAMARD_VECS = 16, ATTENTION_VECS = 4 };
 
 #include "backend/cpu/kernels/vector.h"
 

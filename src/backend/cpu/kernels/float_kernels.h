@@ -5,7 +5,15 @@
 
 #include "backend/cpu/kernels/vector.h"
 
-enum { PREFETCH_BYTES = 2048 }; /* how far ahead of a stream of weights to ask for it */
+/* A stream of weights is asked for in two stages: a line of each page far ahead, which finds the page, and
+ * then every line, into the second-level cache. */
+INLINE void prefetch_page(const void *stream) {
+    __builtin_prefetch((const char *)stream + (16 << 10));
+}
+
+INLINE void prefetch_line(const void *stream) {
+    __builtin_prefetch((const char *)stream + (4 << 10), 0, 2);
+}
 
 INLINE size_t float_bytes(float_type type) {
     return type == FLOAT_F32 ? sizeof(float) : sizeof(uint16_t);
@@ -70,27 +78,40 @@ static void fast_weigh(float *out, const float *x, const f16 *w, float scale, in
     }
 }
 
-/* The stages that join `count` runs of `span` values: one for 2 runs, two for 4. */
-INLINE void hadamard_stages(float *x, int n, size_t span, int count) {
+/* The stages that join `count` runs of `span` values, nearest first. The first pass also scales the values,
+ * and does the stages within a vector. */
+INLINE void hadamard_pass(float *x, int n, size_t span, int count, bool first, vec scale) {
     for (float *run = x; run < x + n; run += count * span)
         for (float *p = run; p < run + span; p += LANES) {
-            vec v[4];
-            UNROLLED for (int i = 0; i < count; i += 2) {
-                vec a = vec_load(p + i * span), b = vec_load(p + (i + 1) * span);
-                v[i] = vec_add(a, b);
-                v[i + 1] = vec_sub(a, b);
+            vec v[HADAMARD_VECS];
+            UNROLLED for (int i = 0; i < count; i++) {
+                v[i] = vec_load(p + i * span);
+                if (first) v[i] = vec_butterflies(vec_mul(v[i], scale));
             }
-            UNROLLED for (int i = 0; i < 2; i++) {
-                vec_store(p + i * span, count == 2 ? v[i] : vec_add(v[i], v[i + 2]));
-                if (count == 4) vec_store(p + (i + 2) * span, vec_sub(v[i], v[i + 2]));
+            UNROLLED for (int gap = 1; gap < count; gap *= 2) {
+                UNROLLED for (int i = 0; i < count; i++) {
+                    if (i & gap) continue;
+                    vec sum = vec_add(v[i], v[i + gap]);
+                    v[i + gap] = vec_sub(v[i], v[i + gap]);
+                    v[i] = sum;
+                }
             }
+            UNROLLED for (int i = 0; i < count; i++) vec_store(p + i * span, v[i]);
         }
 }
 
+/* A pass of as many stages as are left, or as registers hold. Returns the length of the runs that it leaves.
+ */
+INLINE int widest_pass(float *x, int n, int span, bool first) {
+    int block = hadamard_block(n), count = MIN(block / span, HADAMARD_VECS);
+    vec scale = vec_splat(first ? 1 / sqrtf((float)block) : 1);
+    UNROLLED for (int constant = HADAMARD_VECS; constant > 0; constant /= 2) {
+        if (count == constant) hadamard_pass(x, n, span, constant, first, scale);
+    }
+    return span * count;
+}
+
 static void fast_hadamard(float *x, int n) {
-    int block = hadamard_block(n), span = LANES;
-    vec scale = vec_splat(1 / sqrtf((float)block));
-    for (int i = 0; i < n; i += LANES) vec_store(x + i, vec_butterflies(vec_mul(vec_load(x + i), scale)));
-    for (; 4 * span <= block; span *= 4) hadamard_stages(x, n, span, 4);
-    if (span < block) hadamard_stages(x, n, span, 2);
+    for (int span = widest_pass(x, n, LANES, true); span < hadamard_block(n);)
+        span = widest_pass(x, n, span, false);
 }

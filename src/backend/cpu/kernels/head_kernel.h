@@ -10,12 +10,13 @@ INLINE void head_row(const uint8_t *codes, const f16 *scales, int groups, const 
                      int rows, float *y, size_t y_stride) {
     vec sums[HEAD_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) sums[r] = vec_splat(0);
-    __builtin_prefetch(scales + PREFETCH_BYTES / HEAD_GROUP_BYTES * 2);
+    prefetch_page(codes);
+    prefetch_line(scales);
     for (int first = 0; first < groups; first += LANES) {
         float wide[LANES];
         vec_store(wide, load_up_to(scales + first, FLOAT_F16, groups - first));
-        ROLLED for (int g = first; g < MIN(first + LANES, groups); g++, codes += HEAD_GROUP_BYTES) {
-            __builtin_prefetch(codes + PREFETCH_BYTES);
+    ROLLED for (int g = first; g < MIN(first + LANES, groups); g++, codes += HEAD_GROUP_BYTES) {
+            prefetch_line(codes);
             head_codes w = head_decode(codes);
             vec scale = vec_splat(wide[g - first]);
             UNROLLED for (int r = 0; r < rows; r++) sums[r] =

@@ -24,6 +24,8 @@ typedef struct input_block {
     float scale;
 } input_block;
 
+enum { PANEL_STRIPS = 4 }; /* rows of tiles that are decoded together for several rows of activations */
+
 /* A row for the head, as 16-bit integers under one scale. A group's products go to LANES sums, columns 2i
  * and 2i + 1 of every 32 to sum i. Codes are read unsigned, and the biases make up for it. */
 enum { HEAD_LIFT = 16, HEAD_GROUP_BYTES = 5 * QUANT_GROUP / 8 };

@@ -9,7 +9,7 @@
 
 /* A strip is a row of the grid of tiles, and a run is the part of a strip that meets one block. A panel is
  * the runs of up to PANEL_STRIPS strips, one under the other. */
-enum { PANEL_STRIPS = 4, PREFETCH_RUNS = 2 };
+enum { PREFETCH_RUNS = 2 };
 
 typedef struct tile_run {
     const uint16_t *tiles;
@@ -17,7 +17,7 @@ typedef struct tile_run {
 } tile_run;
 
 /* Walks a slice panel by panel. Three stages overlap: while it looks one run's weights up, it hashes the next
- * run and asks memory for a later one. */
+ * run and asks memory for a later one, which may lie in the next slice. */
 typedef struct walker {
     const slice *s;
     const uint16_t *tiles;
@@ -36,9 +36,9 @@ INLINE uint16_t *tile_keys(const walker *w, int t) {
 }
 
 INLINE tile_run run_at(const walker *w, int strip, int left) {
-    if (strip >= w->strips) return (tile_run){w->tiles, strip, 0, 0};
+
     const uint16_t *tiles = w->tiles + ((size_t)strip * w->across + left) * tile_words(w);
-    return (tile_run){tiles, strip, left, MIN(BLOCK_TILES, w->across - left)};
+    return (tile_run){tiles, strip, left, strip < w->strips ? MIN(BLOCK_TILES, w->across - left) : 0};
 }
 
 INLINE bool ends_panel(const walker *w, tile_run run) {
@@ -46,7 +46,7 @@ INLINE bool ends_panel(const walker *w, tile_run run) {
 }
 
 INLINE tile_run run_after(const walker *w, tile_run run) {
-    if (run.count == 0) return run;
+
     if (!ends_panel(w, run)) return run_at(w, run.strip + 1, run.left);
     if (run.left + BLOCK_TILES >= w->across) return run_at(w, run.strip + 1, 0);
     return run_at(w, run.strip - run.strip % w->panel_strips, run.left + BLOCK_TILES);
@@ -112,7 +112,7 @@ INLINE void multiply_one_row(const slice *s, bool expert) {
         const input_block *x = input_at(s, 0, w.run.left);
         const int32_t *waves = run_waves(s, w.run.strip, w.run.left);
         ivec sum = block_start(x, expert);
-        ROLLED for (int t = 0; t < w.run.count; t++) {
+    ROLLED for (int t = 0; t < w.run.count; t++) {
             tile_weights tile = walker_decode(&w, &spine, t);
             sum = tile_dot(sum, &tile, x, t, expert, expert ? waves[t] : 1);
         }

@@ -18,7 +18,8 @@ typedef struct ivec {
 
 typedef const uint16_t *spine_table;
 
-enum { PLAIN_ROWS = 2, LATTICE_ROWS = 2, LATTICE_STRIPS = 1, HEAD_ROWS = 4, ATTENTION_VECS = 1 };
+enum { PLAIN_ROWS = 2, PLAIN_STREAMS = 2, LATTICE_ROWS = 2, LATTICE_STRIPS = 1 };
+enum { HEAD_ROWS = 4, HADAMARD_VECS = 4, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
 

@@ -5,10 +5,12 @@
  * rounded, so every instruction set gives the same bits. portable.c spells each one out.
  *
  * Block sizes are what fits the registers, and change no result:
- *     PLAIN_ROWS       rows of activations that meet two rows of a plain matrix
+ *     PLAIN_ROWS       rows of activations that meet ...
+ *     PLAIN_STREAMS    ... so many rows of a plain matrix
  *     LATTICE_ROWS     rows of activations that meet ...
  *     LATTICE_STRIPS   ... so many decoded tiles, one under the other
  *     HEAD_ROWS        rows of activations that meet one row of the head
+ *     HADAMARD_VECS    vectors that one pass of the transform joins; a power of two
  *     ATTENTION_VECS   vectors of a page that meet four queries; it divides 4 */
 #pragma once
 
