@@ -10,11 +10,8 @@
 
 enum { SCORED_ROWS = 64 }; /* prompt tokens that one step may score */
 
-/*                     .--- LOADING ---.
- *                     v       ^       v
- *   FOLLOWING --> WAITING ----+--> PREFILLING --> DECODING
- *                     ^               |              |
- *                     '---------------+--------------'
+/*   FOLLOWING --> WAITING --> [LOADING] --> PREFILLING --> DECODING
+ *                    ^------------'---------------'------------'
  *
  * Only the running states, LOADING, PREFILLING and DECODING, hold blocks. Any state may lead to FINISHED. */
 typedef enum {

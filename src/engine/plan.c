@@ -3,17 +3,20 @@
 
 #include <limits.h>
 
-static const double STREAM_GAP_SECONDS = 0.125; /* between a stream's tokens, while others prefill */
+/* While others prefill, a stream may wait this many times as long as usual, within these bounds. */
+static const double GAP_FACTOR = 6, SHORTEST_GAP_SECONDS = 0.125, LONGEST_GAP_SECONDS = 1;
 
 enum {
-    SLOWEST_PACE = 64, /* in smaller chunks a slow device would do little but read weights */
+    FIRST_PACE = 64,
+    SLOWEST_PACE = 16, /* in smaller chunks a slow device would do little but read weights */
     OLDEST_SHARE = 4,  /* the oldest prompt gets 1 row in so many, however many shorter ones keep coming */
 };
 
 planner planner_make(const backend *b) {
     return (planner){.max_rows = b->max_rows,
                      .horizon = INT_MAX,
-                     .pace = SLOWEST_PACE,
+                     .pace = FIRST_PACE,
+                     .gap = SHORTEST_GAP_SECONDS,
                      .cuts = b->block_bytes[BLOCK_STATE] > 0};
 }
 
@@ -79,8 +82,13 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
 }
 
 void planner_observe(planner *p, const step *s, double seconds) {
+    if (s->rows == s->span_count) {
+        /* One slow step, such as a GPU's first of its size, must not widen the gap by much. */
+        double widest = MIN(1.25 * p->gap, LONGEST_GAP_SECONDS);
+        p->gap = MAX(SHORTEST_GAP_SECONDS, MIN(GAP_FACTOR * seconds, widest));
+    }
     /* A step with little prefill shows the device's latency, not its throughput. */
     if (s->rows - s->span_count < SLOWEST_PACE / 2 || seconds <= 0) return;
-    double rows = s->rows * STREAM_GAP_SECONDS / seconds;
+    double rows = s->rows * p->gap / seconds;
     p->pace = MAX(SLOWEST_PACE, (int)MIN(rows, p->max_rows));
 }

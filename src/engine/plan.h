@@ -6,7 +6,8 @@
 typedef struct planner {
     int max_rows;
     int horizon; /* no token from this position on is computed */
-    int pace;    /* rows of prefill that the device gets through in the time that a stream can wait */
+    double gap;  /* the seconds that a stream may wait for a token */
+    int pace;    /* the rows that the device gets through in that time */
     bool cuts;   /* a chunk must end at a sequence's next mark */
 } planner;
 
@@ -15,5 +16,5 @@ planner planner_make(const backend *b);
 /* `running` is in order of arrival, and each holds the blocks for all its tokens. `scratch` is as long. */
 void planner_fill(const planner *p, batch *b, sequence *const *running, int count, sequence **scratch);
 
-/* Learns the pace from a step that has run. */
+/* Learns the gap and the pace from a step that has run. */
 void planner_observe(planner *p, const step *s, double seconds);

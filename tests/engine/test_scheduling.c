@@ -68,7 +68,6 @@ static void prompts_that_arrive_together_share_steps(void **state) {
     check_all(e, d, 8);
 }
 
-/* Makes the device as slow as the planner allows for. */
 static void take_long(int steps_done) {
     if (steps_done < 2) nanosleep(&(struct timespec){.tv_nsec = 260000000}, NULL);
 }
@@ -81,9 +80,11 @@ static void a_short_request_neither_waits_behind_a_long_prompt_nor_freezes(void 
     plain_job(0, 4000, 1);
     plain_job(1, 10, 3);
     run_together(e, jobs, 2);
-    const fake_step expected[] = {
-        {128, 118, 1, 0}, {65, 64, 1, 0}, {65, 64, 1, 0}, {FAKE_ROWS, FAKE_ROWS, 0, 0}};
-    assert_memory_equal(d->log, expected, sizeof expected);
+    assert_int_equal(d->log[0].rows, 128);
+    assert_int_equal(d->log[0].outputs, 1);
+    assert_in_range(d->log[1].longest_span, 16, 64); /* what it did in an eighth of a second */
+    assert_in_range(d->log[2].longest_span, 16, 32);
+    assert_int_equal(d->log[3].rows, FAKE_ROWS);
     check_all(e, d, 2);
 }
 
@@ -92,12 +93,17 @@ static void the_pace_follows_the_device(void **state) {
     planner p = planner_make(&(backend){.max_rows = 4096});
     planner_observe(&p, &(step){.rows = 1000, .span_count = 2}, 0.1);
     assert_in_range(p.pace, 1249, 1250);
-    planner_observe(&p, &(step){.rows = 100, .span_count = 100}, 1);
+    planner_observe(&p, &(step){.rows = 100, .span_count = 100}, 0.02);
     assert_in_range(p.pace, 1249, 1250);
     planner_observe(&p, &(step){.rows = 1000, .span_count = 2}, 1e-12);
     assert_int_equal(p.pace, 4096);
     planner_observe(&p, &(step){.rows = 1000, .span_count = 2}, 60);
-    assert_int_equal(p.pace, 64);
+    assert_int_equal(p.pace, 16);
+
+    /* Where decoding itself is slow, streams are made to wait longer. */
+    for (int i = 0; i < 20; i++) planner_observe(&p, &(step){.rows = 1, .span_count = 1}, 0.125);
+    planner_observe(&p, &(step){.rows = 64, .span_count = 2}, 1);
+    assert_int_equal(p.pace, 48);
 }
 
 static void shorter_prompts_do_not_starve_the_oldest(void **state) {
