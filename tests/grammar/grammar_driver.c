@@ -26,7 +26,7 @@ typedef struct driver {
     int32_t end_token, size;
     uint32_t *mask;
     int32_t *allowed; /* [size] */
-    position *twin;   /* follows the matcher, for audits */
+    position *twin;   /* judges texts, and follows the matcher for audits */
     json_object *request;
     grammar *grammar;
     uint64_t seed, draws;
@@ -68,11 +68,9 @@ static matcher *open_matcher(const driver *d) {
 }
 
 static json_object *judge(driver *d, json_object *text) {
-    matcher *m = open_matcher(d);
-    bool fed = matcher_feed(m, json_object_get_string(text), (size_t)json_object_get_string_len(text));
-    const char *verdict = !fed ? "refused" : matcher_advance(m, d->end_token) ? "whole" : "start";
-    matcher_close(m);
-    return json_object_new_string(verdict);
+    position_start(d->twin, d->grammar->rules, d->grammar->start);
+    bool fed = position_feed(d->twin, json_object_get_string(text), (size_t)json_object_get_string_len(text));
+    return json_object_new_string(!fed ? "refused" : position_may_end(d->twin) ? "whole" : "start");
 }
 
 static json_object *read_argument(driver *d, json_object *triple) {

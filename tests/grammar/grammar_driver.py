@@ -36,4 +36,15 @@ class Driver:
 
 
 def spell(value):
-    return json.dumps(value, ensure_ascii=False)
+    """JSON as a model writes it. Only a lone surrogate is escaped needlessly, since UTF-8 has none."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def xml_call(name, arguments):
+    values = {key: value if isinstance(value, str) else spell(value) for key, value in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def json_call(name, arguments):
+    return f"<tool_call>\n{spell({'name': name, 'arguments': arguments})}\n</tool_call>"

@@ -170,7 +170,8 @@ static bool may_close(stepper *s, uint32_t depth, frame f, const rule *r) {
            count_missing(s, r, s->stack + depth - seen_frames(r)) == 0;
 }
 
-/* Offers the byte to a further item or entry. A count that no longer matters stays put, so that states recur.
+/* Offers the byte to a further item or entry. An entry with a free name comes only after the required ones,
+ * or a model might add such entries for ever. A count that no longer matters stays put, so that states recur.
  */
 static void offer_to_next(stepper *s, uint32_t depth, frame f, const rule *r) {
     bool counts =
@@ -184,8 +185,8 @@ static void offer_to_next(stepper *s, uint32_t depth, frame f, const rule *r) {
     frame covered = s->stack[depth];
     s->stack[depth] = after;
     offer_to_phrases(s, depth + 1, (frame){.rule = f.rule, .room = f.room, .phase = IN_KEY}, r, m);
-    for (uint32_t i = 0; i < r->part_count && m.optional; i++)
-        enter(s, depth + 1, r->parts[i], f.room, offer);
+    bool open = r->part_count > 0 && m.optional && count_missing(s, r, m.seen) == 0;
+    for (uint32_t i = 0; i < r->part_count && open; i++) enter(s, depth + 1, r->parts[i], f.room, offer);
     s->stack[depth] = covered;
 }
 

@@ -7,6 +7,8 @@
 #include "base/number.h"
 #include "grammar/schema/keywords.h"
 
+#define BESIDE_OTHERS NOT_SUPPORTED " beside a reference or a combination"
+
 enum { MAX_PREFIX = 1024, MAX_EXTRAS = 32 };
 
 void shapes_add_counted(schema *s, shapes *out, shape *p, uint32_t least, uint32_t most) {
@@ -17,16 +19,10 @@ void shapes_add_counted(schema *s, shapes *out, shape *p, uint32_t least, uint32
 
 bool narrow_count(schema *s, const clause *k, const shape *from, shapes *out) {
     uint32_t least, most;
-    if (!read_limit(k, &least, &most)) return false;
+    if (!read_limit(s, k, &least, &most)) return false;
     shape *p = shape_copy(s, from);
     if (least > p->least) p->counted_by = k->schema;
     shapes_add_counted(s, out, p, least, most);
-    return true;
-}
-
-/* Adds the shape unchanged, for a clause that every value passes. */
-static bool add_unless_negated(schema *s, const clause *k, const shape *from, shapes *out) {
-    if (!k->negated) shapes_add(s, out, from);
     return true;
 }
 
@@ -78,7 +74,7 @@ bool narrow_items(schema *s, const clause *k, const shape *from, shapes *out) {
     bool idle = k->keyword[0] == 'u' ? for_rest != NULL : k->keyword[0] == 'a' && !is_array(items);
     node *n = node_of_subschema(s, k, k->value);
     if (idle || n == (k->negated ? s->nothing : s->anything)) return add_unless_negated(s, k, from, out);
-    if (sees_other_schemas(k)) return false;
+    if (sees_other_schemas(k)) return decline(s, BESIDE_OTHERS);
 
     uint32_t first = array_length(is_array(items) ? items : json_member(k->schema, "prefixItems"));
     if (k->negated) {
@@ -95,7 +91,8 @@ bool narrow_items(schema *s, const clause *k, const shape *from, shapes *out) {
 }
 
 bool narrow_unique(schema *s, const clause *k, const shape *from, shapes *out) {
-    return (!json_object_get_boolean(k->value) || from->most <= 1) && add_unless_negated(s, k, from, out);
+    if (json_object_get_boolean(k->value) && from->most > 1) return decline(s, NOT_SUPPORTED);
+    return add_unless_negated(s, k, from, out);
 }
 
 static bool has_name(schema *s, language l, const char *name) {
@@ -104,7 +101,7 @@ static bool has_name(schema *s, language l, const char *name) {
 }
 
 member *shape_member(schema *s, shape *p, const char *name) {
-    budget_charge(s->budget, p->members.count * (1 + strlen(name) / 64) / 2);
+    budget_charge(s->budget, (2 + p->members.count / 2) * (1 + strlen(name) / 64));
     for (uint32_t i = 0; i < p->members.count; i++)
         if (strcmp(p->members.items[i].name, name) == 0) return &p->members.items[i];
     if (p->members.count == MAX_MEMBERS)
@@ -136,7 +133,7 @@ bool narrow_required(schema *s, const clause *k, const shape *from, shapes *out)
         json_object *name = json_object_array_get_idx(k->value, i);
         if (!is_string(name) ||
             strlen(json_object_get_string(name)) != (size_t)json_object_get_string_len(name))
-            return false;
+            return decline(s, INVALID);
         if (k->negated)
             shapes_add_without(s, out, from, json_object_get_string(name));
         else
@@ -168,11 +165,11 @@ typedef struct selection {
 } selection;
 
 static bool selects(schema *s, selection which, const char *name) {
-    return !json_object_object_get_ex(which.except, name, NULL) && has_name(s, which.keys, name);
+    return has_name(s, which.keys, name) && !json_object_object_get_ex(which.except, name, NULL);
 }
 
 static bool add_extra(schema *s, shape *p, language keys, node *value) {
-    if (!keys.automaton || p->extras.count == MAX_EXTRAS) return false;
+    if (!keys.automaton || p->extras.count == MAX_EXTRAS) return decline(s, TOO_LARGE);
     if (!language_is_empty(keys) && value != s->nothing)
         APPEND(s->budget, &s->budget->scratch, p->extras, (extra){keys, value});
     return true;
@@ -195,7 +192,7 @@ static bool narrow_selected(schema *s, shape *p, selection which, node *n) {
 /* Applies a clause's subschema to the selected properties: to `p` or, if negated, to each in a copy for
  * `out`. */
 static bool apply_selected(schema *s, const clause *k, shape *p, selection which, node *n, shapes *out) {
-    if (!which.keys.automaton) return false;
+    if (!which.keys.automaton) return decline(s, BAD_PATTERN);
     if (!k->negated) return narrow_selected(s, p, which, n);
     for (uint32_t i = 0; i < p->members.count; i++)
         if (selects(s, which, p->members.items[i].name))
@@ -222,7 +219,8 @@ bool narrow_others(schema *s, const clause *k, const shape *from, shapes *out) {
     if (k->keyword[0] == 'u' && json_member(k->schema, "additionalProperties"))
         return add_unless_negated(s, k, from, out);
     node *n = node_of_subschema(s, k, k->value);
-    if (n != (k->negated ? s->nothing : s->anything) && sees_other_schemas(k)) return false;
+    if (n != (k->negated ? s->nothing : s->anything) && sees_other_schemas(k))
+        return decline(s, BESIDE_OTHERS);
 
     selection which = {ALL_STRINGS, json_member(k->schema, "properties")};
     json_object *patterns = json_member(k->schema, "patternProperties");
@@ -252,7 +250,7 @@ bool narrow_names(schema *s, const clause *k, const shape *from, shapes *out) {
     language names = strings_of(s, k);
     shape *p = shape_copy(s, from);
     if (k->negated) return apply_selected(s, k, p, (selection){.keys = names}, s->anything, out);
-    if (!names.automaton) return false;
+    if (!names.automaton) return decline(s, TOO_LARGE);
 
     for (member *m = p->members.items; m < p->members.items + p->members.count; m++)
         if (!has_name(s, names, m->name)) m->value = s->nothing;

@@ -82,15 +82,20 @@ bool is_keyword(const char *name) {
     return false;
 }
 
-bool read_limit(const clause *k, uint32_t *least, uint32_t *most) {
+bool read_limit(schema *s, const clause *k, uint32_t *least, uint32_t *most) {
     double value = json_object_get_double(k->value);
-    if (value < 0 || value != floor(value)) return false;
+    if (value < 0 || value != floor(value)) return decline(s, INVALID);
     uint32_t count = (uint32_t)MIN(value, INT32_MAX); /* no reply is that long */
     bool lower = (strncmp(k->keyword, "min", 3) == 0) != k->negated;
     bool nothing = !lower && k->negated && count == 0;
     *least = lower ? count + k->negated : nothing;
     *most = lower ? UNBOUNDED : nothing ? 0 : count - k->negated;
     return true;
+}
+
+static bool try_keyword(schema *s, const keyword *w, const clause *k, const shape *from, shapes *out) {
+    if (!(w->takes >> json_object_get_type(k->value) & 1)) return decline(s, INVALID);
+    return w->narrow ? w->narrow(s, k, from, out) : decline(s, NOT_SUPPORTED);
 }
 
 /* The shapes that pass one keyword, or that fail it. Where that cannot be told, all of them. */
@@ -103,19 +108,11 @@ static shapes narrow_by_keyword(schema *s, const keyword *w, const clause *k, sh
             continue;
         }
         shapes parts = {0};
-        const char *fault = NULL;
-        if (!(w->takes >> json_object_get_type(k->value) & 1))
-            fault = "its value has the wrong type";
-        else if (!w->narrow)
-            fault = "it is not supported";
-        else if (!w->narrow(s, k, p, &parts))
-            fault = k->negated ? "it is not supported inside \"not\", \"oneOf\" or \"if\""
-                               : "its value is invalid, unsupported or too large";
-        if (fault) {
-            schema_loosen(s, k->schema, w->name, fault);
-            shapes_add(s, &out, p);
-        } else {
+        if (try_keyword(s, w, k, p, &parts)) {
             shapes_add_all(s, &out, parts);
+        } else {
+            schema_loosen(s, k->schema, w->name, s->reason);
+            shapes_add(s, &out, p);
         }
         if (out.count > MAX_SHAPES && !k->negated) {
             schema_loosen(s, k->schema, w->name, "it makes too many alternatives");
@@ -171,6 +168,7 @@ static shapes violate(schema *s, const shape *p, json_object *json, uint32_t mos
 }
 
 shapes narrow(schema *s, shapes from, term t) {
+    budget_charge(s->budget, 2);
     if (t.literal) {
         static const keyword EQUALITY = {"const", ALL, ANY, narrow_const};
         return narrow_by_keyword(s, &EQUALITY, &(clause){NULL, t.json, EQUALITY.name, t.negated}, from);

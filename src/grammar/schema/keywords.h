@@ -10,9 +10,20 @@ typedef struct clause {
     bool negated; /* the values that fail it are wanted */
 } clause;
 
-/* Adds to `out` the parts of a shape that satisfy the clause. False if that cannot be done. A negated clause
+/* Adds to `out` the parts of a shape that satisfy the clause, or declines. A negated clause
  * may leave valid values out, and then counts an omission. */
 typedef bool narrowing(schema *s, const clause *k, const shape *from, shapes *out);
+
+static inline bool decline(schema *s, const char *reason) {
+    s->reason = reason;
+    return false;
+}
+
+#define BAD_PATTERN "a pattern is malformed, too large, or beyond a finite automaton"
+#define INVALID "its value is not valid"
+#define NO_SCHEMA "it holds something that is no schema"
+#define NOT_SUPPORTED "it is not supported"
+#define TOO_LARGE "it is too large"
 
 narrowing narrow_type, narrow_const, narrow_enum;                                           /* values.c */
 narrowing narrow_bound, narrow_multiple, narrow_length, narrow_pattern, narrow_format;      /* values.c */
@@ -47,6 +58,12 @@ void shape_narrow_item(schema *s, shape *p, uint32_t index, node *n);
 void shapes_add_counted(schema *s, shapes *out, shape *p, uint32_t least, uint32_t most);
 void shapes_add_without(schema *s, shapes *out, const shape *from, const char *name);
 
+/* Adds a shape whose values all pass the clause, unless it is those that fail it that are wanted. */
+static inline bool add_unless_negated(schema *s, const clause *k, const shape *p, shapes *out) {
+    if (!k->negated) shapes_add(s, out, p);
+    return true;
+}
+
 static inline bool is_array(json_object *json) {
     return json_object_is_type(json, json_type_array);
 }
@@ -60,5 +77,5 @@ static inline uint32_t array_length(json_object *json) {
 }
 
 /* The range that a keyword such as `minLength` or `maxItems` allows, or that its negation does, which may be
- * empty. False unless its value is a whole number and not negative. */
-bool read_limit(const clause *k, uint32_t *least, uint32_t *most);
+ * empty. Declines unless its value is a whole number and not negative. */
+bool read_limit(schema *s, const clause *k, uint32_t *least, uint32_t *most);

@@ -11,10 +11,11 @@ static term branch(const clause *k, uint32_t index, bool negated) {
     return (term){.json = json_object_array_get_idx(k->value, index), .negated = negated};
 }
 
-static bool has_only_schemas(json_object *array) {
+static bool has_only_schemas(schema *s, json_object *array) {
+    budget_charge(s->budget, array_length(array));
     for (uint32_t i = 0; i < array_length(array); i++) {
         json_type type = json_object_get_type(json_object_array_get_idx(array, i));
-        if (type != json_type_object && type != json_type_boolean) return false;
+        if (type != json_type_object && type != json_type_boolean) return decline(s, NO_SCHEMA);
     }
     return true;
 }
@@ -23,9 +24,9 @@ static bool has_only_schemas(json_object *array) {
 bool narrow_reference(schema *s, const clause *k, const shape *from, shapes *out) {
     open_reference here = {document_resolve(&s->document, k->schema, json_object_get_string(k->value)),
                            s->inside};
-    if (!here.target) return false;
+    if (!here.target) return decline(s, "it points to no schema in this document");
     for (const open_reference *r = here.outer; r; r = r->outer)
-        if (r->target == here.target) return false;
+        if (r->target == here.target) return decline(s, "it leads back to itself");
     s->inside = &here;
     *out = narrow_shape(s, from, (term){.json = here.target, .negated = k->negated});
     s->inside = here.outer;
@@ -54,12 +55,12 @@ static shapes in_some(schema *s, const clause *k, const shape *from, bool negate
 
 bool narrow_all(schema *s, const clause *k, const shape *from, shapes *out) {
     *out = k->negated ? in_some(s, k, from, true) : in_each(s, k, from, false);
-    return has_only_schemas(k->value);
+    return has_only_schemas(s, k->value);
 }
 
 bool narrow_any(schema *s, const clause *k, const shape *from, shapes *out) {
     *out = k->negated ? in_each(s, k, from, true) : in_some(s, k, from, false);
-    return has_only_schemas(k->value);
+    return has_only_schemas(s, k->value);
 }
 
 /* No branch holds, or two do. */
@@ -74,8 +75,17 @@ static shapes not_just_one(schema *s, const clause *k, const shape *from) {
     return found;
 }
 
+/* Spares the long lists of constants with titles from being compared in full, each with each. */
+static bool are_different_constants(json_object *x, json_object *y) {
+    x = json_member(x, "const");
+    y = json_member(y, "const");
+    json_type type = json_object_get_type(x);
+    return (type == json_type_string || type == json_type_int) && json_object_is_type(y, type) &&
+           !json_object_equal(x, y);
+}
+
 bool narrow_one(schema *s, const clause *k, const shape *from, shapes *out) {
-    if (!has_only_schemas(k->value)) return false;
+    if (!has_only_schemas(s, k->value)) return false;
     if (k->negated) {
         *out = not_just_one(s, k, from);
         return true;
@@ -84,8 +94,12 @@ bool narrow_one(schema *s, const clause *k, const shape *from, shapes *out) {
     for (uint32_t i = 0; i < count && out->count <= MAX_SHAPES; i++) {
         shapes alone = narrow_shape(s, from, branch(k, i, false));
         uint32_t share = MAX(alone.count, MAX_SHAPES / count);
-        for (uint32_t j = 0; j < count && alone.count; j++)
-            if (j != i) alone = narrow(s, alone, branch(k, j, true));
+        for (uint32_t j = 0; j < count && alone.count; j++) {
+            term other = branch(k, j, true);
+            budget_charge(s->budget, 5);
+            if (j != i && !are_different_constants(branch(k, i, false).json, other.json))
+                alone = narrow(s, alone, other);
+        }
         s->omissions += alone.count > share;
         for (uint32_t j = 0; j < MIN(alone.count, share); j++) shapes_merge(s, out, alone.items[j]);
     }
@@ -99,10 +113,7 @@ bool narrow_not(schema *s, const clause *k, const shape *from, shapes *out) {
 
 bool narrow_if(schema *s, const clause *k, const shape *from, shapes *out) {
     json_object *outcomes[] = {json_member(k->schema, "then"), json_member(k->schema, "else")};
-    if (!outcomes[0] && !outcomes[1]) {
-        if (!k->negated) shapes_add(s, out, from);
-        return true;
-    }
+    if (!outcomes[0] && !outcomes[1]) return add_unless_negated(s, k, from, out);
     for (uint32_t failed = 0; failed <= 1; failed++) {
         shapes side = narrow_shape(s, from, (term){.json = k->value, .negated = failed});
         shapes_add_all(s, out, narrow(s, side, (term){.json = outcomes[failed], .negated = k->negated}));
@@ -137,7 +148,7 @@ bool narrow_dependent(schema *s, const clause *k, const shape *from, shapes *out
             shapes_add_without(s, out, before.items[i], entry.key);
             if (!add_present(s, k, entry.key, entry.val, before.items[i], out)) return false;
         }
-        if (out->count > MAX_SHAPES) break;
+        if (out->count == 0 || out->count > MAX_SHAPES) break;
     }
     return true;
 }

@@ -98,7 +98,7 @@ node *node_of(schema *s, term t) {
 node *node_of_subschema(schema *s, const clause *k, json_object *subschema) {
     if (!json_object_is_type(subschema, json_type_object) &&
         !json_object_is_type(subschema, json_type_boolean))
-        schema_loosen(s, k->schema, k->keyword, "it holds something that is no schema");
+        schema_loosen(s, k->schema, k->keyword, NO_SCHEMA);
     return node_of(s, (term){.json = subschema, .negated = k->negated});
 }
 
@@ -151,7 +151,8 @@ static bool node_is_void(schema *s, node *n) {
     return is_void;
 }
 
-static bool is_tag(const node *n) {
+static bool is_tag(schema *s, const node *n) {
+    budget_charge(s->budget, 4 * (size_t)n->term_count);
     for (const term *t = n->terms; t < n->terms + n->term_count; t++)
         if (t->literal || json_member(t->json, "const") || json_member(t->json, "enum")) return true;
     return n->term_count == 0;
@@ -164,7 +165,7 @@ bool shape_is_void(schema *s, const shape *p) {
     for (int tags = 1; tags >= 0; tags--) /* a tag is cheap, and tells most alternatives apart */
         for (uint32_t i = 0; i < p->members.count; i++) {
             member m = p->members.items[i];
-            if (m.required && is_tag(m.value) == tags && node_is_void(s, m.value)) return true;
+            if (m.required && is_tag(s, m.value) == tags && node_is_void(s, m.value)) return true;
         }
     return false;
 }

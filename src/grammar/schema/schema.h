@@ -91,6 +91,7 @@ typedef struct schema {
 
     /* The state of the narrowing in progress. */
     int depth, probes;
+    const char *reason;                  /* why the last keyword to decline did so */
     uint64_t omissions;                  /* times that valid values were left out */
     const struct open_reference *inside; /* the references that led to the value in hand */
 } schema;

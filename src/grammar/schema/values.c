@@ -11,9 +11,9 @@ static span span_of(json_object *string) {
     return (span){json_object_get_string(string), (size_t)json_object_get_string_len(string)};
 }
 
-/* Adds the shape with other text; false if that was too large to work out. */
+/* Adds the shape with other text. */
 static bool add_text(schema *s, shapes *out, const shape *from, language text) {
-    if (!text.automaton) return false;
+    if (!text.automaton) return decline(s, TOO_LARGE);
     if (language_is_empty(text)) return true;
     shape *p = shape_copy(s, from);
     p->text = text;
@@ -44,7 +44,7 @@ bool narrow_type(schema *s, const clause *k, const shape *from, shapes *out) {
     for (uint32_t i = 0; i < (is_array(k->value) ? array_length(k->value) : 1); i++) {
         json_object *name = is_array(k->value) ? json_object_array_get_idx(k->value, i) : k->value;
         budget_charge(s->budget, 4);
-        if (!is_string(name)) return false;
+        if (!is_string(name)) return decline(s, INVALID);
         bool known = strcmp(json_object_get_string(name), "integer") == 0;
         integers |= known;
         for (shape_kind kind = 0; kind < SHAPE_KINDS; kind++)
@@ -52,7 +52,7 @@ bool narrow_type(schema *s, const clause *k, const shape *from, shapes *out) {
                 known = true;
                 listed |= kind == from->kind;
             }
-        if (!known) return false;
+        if (!known) return decline(s, INVALID);
     }
     if (listed || !integers || from->kind != SHAPE_NUMBER) {
         if (listed != k->negated) shapes_add(s, out, from);
@@ -107,23 +107,30 @@ static void compare_object(schema *s, shapes *out, const shape *from, json_objec
 
 typedef LIST(json_object *) values;
 
-static bool compare_text(schema *s, shapes *out, const shape *from, values all, bool negated) {
+static bool compare_strings(schema *s, shapes *out, const shape *from, values all, bool negated) {
+    span *words = budget_alloc(s->budget, &s->budget->scratch, all.count, sizeof *words);
+    for (uint32_t i = 0; i < all.count; i++) words[i] = span_of(all.items[i]);
+    return add_within(s, out, from, language_of_words(s->budget, words, all.count), negated);
+}
+
+/* A number is allowed in its shortest spelling, and as 2.0 if the schema has it so; it is refused in any. */
+static bool compare_numbers(schema *s, shapes *out, const shape *from, values all, bool negated) {
     budget *b = s->budget;
-    span *words = budget_alloc(b, &b->scratch, all.count, sizeof *words);
+    LIST(span) words = {0};
     language others = from->text;
     for (uint32_t i = 0; i < all.count; i++) {
         decimal d;
-        if (from->kind == SHAPE_STRING) {
-            words[i] = span_of(all.items[i]);
-            continue;
-        }
-        budget_charge(b, 100);
-        if (!decimal_from_json(all.items[i], &d)) return false;
-        words[i] = decimal_spell(b, &d);
-        if (negated) others = numbers_compared(b, others, &d, BELOW | ABOVE); /* in every spelling */
+        budget_charge(b, 300);
+        if (!decimal_from_json(all.items[i], &d)) return decline(s, INVALID);
+        if (negated) others = numbers_compared(b, others, &d, BELOW | ABOVE);
+        span shortest = decimal_spell(b, &d);
+        APPEND(b, &b->scratch, words, shortest);
+        if (json_object_is_type(all.items[i], json_type_double) && d.scale >= d.count)
+            APPEND(b, &b->scratch, words,
+                   (span){budget_format(b, &b->scratch, "%s.0", shortest.bytes), shortest.size + 2});
     }
-    if (negated && from->kind == SHAPE_NUMBER) return add_text(s, out, from, others);
-    return add_within(s, out, from, language_of_words(b, words, all.count), negated);
+    if (negated) return add_text(s, out, from, others);
+    return add_within(s, out, from, language_of_words(b, words.items, words.count), false);
 }
 
 /* The part of a shape that is among these values of its kind, or that is not. */
@@ -132,7 +139,8 @@ static bool compare_values(schema *s, shapes *out, const shape *from, values all
         if ((all.count > 0) != negated) shapes_add(s, out, from);
         return true;
     }
-    if (from->kind < SHAPE_ARRAY) return compare_text(s, out, from, all, negated);
+    if (from->kind == SHAPE_NUMBER) return compare_numbers(s, out, from, all, negated);
+    if (from->kind == SHAPE_STRING) return compare_strings(s, out, from, all, negated);
 
     shapes left = {0};
     shapes_add(s, &left, from);
@@ -142,7 +150,7 @@ static bool compare_values(schema *s, shapes *out, const shape *from, values all
             (from->kind == SHAPE_ARRAY ? compare_array : compare_object)(
                 s, negated ? &found : out, left.items[j], all.items[i], negated);
         if (negated) *out = left = found;
-        if (out->count > MAX_SHAPES) return false;
+        if (out->count > MAX_SHAPES) return decline(s, TOO_LARGE);
     }
     return true;
 }
@@ -167,40 +175,41 @@ bool narrow_bound(schema *s, const clause *k, const shape *from, shapes *out) {
     json_object *value = k->value;
     if (json_object_is_type(value, json_type_boolean)) { /* in draft 4 it qualifies the other keyword */
         value = json_object_get_boolean(value) ? json_member(k->schema, lower ? "minimum" : "maximum") : NULL;
-        if (kind_of(value) != SHAPE_NUMBER) {
-            if (!k->negated) shapes_add(s, out, from);
-            return true;
-        }
+        if (kind_of(value) != SHAPE_NUMBER) return add_unless_negated(s, k, from, out);
     }
     decimal bound;
     int relations = (lower ? ABOVE : BELOW) | (exclusive ? 0 : EQUAL);
     if (k->negated) relations ^= BELOW | EQUAL | ABOVE;
-    return decimal_from_json(value, &bound) &&
-           add_text(s, out, from, numbers_compared(s->budget, from->text, &bound, relations));
+    if (!decimal_from_json(value, &bound)) return decline(s, INVALID);
+    return add_text(s, out, from, numbers_compared(s->budget, from->text, &bound, relations));
 }
 
 bool narrow_multiple(schema *s, const clause *k, const shape *from, shapes *out) {
     decimal step;
-    return decimal_from_json(k->value, &step) && step.count > 0 && !step.negative &&
-           add_text(s, out, from, numbers_divided(s->budget, from->text, &step, !k->negated));
+    if (!decimal_from_json(k->value, &step) || step.count == 0 || step.negative) return decline(s, INVALID);
+    return add_text(s, out, from, numbers_divided(s->budget, from->text, &step, !k->negated));
 }
 
 bool narrow_length(schema *s, const clause *k, const shape *from, shapes *out) {
     uint32_t least, most;
-    return read_limit(k, &least, &most) &&
+    return read_limit(s, k, &least, &most) &&
            (least > most || add_within(s, out, from, language_of_lengths(s->budget, least, most), false));
 }
 
+static bool add_matching(schema *s, shapes *out, const shape *from, span pattern, bool negated) {
+    language matching = compiler_pattern(s->compiler, pattern.bytes, pattern.size);
+    return matching.automaton ? add_within(s, out, from, matching, negated) : decline(s, BAD_PATTERN);
+}
+
 bool narrow_pattern(schema *s, const clause *k, const shape *from, shapes *out) {
-    span pattern = span_of(k->value);
-    return add_within(s, out, from, compiler_pattern(s->compiler, pattern.bytes, pattern.size), k->negated);
+    return add_matching(s, out, from, span_of(k->value), k->negated);
 }
 
 /* A format's pattern leaves out some valid strings, so it cannot tell which are invalid. */
 bool narrow_format(schema *s, const clause *k, const shape *from, shapes *out) {
     const char *pattern = regex_of_format(json_object_get_string(k->value));
-    if (!pattern && !k->negated) shapes_add(s, out, from);
-    return !pattern ||
-           (*pattern && !k->negated &&
-            add_within(s, out, from, compiler_pattern(s->compiler, pattern, strlen(pattern)), false));
+    if (!pattern) return add_unless_negated(s, k, from, out);
+    if (!*pattern) return decline(s, NOT_SUPPORTED);
+    if (k->negated) return decline(s, NOT_SUPPORTED " inside \"not\", \"oneOf\" or \"if\"");
+    return add_matching(s, out, from, (span){pattern, strlen(pattern)}, false);
 }

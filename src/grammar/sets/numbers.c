@@ -13,7 +13,7 @@ enum {
     PLAIN_WHOLE_DIGITS = 21, /* as in NUMBER_PATTERN */
     PLAIN_FRACTION_DIGITS = 24,
     SAFE_DIGITS = 15, /* decimals this short stay distinct as doubles */
-    MAX_MODULUS = 10000,
+    MAX_MODULUS = 1024,
 };
 
 bool decimal_from_json(json_object *number, decimal *out) {

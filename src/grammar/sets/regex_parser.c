@@ -88,15 +88,17 @@ static int32_t add_category(parser *p, character_set *set, bool inverted) {
         for (int i = 0; !p->failed && !take(p, "}"); i++) name[i] = (char)(i < 2 ? next(p) : fail(p));
     if (p->failed || !name[0]) return fail(p);
 
-    budget_charge(p->budget, LAST_CHARACTER / 4);
+    enum { FIRST_EMPTY_PLANE = 0x40000, AFTER_EMPTY_PLANES = 0xE0000 };
+    budget_charge(p->budget, LAST_CHARACTER / 2);
     character_set found = {0};
-    for (int32_t c = 0; c <= LAST_CHARACTER; c++) {
+    for (int32_t c = 0, last; c <= LAST_CHARACTER; c = last + 1) {
+        last = c == FIRST_EMPTY_PLANE ? AFTER_EMPTY_PLANES - 1 : c;
         const char *category = utf8proc_category_string(c);
         if (category[0] != name[0] || (name[1] && category[1] != name[1])) continue;
         if (found.count && found.items[found.count - 1].last == c - 1)
-            found.items[found.count - 1].last = c;
+            found.items[found.count - 1].last = last;
         else
-            add_range(p, &found, c, c);
+            add_range(p, &found, c, last);
     }
     return found.count ? add_class(p, set, found.items, found.count, inverted) : fail(p);
 }

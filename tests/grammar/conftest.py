@@ -1,0 +1,7 @@
+import pytest
+from grammar_driver import Driver
+
+
+@pytest.fixture
+def driver(build):
+    return Driver(build)
