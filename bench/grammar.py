@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
-"""Times constrained decoding with a model's vocabulary: compiling 25 tools, and the mask for each token of calls.
+"""Times constrained decoding on a model's vocabulary: compiling 25 tools, and each token's mask in calls.
 
     bench/grammar.py MODEL_DIRECTORY [--tools tools.json]
 
-Only the directory's tokenizer is read. `--tools` names a JSON list of {"name", "parameters"}, whose compilation
-is timed as well. Each reply gets a new matcher, so no mask is known beforehand. Times are the thread's CPU time.
+Only the directory's tokenizer is read. `--tools` names a JSON list of {"name", "parameters"}, whose
+compilation is timed as well. Each reply gets a new matcher, so no mask is known beforehand. Times are the
+thread's CPU time.
 """
 
 import argparse

@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Measures the schema compiler on the JSON-Schema-Test-Suite (draft 2020-12), and prints a row for each keyword.
+"""Measures the schema compiler on the JSON-Schema-Test-Suite (draft 2020-12), keyword by keyword.
 
     git clone https://github.com/json-schema-org/JSON-Schema-Test-Suite
     bench/grammar_coverage.py JSON-Schema-Test-Suite
 
-A schema is *enforced* if it compiles under `strict`, or is rightly refused for allowing nothing. The instances of
-those schemas are then fed to a matcher. The exit status is 1 if an invalid one passes.
+A schema is *enforced* if it compiles under `strict`, or is rightly refused for allowing nothing. The
+instances of those schemas are then fed to a matcher. The exit status is 1 if an invalid one passes.
 """
 
 import argparse

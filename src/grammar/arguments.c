@@ -39,7 +39,7 @@ bool grammar_argument_is_json(const grammar *g, const char *tool, const char *ke
 static bool matches(const grammar *g, rule_id id, const char *value, size_t size, buffer *json) {
     position *p = malloc(sizeof *p);
     if (!p) return json->failed = true;
-    position_start(p, g->rules, id);
+    position_start(p, g->rules, id, 1); /* inside the arguments, as when it was written */
     bool whole = position_feed(p, value, size) && position_may_end(p);
     free(p);
     return whole;

@@ -26,6 +26,7 @@ static rule_id write_answer(job *j) {
     writer_settle(&j->writer, &s);
     if (j->writer.rules.items[value].height == IMPOSSIBLE)
         budget_fail(&j->budget, "no value matches it within %d levels of nesting", MAX_NESTING);
+    j->compiler.subject[0] = '\0';
     return value;
 }
 
@@ -56,6 +57,7 @@ static rule_id write_tools(job *j) {
         rule_id arguments = write_arguments(&t, &spec->tools[i], &described[names.count]);
         APPEND(b, &b->scratch, names, (phrase){{opening, strlen(opening)}, .next = arguments});
     }
+    j->compiler.subject[0] = '\0';
     j->grammar->tools = described;
     j->grammar->tool_count = names.count;
     return write_phrases(&j->writer, names);

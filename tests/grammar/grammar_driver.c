@@ -68,7 +68,7 @@ static matcher *open_matcher(const driver *d) {
 }
 
 static json_object *judge(driver *d, json_object *text) {
-    position_start(d->twin, d->grammar->rules, d->grammar->start);
+    position_start(d->twin, d->grammar->rules, d->grammar->start, 0);
     bool fed = position_feed(d->twin, json_object_get_string(text), (size_t)json_object_get_string_len(text));
     return json_object_new_string(!fed ? "refused" : position_may_end(d->twin) ? "whole" : "start");
 }
@@ -148,7 +148,7 @@ static int32_t choose(driver *d, const buffer *text) {
 
 static json_object *sample(driver *d) {
     matcher *m = open_matcher(d);
-    position_start(d->twin, d->grammar->rules, d->grammar->start);
+    position_start(d->twin, d->grammar->rules, d->grammar->start, 0);
     buffer text = {0};
     buffer_puts(&text, "");
     int32_t token = -1;

@@ -38,7 +38,7 @@ PATTERNS = [
     r"^[^\n\r]*$",
     r"^\w{3}$",
 ]
-FORMATS = ["date", "time", "date-time", "uuid", "ipv4", "ipv6", "email", "uri",  "hostname"]
+FORMATS = ["date", "time", "date-time", "uuid", "ipv4", "ipv6", "email", "uri", "hostname"]
 BOUNDS = [-1000, -3, -0.5, 0, 1, 2.5, 7, 12, 99.75, 9007199254740991]
 
 ECMA_SPACES = "\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
@@ -161,11 +161,9 @@ class Schemas:
 
 
 def enforceable(driver, count, seed=0):
-    """The first `count` random schemas that compile under `strict`, as an answer and as a tool of either form."""
-    schemas = [Schemas(seed + i).root() for i in range(count * 3 // 2)]
-    answers = driver.ask_all(
-        [{"answer": s, "tools": [{"name": "f", "parameters": s}], "strict": True} for s in schemas]
-    )
+    """The first `count` random schemas that compile under `strict`, even as a tool of the XML form."""
+    schemas = [Schemas(seed + i).root() for i in range(count * 4 // 3)]
+    answers = driver.ask_all([{"tools": [{"name": "f", "parameters": s}], "strict": True} for s in schemas])
     chosen = [schema for schema, answer in zip(schemas, answers, strict=True) if "error" not in answer]
     assert len(chosen) >= count
     return chosen[:count]

@@ -119,6 +119,7 @@ def test_the_schema_decides_the_type_of_an_xml_value(driver):
         ("d", "7", "either", "7"),
         ("d", "True", "either", True),
         ("e", "[1, 2]", "either", [1, 2]),
+        ("e", "[\n        1]", "either", [1]),
         ("e", '"quoted"', "either", '"quoted"'),
         ("unknown", "7", "string", "7"),
     ]

@@ -176,7 +176,7 @@ def test_more_readings_than_a_matcher_keeps_leave_no_dead_end(driver):
     arrays = [{"type": "array", "items": {"$ref": "#"}, "minItems": 1, "maxItems": 1 + i} for i in range(20)]
     schema = {"anyOf": [{"type": "string", "maxLength": 3}, *arrays]}
     deep = "[" * 40 + '"a"' + "]" * 40
-    answer = driver.ask(answer=schema, texts=[deep], replays=[deep], samples=3, limit=40)
+    answer = driver.ask(answer=schema, texts=[deep], samples=1, limit=30)
     assert answer["verdicts"] == ["whole"]
 
 

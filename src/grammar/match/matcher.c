@@ -34,7 +34,7 @@ mach_status matcher_open(const grammar *g, matcher **out, mach_error *err) {
     m->vocabulary = v;
     m->clock = 0;
     memset(m->memos, 0, sizeof m->memos);
-    position_start(&m->position, g->rules, g->start);
+    position_start(&m->position, g->rules, g->start, 0);
     *out = m;
     return MACH_OK;
 }

@@ -271,11 +271,11 @@ uint32_t state_step(const rule *rules, frames from, int byte, state *to) {
     return s.work + from.count;
 }
 
-void position_start(position *p, const rule *rules, rule_id start) {
+void position_start(position *p, const rule *rules, rule_id start, uint32_t nesting) {
     stepper s;
     p->rules = rules;
     prepare(&s, rules, 0, &p->now);
-    enter(&s, 0, start, MAX_NESTING, keep);
+    enter(&s, 0, start, MAX_NESTING - nesting, keep);
 }
 
 bool position_feed(position *p, const char *bytes, size_t size) {

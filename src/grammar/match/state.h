@@ -36,6 +36,7 @@ typedef struct position {
     state now, spare[2];
 } position;
 
-void position_start(position *p, const rule *rules, rule_id start);
+/* `nesting` is the count of arrays and objects that the rule stands inside. */
+void position_start(position *p, const rule *rules, rule_id start, uint32_t nesting);
 bool position_feed(position *p, const char *bytes, size_t size); /* false leaves it where it was */
 bool position_may_end(position *p);
