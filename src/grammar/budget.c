@@ -26,6 +26,8 @@ void budget_fail(budget *b, const char *format, ...) {
 void *budget_alloc(budget *b, arena *a, size_t count, size_t item_size) {
     if (b->kept.bytes + b->scratch.bytes + b->building.bytes + count * item_size > BUDGET_BYTES)
         budget_fail(b, "compiling needs more than %d MiB; simplify the schema", BUDGET_BYTES >> 20);
+    if (a == &b->kept && a->bytes + count * item_size > BUDGET_KEPT_BYTES)
+        budget_fail(b, "the grammar takes more than %d MiB; simplify the schema", BUDGET_KEPT_BYTES >> 20);
     budget_charge(b, 1 + count * item_size / 32);
     void *memory = arena_alloc(a, count, item_size);
     if (memory) return memory;

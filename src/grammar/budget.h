@@ -12,6 +12,7 @@
 enum {
     BUDGET_STEPS = 60000000, /* a step is some ten nanoseconds of work */
     BUDGET_BYTES = 256 << 20,
+    BUDGET_KEPT_BYTES = 32 << 20,
 };
 
 /* Starts as {0}. */

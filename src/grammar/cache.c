@@ -24,7 +24,8 @@ struct grammar_cache {
     int32_t *end_tokens;
     int end_count;
 
-    pthread_mutex_t lock; /* guards the rest */
+    pthread_mutex_t compiling; /* one at a time, which bounds the memory that they take */
+    pthread_mutex_t lock;      /* guards the rest */
     vocabulary *vocabulary;
     cached entries[MAX_CACHED + 1]; /* the latest first */
     int count;
@@ -44,6 +45,7 @@ mach_status grammar_cache_open(const tokenizer *t, const int32_t *end_tokens, in
         if (end_tokens[i] >= 0 && end_tokens[i] < tokenizer_size(t)) ends[cache->end_count++] = end_tokens[i];
     cache->tokenizer = t;
     cache->end_tokens = ends;
+    pthread_mutex_init(&cache->compiling, NULL);
     pthread_mutex_init(&cache->lock, NULL);
     *out = cache;
     return MACH_OK;
@@ -65,6 +67,7 @@ void grammar_cache_close(grammar_cache *cache) {
     while (cache->count) drop_oldest(cache);
     vocabulary_close(cache->vocabulary);
     pthread_mutex_destroy(&cache->lock);
+    pthread_mutex_destroy(&cache->compiling);
     free(cache->end_tokens);
     free(cache);
 }
@@ -122,7 +125,7 @@ static grammar *find(grammar_cache *cache, const buffer *key) {
     return found;
 }
 
-/* Compiles outside the lock, so two threads may add equal grammars; the spare one ages out. Takes the key. */
+/* Compiles a grammar, and takes the key for it. */
 static mach_status add(grammar_cache *cache, const grammar_spec *spec, buffer *key, grammar **out,
                        mach_error *err) {
     grammar *g = calloc(1, sizeof *g);
@@ -150,7 +153,12 @@ mach_status grammar_compile(grammar_cache *cache, const grammar_spec *spec, gram
     buffer key = {0};
     mach_status status = describe(spec, &key, err);
     *out = status == MACH_OK ? find(cache, &key) : NULL;
-    if (status == MACH_OK && !*out) status = add(cache, spec, &key, out, err);
+    if (status == MACH_OK && !*out) {
+        pthread_mutex_lock(&cache->compiling);
+        *out = find(cache, &key); /* another thread may have compiled it meanwhile */
+        if (!*out) status = add(cache, spec, &key, out, err);
+        pthread_mutex_unlock(&cache->compiling);
+    }
     buffer_free(&key);
     return status;
 }

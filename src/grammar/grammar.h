@@ -1,5 +1,4 @@
-/* Constrained decoding: which tokens may come next in a reply that must be JSON of some schema, or tool
- * calls.
+/* Constrained decoding: which tokens may come next in a reply that is JSON of some schema, or tool calls.
  *
  * A grammar describes the bytes of the answer, which is what follows the reasoning, however they are cut into
  * tokens. With ⏎ for a newline, a call is one of
@@ -61,7 +60,8 @@ mach_status grammar_compile(grammar_cache *cache, const grammar_spec *spec, gram
 void grammar_release(grammar *g); /* NULL is fine */
 
 /* The XML form writes a string bare and any other value as JSON, so only the schema tells `7` from "7". These
- * read a VALUE by the schema, and serve just as well for a reply that no matcher constrained. */
+ * read a VALUE by the schema, and serve just as well for a reply that no matcher constrained. The key and the
+ * value are valid UTF-8. */
 
 /* Whether the VALUE is a string whatever it holds, so that it can be passed on before it is complete. */
 bool grammar_argument_is_string(const grammar *g, const char *tool, const char *key);
@@ -69,7 +69,7 @@ bool grammar_argument_is_string(const grammar *g, const char *tool, const char *
 /* Whether the schema takes no string there, so that under a matcher the VALUE is never one. */
 bool grammar_argument_is_json(const grammar *g, const char *tool, const char *key);
 
-/* Appends the JSON for a whole VALUE in valid UTF-8: itself if the schema takes it as something other than a
+/* Appends the JSON for a whole VALUE: itself if the schema takes it as something other than a
  * string (True, False and None become JSON's words), else a string. A failure shows in the buffer. */
 void grammar_read_argument(const grammar *g, const char *tool, const char *key, const char *value,
                            size_t size, buffer *json);

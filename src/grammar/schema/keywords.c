@@ -8,22 +8,24 @@
 
 enum { MAX_NEGATED_SHAPES = 32 }; /* ways to fail a schema multiply quickly, and the first are the plainest */
 
-enum { /* the shapes that a keyword is about */
-       NUMBERS = 1 << SHAPE_NUMBER,
-       STRINGS = 1 << SHAPE_STRING,
-       ARRAYS = 1 << SHAPE_ARRAY,
-       OBJECTS = 1 << SHAPE_OBJECT,
-       ALL = (1 << SHAPE_KINDS) - 1,
+/* The shapes that a keyword is about. */
+enum {
+    NUMBERS = 1 << SHAPE_NUMBER,
+    STRINGS = 1 << SHAPE_STRING,
+    ARRAYS = 1 << SHAPE_ARRAY,
+    OBJECTS = 1 << SHAPE_OBJECT,
+    ALL = (1 << SHAPE_KINDS) - 1,
 };
 
-enum { /* the JSON types of its value */
-       FLAG = 1 << json_type_boolean,
-       NUMBER = 1 << json_type_int | 1 << json_type_double,
-       STRING = 1 << json_type_string,
-       ARRAY = 1 << json_type_array,
-       MAP = 1 << json_type_object,
-       SCHEMA = FLAG | MAP,
-       ANY = SCHEMA | NUMBER | STRING | ARRAY | 1 << json_type_null,
+/* The JSON types of its value. */
+enum {
+    FLAG = 1 << json_type_boolean,
+    NUMBER = 1 << json_type_int | 1 << json_type_double,
+    STRING = 1 << json_type_string,
+    ARRAY = 1 << json_type_array,
+    MAP = 1 << json_type_object,
+    SCHEMA = FLAG | MAP,
+    ANY = SCHEMA | NUMBER | STRING | ARRAY | 1 << json_type_null,
 };
 
 typedef struct keyword {

@@ -27,11 +27,14 @@ const edge *automaton_seek(const automaton *a, uint32_t state, int32_t c) {
 
 static void add_edge(explorer *x, edge e) {
     if (e.first > e.last) return;
-    edge *previous = x->edges.count > x->edges_begin ? &x->edges.items[x->edges.count - 1] : NULL;
-    if (previous && previous->to == e.to && previous->last + 1 == e.first)
-        previous->last = e.last;
-    else
-        APPEND(x->budget, &x->budget->building, x->edges, e);
+    if (x->edges.count > x->edges_begin) {
+        edge *previous = &x->edges.items[x->edges.count - 1];
+        if (previous->to == e.to && previous->last + 1 == e.first) {
+            previous->last = e.last;
+            return;
+        }
+    }
+    APPEND(x->budget, &x->budget->building, x->edges, e);
 }
 
 void explorer_add(explorer *x, int32_t first, int32_t last, const void *state, size_t size) {

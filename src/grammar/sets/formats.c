@@ -29,11 +29,9 @@
 #define GROUPS(n) "(" H16 ":){" #n "}"
 #define UP_TO(n) "((" H16 ":){0," #n "}" H16 ")?::"
 #define LOW32 "(" H16 ":" H16 "|" IPV4 ")"
-#define BEFORE_LOW32                                                                                         \
-    GROUPS(6)                                                                                                \
-    "|::" GROUPS(5) "|" UP_TO(0) GROUPS(4) "|" UP_TO(1) GROUPS(3) "|" UP_TO(2) GROUPS(2) "|" UP_TO(3)        \
-        GROUPS(1) "|" UP_TO(4)
-#define IPV6 "((" BEFORE_LOW32 ")" LOW32 "|" UP_TO(5) H16 "|" UP_TO(6) ")"
+#define GAP(before, after) "|" UP_TO(before) GROUPS(after)
+#define HIGH96 "(" GROUPS(6) "|::" GROUPS(5) GAP(0, 4) GAP(1, 3) GAP(2, 2) GAP(3, 1) GAP(4, 0) ")"
+#define IPV6 "(" HIGH96 LOW32 "|" UP_TO(5) H16 "|" UP_TO(6) ")"
 #define URI_CHARACTER(more) "([\\w.~!$&'()*+,;=" more "-]|%" HEX HEX ")"
 #define AUTHORITY "//(" URI_CHARACTER(":") "*@)?(\\[" IPV6 "\\]|" URI_CHARACTER("") "*)(:\\d*)?"
 #define SEGMENTS "(/" URI_CHARACTER(":@/") "*)?"
