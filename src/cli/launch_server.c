@@ -59,6 +59,7 @@ static mach_status open_folder(launch *l, mach_error *err) {
     l->slot = l->options.port ? l->options.port : PORTS + getpid();
     l->locks = open(locks.text, O_RDWR | O_CREAT, 0600);
     if (l->locks < 0) return file_error("open", locks.text, err);
+    if (!lock(l, STARTING, F_WRLCK, F_SETLK)) log_info("waiting for another launch to start its server");
     if (lock(l, STARTING, F_WRLCK, F_SETLKW) && lock(l, LEASE, F_RDLCK, F_SETLKW)) return MACH_OK;
     return file_error("lock", locks.text, err);
 }

@@ -1,7 +1,10 @@
 """Servers that the tests share."""
 
+import shutil
+import subprocess
+
 import pytest
-from serving import PACK, Script, Server
+from serving import HERE, PACK, Script, Server
 
 # Without a cache, no test's usage depends on the tests before it.
 SHARED = ("--context", "4096", "--no-prefix-cache")
@@ -29,3 +32,18 @@ def scripted(script):
     """A server that says what `script` tells it to."""
     with script.serve(*SHARED) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def javascript(tmp_path_factory):
+    """A copy of js/, with the official SDKs installed."""
+    if not shutil.which("npm"):
+        pytest.skip("the JavaScript SDKs need Node.js and npm")
+    folder = tmp_path_factory.mktemp("sdks") / "js"
+    shutil.copytree(HERE / "js", folder, ignore=shutil.ignore_patterns("node_modules"))
+    subprocess.run(
+        ["npm", "ci", "--omit=dev", "--ignore-scripts", "--no-audit", "--prefer-offline"],
+        cwd=folder,
+        check=True,
+    )
+    return folder

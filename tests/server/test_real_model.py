@@ -1,11 +1,11 @@
 """The official clients get a sensible answer from a real model, which the server downloads."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
-from serving import HERE, Server
+from dialects import messages, tool, user
+from serving import Server
 
 pytestmark = pytest.mark.heavy
 
@@ -30,13 +30,18 @@ def test_the_python_client(real):
     assert real.client.chat.completions.create(**request).choices[0].message.content == text
 
 
-def test_the_javascript_client(real, tmp_path):
-    if not shutil.which("npm"):
-        pytest.skip("the JavaScript client needs Node.js and npm")
-    folder = shutil.copytree(HERE / "js", tmp_path / "js", ignore=shutil.ignore_patterns("node_modules"))
-    subprocess.run(["npm", "ci", "--omit=dev", "--ignore-scripts", "--no-audit"], cwd=folder, check=True)
+def test_a_forced_call(real):
+    schema = {"properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}
+    question = [user("What is the weather in Paris?")]
+    reply = messages.ask(
+        real, question, tools=[tool("weather", **schema)], choice="weather", extra={"temperature": 0}
+    )
+    assert reply.calls == [("weather", {"city": "Paris"})]
+
+
+def test_the_javascript_client(real, javascript):
     seen = json.loads(
-        subprocess.check_output(["node", "ask.js", real.url, QUESTION], cwd=folder, timeout=600)
+        subprocess.check_output(["node", "ask.js", real.url, QUESTION], cwd=javascript, timeout=600)
     )
     text = "".join(seen["deltas"])
     assert "Paris" in text and len(seen["deltas"]) > 2

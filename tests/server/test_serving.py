@@ -72,6 +72,17 @@ def test_a_port_in_use_is_reported_before_the_model_is_read(build, tmp_path):
     assert "config.json" in failure(build, tmp_path, "--port", 0)
 
 
+def test_a_public_address_without_a_key_gets_a_warning(build, tmp_path):
+    def log(*flags):  # there is no model, so nothing is ever served
+        command = [build / "mach", "serve", tmp_path, "--port", "0", *flags]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=PATIENCE, env=environment()
+        ).stderr
+
+    assert "set --api-key" in log("--host", "0.0.0.0")
+    assert "warning" not in log("--host", "0.0.0.0", "--api-key", "k") + log()
+
+
 def test_allow_lists_that_could_never_match_are_refused(build):
     assert "--allow-origin" in failure(build, PACK, "--port", 0, "--allow-origin", "localhost:3000")
     assert "--allow-host" in failure(build, PACK, "--port", 0, "--allow-host", "http://desk")

@@ -184,6 +184,39 @@ def test_free_calls_are_read_as_well_as_they_can_be(script, servers):
         assert said(name, "a\n<tool_call>\nb", END_THINK, "c") == Reply("a\n<tool_call>\nb", "c")
 
 
+def test_any_soup_of_tags_streams_to_the_whole_reply(script, form):
+    server, call = form
+    rng = random.Random(18)
+    atoms = ["<tool_call>\n", "</tool_call>", "<function=read>\n", "</function>\n", "<parameter=path>\n"]
+    atoms += [
+        "\n</parameter>\n",
+        '{"name": "read", "arguments": {',
+        '"path": "',
+        '"',
+        "}",
+        "\n",
+        "a",
+        END_THINK,
+    ]
+    atoms += [call("read", path="a"), encode("😀")[0]]
+    finished = 0
+    for _ in range(25):
+        script.say(*rng.choices(atoms, k=10), END)
+        request = {"messages": HELLO, "tools": [READ], "max_tokens": 200}
+        (whole,) = server.post(CHAT, **request)["choices"]
+        chunks = server.stream(CHAT, **request)
+        deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+        said, calls = whole["message"], whole["message"].get("tool_calls", [])
+        for name in "reasoning_content", "content":
+            assert "".join(delta.get(name) or "" for delta in deltas) == (said.get(name) or "")
+        streamed = [each for delta in deltas for each in delta.get("tool_calls", [])]
+        for i, each in enumerate(calls):
+            arguments = "".join(part["function"]["arguments"] for part in streamed if part["index"] == i)
+            assert arguments == each["function"]["arguments"]
+        finished += whole["finish_reason"] == "tool_calls"
+    assert finished
+
+
 def test_stop_strings_do_not_look_into_calls(script, form):
     server, call = form
     script.say(*THOUGHT, "E", call("read", path="END"), END)
