@@ -12,7 +12,7 @@ typedef struct ivec {
 
 typedef const uint16_t *spine_table;
 
-enum { PLAIN_ROWS = 4, PLAIN_STREAMS = 1, LATTICE_ROWS = 2, LATTICE_STRIPS = 1 };
+enum { PLAIN_ROWS = 4, PLAIN_STREAMS = 1, LATTICE_ROWS = 8, LATTICE_STRIPS = 1 };
 enum { HEAD_ROWS = 4, HADAMARD_VECS = 4, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
