@@ -96,7 +96,8 @@ static void prepare_row(const kernels *k, const product *p, int row, float *scra
         k->weigh(rotated, x, t->su, 1, w->cols);
         memset(rotated + w->cols, 0, padding);
         k->hadamard(rotated, t->n);
-        if (p->kernel) k->quantize(rotated, t->n, p->kernel == k->expert, input);
+        if (p->kernel)
+            k->quantize(rotated, t->n, p->kernel == k->expert, (input_block *)p->input + row, p->rows);
     } else if (w->format == MATRIX_INT5 && p->kernel) {
         k->quantize_head(x, w->cols, input);
     } else {

@@ -177,14 +177,11 @@ INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *keys) 
     const __m256i half = _mm256_set1_epi32(0xFFFF);
     tile_weights w;
     ivec *q = w.quads;
-    expert_entries rows = expert_eight_rows(table, keys);
-    __m256i mirrors = load_256(keys + MIRRORS);
-    expert_step(rows.first, _mm256_srli_epi32(mirrors, 16), &q[0].low, &q[1].low);
-    expert_step(rows.second, _mm256_and_si256(mirrors, half), &q[2].low, &q[3].low);
-    rows = expert_eight_rows(table, keys + 16);
-    mirrors = load_256(keys + MIRRORS + 16);
-    expert_step(rows.first, _mm256_srli_epi32(mirrors, 16), &q[0].high, &q[1].high);
-    expert_step(rows.second, _mm256_and_si256(mirrors, half), &q[2].high, &q[3].high);
+    __m256i upper = load_256(keys + MIRRORS), lower = load_256(keys + MIRRORS + 16);
+    expert_step(expert_eight_rows(table, keys + 1), _mm256_srli_epi32(upper, 16), &q[0].low, &q[1].low);
+    expert_step(expert_eight_rows(table, keys), _mm256_and_si256(upper, half), &q[2].low, &q[3].low);
+    expert_step(expert_eight_rows(table, keys + 17), _mm256_srli_epi32(lower, 16), &q[0].high, &q[1].high);
+    expert_step(expert_eight_rows(table, keys + 16), _mm256_and_si256(lower, half), &q[2].high, &q[3].high);
     return w;
 }
 

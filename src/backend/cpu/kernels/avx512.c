@@ -149,18 +149,19 @@ INLINE void expert_hash(const uint16_t *tile, uint16_t *keys) {
                        _mm512_and_si512(_mm512_srai_epi16(hashes, 15), _mm512_set1_epi16(2 * EXPERT_REACH)));
 }
 
-INLINE void expert_step(__m256i upper, __m256i lower, ivec mirrors, ivec *quads) {
+INLINE void expert_step(const uint32_t *table, const uint16_t *key, ivec mirrors, ivec *quads) {
+    __m256i upper = expert_eight_rows(table, key), lower = expert_eight_rows(table, key + 16);
     ivec nibbles = _mm512_inserti64x4(_mm512_castsi256_si512(upper), lower, 1), mask = _mm512_set1_epi8(15);
     quads[0] = _mm512_abs_epi8(_mm512_sub_epi8(_mm512_and_si512(nibbles, mask), mirrors));
     quads[1] = _mm512_and_si512(_mm512_srli_epi16(nibbles, 4), mask);
 }
 
 INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *keys) {
-    expert_entries upper = expert_eight_rows(table, keys), lower = expert_eight_rows(table, keys + 16);
+
     ivec mirrors = load_512(keys + MIRRORS);
     tile_weights w;
-    expert_step(upper.first, lower.first, _mm512_srli_epi32(mirrors, 16), &w.quads[0]);
-    expert_step(upper.second, lower.second, _mm512_and_si512(mirrors, _mm512_set1_epi32(0xFF)), &w.quads[2]);
+    expert_step(table, keys + 1, _mm512_srli_epi32(mirrors, 16), &w.quads[0]);
+    expert_step(table, keys, _mm512_and_si512(mirrors, _mm512_set1_epi32(0xFF)), &w.quads[2]);
     return w;
 }
 

@@ -15,7 +15,7 @@ INLINE void head_row(const uint8_t *codes, const f16 *scales, int groups, const 
     for (int first = 0; first < groups; first += LANES) {
         float wide[LANES];
         vec_store(wide, load_up_to(scales + first, FLOAT_F16, groups - first));
-    ROLLED for (int g = first; g < MIN(first + LANES, groups); g++, codes += HEAD_GROUP_BYTES) {
+        KEEP_ROLLED for (int g = first; g < MIN(first + LANES, groups); g++, codes += HEAD_GROUP_BYTES) {
             prefetch_line(codes);
             head_codes w = head_decode(codes);
             vec scale = vec_splat(wide[g - first]);

@@ -9,7 +9,7 @@
 /* Inlined into callers that pass constants, which lets loops unroll and arrays live in registers. */
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+#define KEEP_ROLLED _Pragma("GCC unroll 1")
 
 enum { CACHE_LINE = 64 };
 enum { LANES = 16 }; /* floats that the fast kernels take at once. A "padded" length is a multiple of it */
@@ -52,7 +52,7 @@ typedef struct lattice_tables {
 typedef struct slice {
     const matrix *w;
     int first, count, rows;
-    const char *x; /* padded floats, input_blocks or a head_input: whichever the kernel reads */
+    const char *x; /* rows of padded floats or head_inputs, x_bytes apart; or input_blocks [block][row] */
     size_t x_bytes;
     float *y;
     size_t y_stride;
@@ -102,7 +102,8 @@ typedef struct kernels {
     multiply_kernel *plain[3];       /* by float_type; reads floats */
     multiply_kernel *spine, *expert; /* read what `quantize` writes */
     multiply_kernel *head;           /* reads what `quantize_head` writes; ignores the protected rows */
-    void (*quantize)(const float *x, int n, bool expert, input_block *out); /* n is padded */
+    /* Writes one row's blocks among those of `rows` rows. n is padded. */
+    void (*quantize)(const float *x, int n, bool expert, input_block *out, int rows);
     void (*quantize_head)(const float *x, int n, head_input *out);
 
     /* A head's part of a page is 2 * PAGE_TOKENS * (padded dim) numbers, in the kernels' own order. */

@@ -103,7 +103,7 @@ INLINE void add_block(float *y, bool first, ivec sum, const input_block *x) {
 }
 
 INLINE const input_block *input_at(const slice *s, int row, int left) {
-    return (const input_block *)(s->x + row * s->x_bytes) + left / BLOCK_TILES;
+    return (const input_block *)s->x + (size_t)(left / BLOCK_TILES) * s->rows + row;
 }
 
 INLINE void multiply_one_row(const slice *s, bool expert) {
@@ -112,7 +112,7 @@ INLINE void multiply_one_row(const slice *s, bool expert) {
         const input_block *x = input_at(s, 0, w.run.left);
         const int32_t *waves = run_waves(s, w.run.strip, w.run.left);
         ivec sum = block_start(x, expert);
-    ROLLED for (int t = 0; t < w.run.count; t++) {
+        KEEP_ROLLED for (int t = 0; t < w.run.count; t++) {
             tile_weights tile = walker_decode(&w, &spine, t);
             sum = tile_dot(sum, &tile, x, t, expert, expert ? waves[t] : 1);
         }
@@ -133,12 +133,12 @@ INLINE float *panel_output(const panel *p, const slice *s, int row, int strip) {
 /* Row r's step, and its final sums, among `rows` rows. */
 #ifdef PAIRED_ROWS
 #define PATCH_DOT(sum, w, x, r, rows, ...)                                                                   \
-    ((rows) > 1 ? pair_dot(sum, w, &(x)[(r) & ~1], (r) & 1, __VA_ARGS__)                                     \
-                : tile_dot(sum, w, (x)[r], __VA_ARGS__))
+    ((rows) > 1 ? pair_dot(sum, w, (x) + ((r) & ~1), (r) & 1, __VA_ARGS__)                                   \
+                : tile_dot(sum, w, (x) + (r), __VA_ARGS__))
 #define PATCH_RESULT(sums, r, rows)                                                                          \
     ((rows) > 1 ? pair_result((sums)[(r) & ~1], (sums)[(r) | 1], (r) & 1) : (sums)[r])
 #else
-#define PATCH_DOT(sum, w, x, r, rows, ...) tile_dot(sum, w, (x)[r], __VA_ARGS__)
+#define PATCH_DOT(sum, w, x, r, rows, ...) tile_dot(sum, w, (x) + (r), __VA_ARGS__)
 #define PATCH_RESULT(sums, r, rows) (sums)[r]
 #endif
 
@@ -147,13 +147,13 @@ INLINE float *panel_output(const panel *p, const slice *s, int row, int strip) {
 INLINE void multiply_patch(const panel *p, const slice *s, bool expert, int strip, int strips, int row,
                            int rows) {
     const int32_t *waves = run_waves(s, p->top + strip, p->left);
-    const input_block *x[LATTICE_ROWS];
+    const input_block *x = input_at(s, row, p->left);
     ivec sums[LATTICE_STRIPS][LATTICE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) {
-        x[r] = input_at(s, row + r, p->left);
-        UNROLLED for (int a = 0; a < strips; a++) sums[a][r] = block_start(x[r], expert);
+
+        UNROLLED for (int a = 0; a < strips; a++) sums[a][r] = block_start(x + r, expert);
     }
-    ROLLED for (size_t t = 0; t < (size_t)p->count; t++) {
+    KEEP_ROLLED for (size_t t = 0; t < (size_t)p->count; t++) {
         UNROLLED for (int r = 0; r < rows; r++) {
             UNROLLED for (int a = 0; a < strips; a++) {
                 const tile_weights *tile = &p->tiles[strip + a][t];
@@ -166,16 +166,11 @@ INLINE void multiply_patch(const panel *p, const slice *s, bool expert, int stri
     bool first = p->left == 0;
     UNROLLED for (int r = 0; r < rows; r++) {
         UNROLLED for (size_t a = 0; a < (size_t)strips; a++)
-            add_block(y + r * stride + a * TILE, first, PATCH_RESULT(sums[a], r, rows), x[r]);
+            add_block(y + r * stride + a * TILE, first, PATCH_RESULT(sums[a], r, rows), x + r);
     }
 }
 
 INLINE void multiply_rows(const panel *p, const slice *s, bool expert, int row, int rows) {
-    for (int r = row + rows; r < MIN(row + 2 * rows, s->rows); r++) {
-        for (size_t i = 0; i < sizeof(input_block); i += CACHE_LINE)
-            __builtin_prefetch((const char *)input_at(s, r, p->left) + i);
-        for (int a = 0; a < PANEL_STRIPS; a++) __builtin_prefetch(panel_output(p, s, r, a));
-    }
     int strip = 0;
     for (; strip + LATTICE_STRIPS <= p->strips; strip += LATTICE_STRIPS)
         multiply_patch(p, s, expert, strip, LATTICE_STRIPS, row, rows);
@@ -194,7 +189,7 @@ INLINE void multiply_many_rows(const slice *s, bool expert, void (*multiply)(con
     for (walker w = walker_start(s, expert, PANEL_STRIPS, p->keys); walker_advance(&w);) {
         const spine_table spine = spine_table_of(s->tables);
         int strip = w.run.strip % PANEL_STRIPS;
-        ROLLED for (int t = 0; t < w.run.count; t++) p->tiles[strip][t] = walker_decode(&w, &spine, t);
+        KEEP_ROLLED for (int t = 0; t < w.run.count; t++) p->tiles[strip][t] = walker_decode(&w, &spine, t);
         if (!ends_panel(&w, w.run)) continue;
         p->top = w.run.strip - strip;
         p->left = w.run.left;

@@ -36,9 +36,9 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size
 }
 
 /* Part i of `sum` is two of the tile's rows times the first row of activations, and then times the second. */
-INLINE ivec pair_dot(ivec sum, const tile_weights *w, const input_block *const *x, size_t which, size_t t,
+INLINE ivec pair_dot(ivec sum, const tile_weights *w, const input_block *x, size_t which, size_t t,
                      bool expert, int32_t wave) {
-    int8x16_t left = eight_columns(x[0], x[1], t * TILE), right = eight_columns(x[0], x[1], t * TILE + 8);
+    int8x16_t left = eight_columns(x, x + 1, t * TILE), right = eight_columns(x, x + 1, t * TILE + 8);
     UNROLLED for (size_t i = 0; i < PARTS; i++) {
         int32x4_t dot = vmmlaq_s32(expert ? vdupq_n_s32(0) : sum.part[i], left, quad_part(w, which, i));
         dot = vmmlaq_s32(dot, right, quad_part(w, 2 + which, i));

@@ -25,8 +25,9 @@ INLINE void quantize_block(const float *restrict x, bool expert, input_block *re
     block_finish(out, expert);
 }
 
-static void quantize(const float *x, int n, bool expert, input_block *out) {
-    for (; n >= BLOCK_COLUMNS; n -= BLOCK_COLUMNS, x += BLOCK_COLUMNS) quantize_block(x, expert, out++);
+static void quantize(const float *x, int n, bool expert, input_block *out, int rows) {
+    for (; n >= BLOCK_COLUMNS; n -= BLOCK_COLUMNS, x += BLOCK_COLUMNS, out += rows)
+        quantize_block(x, expert, out);
     if (n == 0) return;
     float last[BLOCK_COLUMNS] = {0};
     memcpy(last, x, n * sizeof *x);

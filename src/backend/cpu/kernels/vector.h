@@ -67,7 +67,7 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size
  * row of a pair then passes its own sums through pair_dot instead of tile_dot, and pair_result unmixes them.
  */
 #ifdef PAIRED_ROWS
-INLINE ivec pair_dot(ivec sum, const tile_weights *w, const input_block *const *x, size_t which, size_t t,
+INLINE ivec pair_dot(ivec sum, const tile_weights *w, const input_block *x, size_t which, size_t t,
                      bool expert, int32_t wave);
 INLINE ivec pair_result(ivec first, ivec second, size_t which);
 #endif

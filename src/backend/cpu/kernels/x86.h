@@ -31,28 +31,15 @@ INLINE int32_t load_32(const void *p) {
  * weight is negated, and otherwise 0. */
 enum { MIRRORS = 32 };
 
-/* The table's entries for both steps of some rows. */
-typedef struct expert_entries {
-    __m256i first, second;
-} expert_entries;
-
-/* Inserting each entry straight from memory beats a gather. */
-INLINE void expert_four_rows(const uint16_t *table, const uint16_t *keys, __m128i *first, __m128i *second) {
-    uint32_t pairs[4] = {load_32(keys), load_32(keys + 2), load_32(keys + 4), load_32(keys + 6)};
-    __m128i a = _mm_cvtsi32_si128(load_32(table + (pairs[0] >> 16))),
-            b = _mm_cvtsi32_si128(load_32(table + (uint16_t)pairs[0]));
-#define INSERT_ROW(r)                                                                                        \
-    a = _mm_insert_epi32(a, load_32(table + (pairs[r] >> 16)), r),                                           \
-    b = _mm_insert_epi32(b, load_32(table + (uint16_t)pairs[r]), r)
-    INSERT_ROW(1), INSERT_ROW(2), INSERT_ROW(3);
-#undef INSERT_ROW
-    *first = a;
-    *second = b;
+/* One step of four rows. Inserting each entry straight from memory beats a gather. */
+INLINE __m128i expert_four_rows(const uint16_t *table, const uint16_t *key) {
+    __m128i v = _mm_cvtsi32_si128(load_32(table + key[0]));
+    v = _mm_insert_epi32(v, load_32(table + key[2]), 1);
+    v = _mm_insert_epi32(v, load_32(table + key[4]), 2);
+    return _mm_insert_epi32(v, load_32(table + key[6]), 3);
 }
 
-INLINE expert_entries expert_eight_rows(const uint32_t *table, const uint16_t *keys) {
-    __m128i first[2], second[2];
-    expert_four_rows((const uint16_t *)table, keys, &first[0], &second[0]);
-    expert_four_rows((const uint16_t *)table, keys + 8, &first[1], &second[1]);
-    return (expert_entries){_mm256_set_m128i(first[1], first[0]), _mm256_set_m128i(second[1], second[0])};
+INLINE __m256i expert_eight_rows(const uint32_t *table, const uint16_t *key) {
+    const uint16_t *halves = (const uint16_t *)table;
+    return _mm256_set_m128i(expert_four_rows(halves, key + 8), expert_four_rows(halves, key));
 }
