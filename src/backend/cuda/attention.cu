@@ -160,12 +160,14 @@ DEVICE void run_task(const attention_args &a, const attention_task &task, int kv
     const int first_slot = a.rows[span.first_row].partial,
               slots_per_row = split_index(span.position + span.rows - 1) + 1;
     const uint4 *first_keys = page_of(task.first_key, 0);
-    auto prefetch_page = [&](int key) { /* a narrow task is alone with its pages, so they come from afar */
-        const int bytes = min(task.end_key - key, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
-        if (PARTS == 1 && bytes > 0) prefetch(page_of(key, 0), bytes), prefetch(page_of(key, 1), bytes);
-    };
+    auto prefetch_page =
+        [&](int key) { /* a narrow task is alone with its pages, so they come from afar */
+                       const int bytes = min(task.end_key - key, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
+                       if (PARTS == 1 && bytes > 0)
+                           prefetch(page_of(key, 0), bytes), prefetch(page_of(key, 1), bytes);
+        };
     prefetch_page(task.first_key);
-    await_previous_kernel();
+    await_previous_kernel(a);
 
     stage_page<DIM>(shared.keys, first_keys, task.end_key - task.first_key);
     Scorer<DIM, PARTS> scorer;
@@ -236,7 +238,8 @@ __global__ void __launch_bounds__(THREADS, WIDTH == ATTEND_NARROW ? 2 : 1)
 /* The greatest of `floor` and the values of the threads before this one; of all threads in `*all`. */
 DEVICE float running_top(float own, float floor, float *all) {
     __shared__ float tops[WARPS];
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2) own = fmaxf(own, __shfl_up_sync(ALL_LANES, own, distance));
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) own =
+        fmaxf(own, __shfl_up_sync(ALL_LANES, own, distance));
     if (lane_index() == WARP - 1) tops[threadIdx.x / WARP] = own;
     own = __shfl_up_sync(ALL_LANES, own, 1);
     __syncthreads();
@@ -258,7 +261,7 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) merge(ARGUMENTS(a
     const attention_shape &s = a.shape;
     const device_row row = a.rows[blockIdx.x];
     const int splits = split_index(row.position) + 1, first_dim = blockIdx.z * DIMS, own = threadIdx.x;
-    await_previous_kernel();
+    await_previous_kernel(a);
     if (row.partial < 0) return;
 
     Norm norm;
@@ -268,10 +271,12 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) merge(ARGUMENTS(a
         auto partial_of = [&](int i) { return (size_t)(row.partial + first + i) * s.heads + blockIdx.y; };
         if (first) __syncthreads();
         for (int i = own / (DIMS / 4), d = own % (DIMS / 4) * 4; i < count; i += THREADS / (DIMS / 4))
-            copy_async(&sums[i][d], a.partial_sums + partial_of(i) * s.padded_dim + min(first_dim + d, s.padded_dim - 4));
+            copy_async(&sums[i][d],
+                       a.partial_sums + partial_of(i) * s.padded_dim + min(first_dim + d, s.padded_dim - 4));
         copy_commit();
 
-        const float2 split = own < count ? __ldcg((const float2 *)a.partial_norms + partial_of(own)) : float2{NO_SCORE, 0};
+        const float2 split =
+            own < count ? __ldcg((const float2 *)a.partial_norms + partial_of(own)) : float2{NO_SCORE, 0};
         const float2 factors = Norm{running_top(split.x, norm.top, &norm.top), 0}.fold({split.x, split.y});
         if (own < count) folds[own] = {factors.x, factors.y, split.y, 0};
         copy_wait<0>();
@@ -284,7 +289,8 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) merge(ARGUMENTS(a
         }
     }
     if (own < DIMS && first_dim + own < s.head_dim)
-        a.mixed[((size_t)blockIdx.x * s.heads + blockIdx.y) * s.head_dim + first_dim + own] = total * (1.0F / norm.sum);
+        a.mixed[((size_t)blockIdx.x * s.heads + blockIdx.y) * s.head_dim + first_dim + own] =
+            total * (1.0F / norm.sum);
 }
 
 template <int DIM>

@@ -11,7 +11,7 @@
 #include "backend/cuda/device.cuh"
 
 constexpr int TABLE_BYTES = 64 << 10; /* at the start of a product's shared memory */
-constexpr int PRODUCT_WARPS = 8, PRODUCT_THREADS = PRODUCT_WARPS * WARP;
+constexpr int TABLE_THREADS = 256;    /* that fill it */
 
 /* A lane's 16 columns, as 8 pairs. */
 struct Pairs {
@@ -110,7 +110,7 @@ struct Spine : Rings<4, SPINE_STRIDE, 8> {
     using Raw = Bits;
 
     DEVICE static void fill_table(const device_matrix &w) {
-        static_assert(SPINE_ENTRIES == 2 * PRODUCT_THREADS);
+        static_assert(SPINE_ENTRIES == 2 * TABLE_THREADS);
         const uint2 entries = __ldg((const uint2 *)w.table + threadIdx.x);
         UNROLL for (int i = 0; i < 16; i++) {
             const uint32_t pair = i < 8 ? entries.x : entries.y;
@@ -153,10 +153,11 @@ constexpr uint32_t pair_of(uint32_t half) {
 constexpr uint32_t ONE_16TH = pair_of(0x2C00), ONE_32ND = pair_of(0x2800);
 constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8010);
 
-/* With a lattice, an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Odd entries are left out. */
+/* With a lattice, an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Odd entries are left out.
+ */
 struct Lattice : ExpertRings {
     DEVICE static void fill_table(const device_matrix &w) {
-        UNROLL for (int i = 0; i < TABLE_BYTES / 16; i += PRODUCT_THREADS) {
+        UNROLL for (int i = 0; i < TABLE_BYTES / 16; i += TABLE_THREADS) {
             copy_async((uint4 *)shared_memory() + i + threadIdx.x, (const uint4 *)w.table + i + threadIdx.x);
         }
     }

@@ -40,15 +40,20 @@ struct Convolution {
         past[0] = past[1], past[1] = past[2], past[2] = x;
     }
 
-    /* Each head of the queries and keys gets unit length. */
-    DEVICE uint4 apply(uint4 x) const {
+    DEVICE static uint4 add_tap(uint4 sum, uint4 tap, uint4 x) {
+        return {pair_fma(tap.x, x.x, sum.x), pair_fma(tap.y, x.y, sum.y), pair_fma(tap.z, x.z, sum.z),
+                pair_fma(tap.w, x.w, sum.w)};
+    }
+    /* What the last inputs add to the next output. */
+    DEVICE uint4 echo() const {
         uint4 sum = {};
-        UNROLL for (int i = 0; i < CONV_TAPS; i++) {
-            const uint4 in = i < CONV_TAPS - 1 ? past[i] : x, tap = taps[i];
-            sum = {pair_fma(tap.x, in.x, sum.x), pair_fma(tap.y, in.y, sum.y), pair_fma(tap.z, in.z, sum.z),
-                   pair_fma(tap.w, in.w, sum.w)};
-        }
-        Piece y = Piece::from_halves(sum);
+        UNROLL for (int i = 0; i < CONV_TAPS - 1; i++) sum = add_tap(sum, taps[i], past[i]);
+        return sum;
+    }
+
+    /* Each head of the queries and keys gets unit length. */
+    DEVICE uint4 apply(uint4 echo, uint4 x) const {
+        Piece y = Piece::from_halves(add_tap(echo, taps[CONV_TAPS - 1], x));
         UNROLL for (float &value : y.v) value = silu(value);
         const float unit = rsqrtf(y.squares(a.key_dim / PIECE) + 1e-6F);
         y *= piece * PIECE < 2 * a.key_heads * a.key_dim ? unit : 1.0F;
@@ -61,10 +66,13 @@ struct Rates {
     const int head;
     const float decay = __ldg(a.decay + head), bias = __ldg(a.dt_bias + head);
 
-    DEVICE float4 of(int row) const {
+    DEVICE float2 fetch(int row) const {
         const float *ab = (const float *)a.ab.values + (size_t)row * a.ab.m + head;
-        const float x = __ldcg(ab) + bias, beta = sigmoid(__ldcg(ab + a.value_heads));
-        return {fmaxf(decay * (x > 20 ? x : log1pf(__expf(x))), -100.0F), beta, 0, 0};
+        return {__ldcg(ab), __ldcg(ab + a.value_heads)};
+    }
+    DEVICE float4 derive(float2 ab) const {
+        const float x = ab.x + bias, softplus = x > 20 ? x : log1pf(__expf(x));
+        return {fmaxf(decay * softplus, -100.0F), sigmoid(ab.y), 0, 0};
     }
 };
 
@@ -72,60 +80,74 @@ struct Rates {
 struct Head {
     const deltanet_args &a;
     const device_span span;
-    const int index = blockIdx.x, warp = warp_index(), end = span.position + span.rows;
+    const int index = blockIdx.x, key_head = settled(index / (a.value_heads / a.key_heads)),
+              warp = warp_index();
+    const int end = span.position + span.rows, width = a.value_heads * a.value_dim;
     const int r = threadIdx.x / HEAD_PIECES, p = threadIdx.x % HEAD_PIECES, slot = p ^ r % 8;
     uint8_t *const memory = span.state + a.state_offset + index * head_state_bytes(a.value_dim);
-    float4 *const matrix = (float4 *)(memory + OPEN_WINDOW_BYTES) + warp * 16 * STATE_KEYS / 4;
     const bool has_values = warp * 16 < a.value_dim;
-    State state;
 
-    DEVICE Head(const deltanet_args &a, const device_span &span) : a(a), span(span) {
-        if (has_values && span.position >= WINDOW) state.load(matrix);
+    /* Where the state keeps one of the warp's squares. It holds none until a window has been full. */
+    DEVICE float4 *square(int i) const {
+        return (float4 *)(memory + OPEN_WINDOW_BYTES) + (warp * KEY_SQUARES + i) * 2 * WARP;
+    }
+    DEVICE Square load_square(int i) const {
+        Square state;
+        if (has_values && span.position >= WINDOW) state.load(square(i));
+        return state;
+    }
+
+    /* Where it keeps a part of the open window. */
+    DEVICE uint4 *kept(const Window &w, const void *part) const {
+        return (uint4 *)(memory + (int)((const uint8_t *)part - (const uint8_t *)w.k));
     }
 
     /* The first piece of the head's query (0), key (1) or value (2) among the channels. */
     DEVICE int first_piece(int which) const {
-        const int key_head = index / (a.value_heads / a.key_heads);
-        return (which * a.key_heads * a.key_dim + (which < 2 ? key_head * a.key_dim : index * a.value_dim)) / PIECE;
+        return (unsigned)(which * a.key_heads * a.key_dim +
+                          (which < 2 ? key_head * a.key_dim : index * a.value_dim)) /
+               PIECE;
     }
 
-    /* Where the state keeps a part of the open window. */
-    DEVICE uint4 *kept(const Window &w, const void *part) const {
-        return (uint4 *)(memory + ((const uint8_t *)part - (const uint8_t *)w.k));
-    }
-
-    /* Starts loading the window at `first`: from the state, then from `convolved` up to `known`, then zeros. */
+    /* Starts loading the window at `first`: from the state, then from `convolved` up to `known`, then zeros.
+     */
     DEVICE void load(Window &w, int first, int known) const {
-        const bool old = first + r < span.position, fresh = !old && first + r < known;
-        const int row = fresh ? span.first_row + first + r - span.position : 0;
-        const uint4 *channels = (const uint4 *)(a.convolved + (size_t)row * a.channels) + p;
-        const bool keys = fresh && p * PIECE < a.key_dim, values = fresh && p * PIECE < a.value_dim;
-        auto copy = [&](void *to, const void *from, bool valid) { copy_async(to, old ? kept(w, to) : from, old || valid); };
-        copy_async(&w.q[r][slot], channels + first_piece(0), keys);
-        copy(&w.k[r][slot], channels + first_piece(1), keys);
-        copy(&w.v[r][slot], channels + first_piece(2), values);
-        if (p == 0) copy(&w.rates[r], (const float4 *)a.rates + row * a.value_heads + index, fresh);
+        if (first + r < span.position) {
+            w.q[r][slot] = {};
+            copy_async(&w.k[r][slot], kept(w, &w.k[r][slot]));
+            copy_async(&w.v[r][slot], kept(w, &w.v[r][slot]));
+            if (p == 0) copy_async(&w.rates[r], kept(w, &w.rates[r]));
+            return;
+        }
+        const bool fresh = first + r < known, keys = fresh && p * PIECE < a.key_dim;
+        const unsigned row = fresh ? span.first_row + first + r - span.position : 0,
+                       piece = row * (a.channels / PIECE) + p;
+        const uint4 *channels = (const uint4 *)a.convolved;
+        copy_async(&w.q[r][slot], channels + (piece + first_piece(0)), keys);
+        copy_async(&w.k[r][slot], channels + (piece + first_piece(1)), keys);
+        copy_async(&w.v[r][slot], channels + (piece + first_piece(2)), fresh && p * PIECE < a.value_dim);
+        if (p == 0) copy_async(&w.rates[r], (const float4 *)a.rates + (row * a.value_heads + index), fresh);
     }
 
-    DEVICE void advance(const Window &w, const Coupling &c, int first) {
-        const bool full = first + WINDOW <= end;
-        if (!full && first + r >= span.position && first + r < end) {
-            *kept(w, &w.k[r][slot]) = w.k[r][slot];
-            *kept(w, &w.v[r][slot]) = w.v[r][slot];
-            if (p == 0) *(float4 *)kept(w, &w.rates[r]) = w.rates[r];
-        }
-        if (!has_values) return;
-        Square out = state.advance(w, c, warp, full);
-        const int width = a.value_heads * a.value_dim;
-        float *mixed = a.mixed + (size_t)span.first_row * width + index * a.value_dim + warp * 16;
+    /* Saves the span's rows of a window that it leaves open. */
+    DEVICE void keep(const Window &w, int first) const {
+        if (first + WINDOW <= end || first + r < span.position || first + r >= end) return;
+        *kept(w, &w.k[r][slot]) = w.k[r][slot];
+        *kept(w, &w.v[r][slot]) = w.v[r][slot];
+        if (p == 0) *(float4 *)kept(w, &w.rates[r]) = w.rates[r];
+    }
+
+    /* Where the lane's outputs go, for the span's first row. */
+    DEVICE float *outputs() const {
+        return settled(a.mixed +
+                       ((size_t)span.first_row * width + index * a.value_dim + warp * 16 + Square::row(0)));
+    }
+    DEVICE void store(float *outputs, Square &out, int first) const {
         UNROLL for (int e = 0; e < 8; e++) {
             const unsigned row = first + Square::column(e) - span.position;
-            if (row < (unsigned)span.rows) mixed[row * width + Square::row(e)] = out[e] * rsqrtf((float)a.key_dim);
+            store_if(row < (unsigned)span.rows, outputs + row * width + e / 2 % 2 * 8,
+                     out[e] * a.query_scale);
         }
-    }
-
-    DEVICE void save() const {
-        if (has_values && end / WINDOW > span.position / WINDOW) state.store(matrix);
     }
 };
 
@@ -137,56 +159,76 @@ SHARED_INLINE int relay_pieces(const deltanet_args &a) {
     return pieces;
 }
 
-/* Grid: heads, spans. Three warps convolve the chunks that hold the head's query, key and value. */
-__global__ void __launch_bounds__(THREADS, 2) delta_step(ARGUMENTS(deltanet_args) a) {
+/* Grid: heads, spans. Three warps convolve the chunks that hold the head's query, key and value; the others
+ * stand by with none. The state waits in FP16, and is loaded again on the step that moves it. */
+__global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args) a) {
     __shared__ Window w;
     __shared__ Coupling coupling;
     admit_next_kernel();
-    Head head(a, a.spans[blockIdx.y]);
-    const int row = blockIdx.y, position = head.span.position, r = position % WINDOW, which = min(head.warp, 2);
+    const Head head = {a, a.spans[blockIdx.y]};
+    const int row = blockIdx.y, position = head.span.position, r = position % WINDOW, slots = relay_pieces(a);
+    if (position >= WINDOW) prefetch(head.memory, head_state_bytes(a.value_dim));
     head.load(w, position - r, position);
     copy_commit();
+    uint4 *const state = &relayed(0, slots + threadIdx.x);
+    UNROLL_BY(4) for (int i = 0; i < KEY_SQUARES; i++) state[i * THREADS] = head.load_square(i).left();
 
-    const int piece = (head.first_piece(which) & -WARP) + lane_index(), p = piece - head.first_piece(which);
-    const Unrotation from(a.qkv, piece, relay_pieces(a));
-    const WideStage stage(from, row, 0, relay_pieces(a));
+    const int which = head.warp,
+              first_piece = which < 3 ? head.first_piece(which) : ROUND_UP(a.channels, CHUNK) / PIECE;
+    const int piece = (first_piece & -WARP) + lane_index(), p = piece - first_piece;
+    const bool in_head = p >= 0 && p * PIECE < (which < 2 ? a.key_dim : a.value_dim);
+    const bool remembers = which == 2 || head.index * a.key_heads == head.key_head * a.value_heads;
+    const Unrotation from(a.qkv, piece, slots);
+    const WideStage stage(from, row, 0, slots);
     const uint4 sv = from.signs(0);
     const Rates rates = {a, head.index};
     Convolution convolution(a, head.span, piece);
     convolution.recall(position);
-    await_previous_kernel();
+    const uint4 echo = settled(convolution.echo());
+    copy_wait<0>();
+    await_previous_kernel(a);
 
-    const float4 own_rates = head.warp == 3 ? rates.of(row) : float4{};
+    const float2 ab = which == 3 ? rates.fetch(row) : float2{};
     stage.run();
     ROLLED for (int first = WideStage::PIECES; first * PIECE < a.qkv.m; first += WideStage::PIECES) {
-        WideStage(from, row, first, relay_pieces(a)).run();
+        WideStage(from, row, first, slots).run();
     }
-    copy_wait<0>();
     __syncthreads();
-    if (head.warp < 3) {
-        const uint4 x = from.finish(0, row, sv).halves(), y = convolution.apply(x);
-        if (p >= 0 && p * PIECE < (which < 2 ? a.key_dim : a.value_dim)) {
-            (which == 0 ? w.q : which == 1 ? w.k : w.v)[r][p ^ r % 8] = y;
-            if (which == 2 || head.index % (a.value_heads / a.key_heads) == 0) *convolution.remembered(position) = x;
-        }
+    if (which < 3) {
+        const uint4 x = from.finish(0, row, sv).halves(), y = convolution.apply(echo, x);
+        if (in_head) (which == 0 ? w.q : which == 1 ? w.k : w.v)[r][p ^ r % 8] = y;
+        if (in_head && remembers) *convolution.remembered(position) = x;
     }
-    if (threadIdx.x == 3 * WARP) w.rates[r] = own_rates;
+    if (threadIdx.x == 3 * WARP) w.rates[r] = rates.derive(ab);
     __syncthreads();
+
+    Passage passage = {w};
     if (head.warp == 0) coupling.derive(w);
+    UNROLL_BY(4) for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i * THREADS]);
     __syncthreads();
-    head.advance(w, coupling, position - r);
-    head.save();
+    head.keep(w, position - r);
+    if (!head.has_values) return;
+
+    passage.solve(coupling, head.warp);
+    head.store(head.outputs(), passage.out, position - r);
+    ROLLED for (int first = 0; r == WINDOW - 1 && first < KEY_SQUARES; first += 2) {
+        Square squares[2];
+        UNROLL for (int i = 0; i < 2; i++) squares[i] = head.load_square(first + i);
+        passage.advance(coupling, squares, first, 2);
+        UNROLL for (int i = 0; i < 2; i++) squares[i].store(head.square(first + i));
+    }
 }
 
 /* ---- Longer spans ---- */
 
-/* Grid: rows, slices. Every eighth row of a span convolves eight, after the three before them. The first alone
- * touches the history, so it also goes through the span's last three. */
+/* Grid: rows, slices. Every eighth row of a span convolves eight, after the three before them. The first
+ * alone touches the history, so it also goes through the span's last three. */
 __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
     constexpr int RUN = 8, HISTORY = CONV_TAPS - 1;
     admit_next_kernel();
     const device_span span = a.spans[a.rows[blockIdx.x].span];
-    const int first = blockIdx.x - span.first_row, end = min(first + RUN, span.rows), piece = own_piece(blockIdx.y);
+    const int first = blockIdx.x - span.first_row, end = min(first + RUN, span.rows),
+              piece = own_piece(blockIdx.y);
     if (first % RUN) return;
     const Unrotation from(a.qkv, piece);
     const uint4 sv = from.signs(0);
@@ -198,7 +240,8 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet
     uint4 fetched = from.fetch(from.source(span.first_row + i));
     for (int k = threadIdx.x; blockIdx.y == 0 && k < (end - first) * a.value_heads; k += blockDim.x) {
         const Rates rates = {a, k % a.value_heads};
-        ((float4 *)a.rates)[blockIdx.x * a.value_heads + k] = rates.of(blockIdx.x + k / a.value_heads);
+        ((float4 *)a.rates)[blockIdx.x * a.value_heads + k] =
+            rates.derive(rates.fetch(blockIdx.x + k / a.value_heads));
     }
     ROLLED for (int turn = 0, next; i < span.rows; i = next, turn ^= 1) {
         next = i + 1 < end ? i + 1 : first > 0 ? span.rows : max(i + 1, span.rows - HISTORY);
@@ -207,10 +250,12 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet
         __syncthreads();
         const uint4 x = from.finish(turn, span.first_row + i, sv).halves();
         if (i >= first && i < end) {
-            const uint4 y = convolution.apply(x);
-            if (convolution.present()) ((uint4 *)(a.convolved + (size_t)(span.first_row + i) * a.channels))[piece] = y;
+            const uint4 y = convolution.apply(convolution.echo(), x);
+            if (convolution.present())
+                ((uint4 *)(a.convolved + (size_t)(span.first_row + i) * a.channels))[piece] = y;
         }
-        if (first == 0 && i >= span.rows - HISTORY && convolution.present()) *convolution.remembered(span.position + i) = x;
+        if (first == 0 && i >= span.rows - HISTORY && convolution.present())
+            *convolution.remembered(span.position + i) = x;
         convolution.push(x);
     }
 }
@@ -227,7 +272,10 @@ struct Batches {
 __global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args) a) {
     Batches &shared = *(Batches *)shared_memory();
     admit_next_kernel();
-    Head head(a, a.spans[blockIdx.y]);
+    const Head head = {a, a.spans[blockIdx.y]};
+    float *const outputs = head.outputs();
+    Square state[KEY_SQUARES];
+    UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.load_square(i);
     auto load = [&](int stage, int first) {
         ROLLED for (int i = 0; i < BATCH && first + i * WINDOW < head.end; i++) {
             head.load(shared.windows[stage][i], first + i * WINDOW, head.end);
@@ -245,16 +293,28 @@ __global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args
         load(stage ^ 1, first + BATCH * WINDOW);
         if (head.warp < count) shared.couplings[head.warp].derive(shared.windows[stage][head.warp]);
         __syncthreads();
-        ROLLED for (int i = 0; i < count; i++) head.advance(shared.windows[stage][i], shared.couplings[i], first + i * WINDOW);
+        head.keep(shared.windows[stage][count - 1], first + (count - 1) * WINDOW);
+        ROLLED for (int i = 0; head.has_values && i < count; i++) {
+            Passage passage = {shared.windows[stage][i]};
+            UNROLL for (int k = 0; k < KEY_SQUARES; k++) passage.read(k, state[k].left());
+            passage.solve(shared.couplings[i], head.warp);
+            if (first + (i + 1) * WINDOW <= head.end)
+                passage.advance(shared.couplings[i], state, 0, KEY_SQUARES);
+            head.store(outputs, passage.out, first + i * WINDOW);
+        }
     }
-    head.save();
+    if (head.has_values && head.end / WINDOW > head.span.position / WINDOW) {
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i].store(head.square(i));
+    }
 }
 
 } // namespace
 
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a) {
     const dim3 heads(a->value_heads, spans);
-    if (rows == spans) return launch<delta_step>(q, heads, THREADS, relay_pieces(*a) * sizeof(uint4), *a);
+    if (rows == spans)
+        return launch<delta_step>(q, heads, THREADS,
+                                  (relay_pieces(*a) + KEY_SQUARES * THREADS) * sizeof(uint4), *a);
     const int threads = slice_threads(a->qkv.m, a->qkv.sv);
     launch_slices<convolve>(q, dim3(rows, CEIL_DIV(a->channels, threads * PIECE)), threads, 2, *a);
     launch<delta_scan>(q, heads, THREADS, sizeof(Batches), *a);

@@ -40,6 +40,14 @@ void launch(const device_queue *q, dim3 grid, int threads, int shared, const Arg
     cudaLaunchKernelEx(&config, KERNEL, args);
 }
 
+/* Waits, after touching each line of the kernel's arguments. A first touch takes 300 cycles. */
+template <class Args> DEVICE void await_previous_kernel(const Args &a) {
+    uint32_t touched = 0;
+    UNROLL for (size_t at = 0; at < sizeof a + 60; at += 64) touched ^=
+        ((const uint32_t *)&a)[MIN(at, sizeof a - 4) / 4];
+    await_previous_kernel(touched);
+}
+
 DEVICE int lane_index() {
     return threadIdx.x % WARP;
 }
@@ -59,6 +67,19 @@ template <class T> DEVICE T warp_sum(T x, int lanes = WARP) {
 
 DEVICE int count_bits(uint32_t x) {
     return __popc(x);
+}
+
+/* The logarithm of the runs in which a vector is rotated. */
+DEVICE int run_bits(int length) {
+    return count_bits(hadamard_block(length | MAX_TRANSFORM) - 1);
+}
+
+/* Where a piece of eight values lies in a product that has yet to be rotated back. A warp that takes a little
+ * of each chunk then reads neighbours, and a product still writes whole sectors. */
+DEVICE int stored_piece(int piece, int run_bits) {
+    const int bits = min(max(run_bits - 8, 0), 4),
+              moved = (piece >> 5 ^ piece >> (5 - bits)) & ((1 << bits) - 1);
+    return piece ^ moved << 5 ^ moved << (5 - bits);
 }
 
 DEVICE uint32_t word_of(uint4 v, int i) {

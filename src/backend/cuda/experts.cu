@@ -40,40 +40,32 @@ DEVICE void record(const routing &r, int pair, Choice choice) {
         r.groups[atomicAdd(r.counts + r.experts, 1)] = place / r.group_size << 16 | choice.expert;
 }
 
-/* Grid: rows, and blocks that share a row's experts, of which the last records the choice. Every warp routes the
- * row for itself. */
-__global__ void __launch_bounds__(MAX_ROUTED_HIDDEN / PIECE) route(ARGUMENTS(route_args) a) {
+/* Grid: rows, and blocks that share a row's operands: even ones the gates', odd ones the ups'. The last
+ * records the choice. Every warp routes the row for itself. */
+template <int LANE_KEYS> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route(ARGUMENTS(route_args) a) {
     admit_next_kernel();
     const routing &r = a.route;
-    const int row = blockIdx.x, piece = threadIdx.x;
-    const Piece x = Piece::load(a.normed + (size_t)row * a.hidden, a.hidden, piece);
-    const Inlet gate(a.gate, piece), up(a.up, piece);
-    if (row == 0 && a.gate.su && a.up.su) { /* every expert's signs, since there will be no time later */
-        const int share = CEIL_DIV(r.experts, gridDim.y), first = min((int)blockIdx.y * share, r.experts - share);
-        prefetch(a.gate.su + first * a.gate.n, share * a.gate.n * sizeof(f16));
-        prefetch(a.up.su + first * a.up.n, share * a.up.n * sizeof(f16));
+    const operand &to = blockIdx.y % 2 ? a.up : a.gate;
+    const int row = blockIdx.x, first = blockIdx.y / 2, spread = gridDim.y / 2;
+    const Inlet inlet(to, threadIdx.x);
+    if (row == 0 && to.su && first < spread) { /* every expert's signs, since there will be no time later */
+        const int share = CEIL_DIV(r.experts, spread);
+        prefetch(to.su + min(first * share, r.experts - share) * to.n, share * to.n * sizeof(f16));
     }
     const float *logits = settled((const float *)a.logits.values + (size_t)row * a.logits.m);
-    await_previous_kernel();
+    await_previous_kernel(a);
 
-    const float shared_gate = __ldcg(logits + r.experts);
-    const Choice choice = r.experts <= 8 * WARP ? choose<8>(logits, r.experts, r.active)
-                                                : choose<MAX_EXPERTS / WARP>(logits, r.experts, r.active);
-    uint4 next[2];
-    auto fetch_signs = [&](int i) {
-        const int expert = __shfl_sync(ALL_LANES, choice.expert, i);
-        if (i < r.active) next[0] = gate.signs(expert), next[1] = up.signs(expert);
-    };
-    fetch_signs(blockIdx.y);
-    ROLLED for (int i = blockIdx.y; i < r.active; i += gridDim.y) {
-        const uint4 su[] = {next[0], next[1]};
-        fetch_signs(i + gridDim.y);
-        gate.store(0, gate.target(row * r.active + i), x, su[0]);
-        up.store(1, up.target(row * r.active + i), x, su[1]);
+    const Piece x = Piece::load(a.normed + (size_t)row * a.hidden, a.hidden, threadIdx.x);
+    const Choice choice = choose<LANE_KEYS>(logits, r.experts, r.active);
+    uint4 next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, min(first, r.active - 1)));
+    ROLLED for (int i = first, relay = 0; i < r.active; i += spread, relay ^= 1) {
+        const uint4 su = next;
+        if (i + spread < r.active) next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, i + spread));
+        inlet.store(relay, inlet.target(row * r.active + i), x, su);
     }
     if (blockIdx.y < gridDim.y - 1) return;
+    if (threadIdx.x == 0) a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
     if ((int)threadIdx.x < r.active) record(r, row * r.active + threadIdx.x, choice);
-    if (threadIdx.x == 0) a.shared_weight[row] = sigmoid(shared_gate);
 }
 
 /* Grid: rows; the chosen experts and then the dense MLP; slices. */
@@ -81,14 +73,15 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) activate(ARGUMENTS(activate
     admit_next_kernel();
     const bool routed = (int)blockIdx.y < a.route.active;
     const mlp_middle &m = routed ? a.routed : a.dense;
-    const int row = routed ? blockIdx.x * a.route.active + blockIdx.y : blockIdx.x, piece = own_piece(blockIdx.z);
+    const int row = routed ? blockIdx.x * a.route.active + blockIdx.y : blockIdx.x,
+              piece = own_piece(blockIdx.z);
     const int expert = routed ? __ldcg(a.route.chosen + row) : 0;
     const Unrotation gate(m.gate, piece), up(m.up, piece);
     const Inlet down(m.down, piece);
     const uint4 gate_sv = gate.signs(expert), up_sv = up.signs(expert), su = down.signs(expert);
     const uint4 *sources[] = {gate.source(row), up.source(row)};
     uint4 *const target = down.target(row);
-    await_previous_kernel();
+    await_previous_kernel(a);
 
     const uint4 fetched[] = {gate.fetch(sources[0]), up.fetch(sources[1])};
     gate.stage(0, fetched[0]);
@@ -108,8 +101,12 @@ int middle_threads(const mlp_middle &m) {
 } // namespace
 
 void launch_route(const device_queue *q, int rows, const route_args *a) {
-    const dim3 grid(rows, rows <= SPREAD_ROWS ? a->route.active + 1 : 1);
-    launch_slices<route>(q, grid, slice_threads(MAX(a->gate.width, a->up.width)), 2, *a);
+    const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * a->route.active + 1 : 2);
+    const int threads = slice_threads(MAX(a->gate.width, a->up.width));
+    if (a->route.experts <= 8 * WARP)
+        launch_slices<route<8>>(q, grid, threads, 2, *a);
+    else
+        launch_slices<route<MAX_EXPERTS / WARP>>(q, grid, threads, 2, *a);
 }
 
 void launch_activate(const device_queue *q, int rows, const activate_args *a) {

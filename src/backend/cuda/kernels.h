@@ -28,8 +28,8 @@ int kernels_architecture(void);
 
 enum { QUAD = 4 * TILE };                             /* columns that a warp decodes at once */
 enum { CHUNK_QUADS = 4, CHUNK = CHUNK_QUADS * QUAD }; /* rows are padded with zeros to whole chunks */
-enum { MAX_TRANSFORM = 8192 };     /* the longest vector that one block holds in registers */
-enum { MAX_ROUTED_HIDDEN = 4096 }; /* the same, beside the outputs of several experts */
+enum { MAX_TRANSFORM = 8192 }; /* the longest vector that one block holds in registers */
+
 enum { PLAIN_QUAD_BYTES = TILE * QUAD * 2, INT5_CHUNK_BYTES = 2688 };
 
 typedef enum { CODEC_PLAIN, CODEC_SPINE, CODEC_LATTICE, CODEC_EXPERT, CODEC_INT5 } codec_kind;
@@ -150,6 +150,7 @@ typedef struct matmul_args {
     matmul_job jobs[MAX_JOBS];
     routing route;
     int job_count, rows;
+    bool admits_early; /* the next kernel reads nothing of this step's before it waits */
 } matmul_args;
 
 /* Both give the same bits. For routed jobs, the first takes groups of at most 16, the second of MANY_GROUP.
@@ -244,7 +245,7 @@ void launch_activate(const device_queue *q, int rows, const activate_args *a);
 /* ---- DeltaNet (deltanet.cu) ---- */
 
 enum { STATE_KEYS = 128 };        /* a head's keys, and its values in a window, are padded to this many */
-enum { MAX_CHANNELS = 4 * 8192 }; /* they must fit in shared memory */
+enum { MAX_CHANNELS = 2 * 8192 }; /* they must fit in shared memory */
 enum { WINDOW = 16, OPEN_WINDOW_BYTES = WINDOW * (2 * STATE_KEYS * 2 + 16) };
 
 /* A head's open window, then its matrix. */
@@ -263,6 +264,7 @@ typedef struct deltanet_args {
     float *mixed;        /* [rows][value_heads * value_dim] */
     size_t state_offset; /* to this layer's heads, which FP16 [CONV_TAPS][channels] follows */
     int key_heads, value_heads, key_dim, value_dim, channels;
+    float query_scale;
 } deltanet_args;
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a);
 

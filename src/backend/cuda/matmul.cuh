@@ -1,6 +1,6 @@
 /* What makes the two product kernels agree to the bit, and how they find their inputs and outputs.
  *
- * A row of a matrix is cut into at most eight segments, by its length alone. A segment is one chain of `mma`
+ * A row of a matrix is cut into at most 16 segments, by its length alone. A segment is one chain of `mma`
  * from zero, and the segments' sums are added in order. One kernel gives each segment to a warp; in the
  * other, a warp takes them in turn. A column of `mma` does not depend on the others, so neither does an
  * input's result. */
@@ -10,7 +10,7 @@
 
 #include "backend/cuda/codec.cuh"
 
-constexpr int MAX_SEGMENTS = PRODUCT_WARPS;
+constexpr int MAX_SEGMENTS = 16;
 
 SHARED_INLINE int segment_chunks(int width) {
     return CEIL_DIV(width, MAX_SEGMENTS * CHUNK);
@@ -29,8 +29,7 @@ struct Group {
 };
 
 /* `size` is that of a dense job's groups. */
-DEVICE int group_count(const matmul_args &a,
-                                                                    const matmul_job &job, int size) {
+DEVICE int group_count(const matmul_args &a, const matmul_job &job, int size) {
     if (job.kind == JOB_DENSE) return CEIL_DIV(a.rows, size);
     return a.route.group_size == 1 ? a.rows * a.route.active : __ldcg(a.route.counts + a.route.experts);
 }
@@ -44,9 +43,17 @@ DEVICE Group group_at(const matmul_args &a, const matmul_job &job, int size, int
             r.members};
 }
 
+template <class Codec>
+constexpr bool ROTATED = !std::is_base_of_v<Plain, Codec> && !std::is_same_v<Int5, Codec>;
+
+/* Where a row's result lies among those for its input. */
+template <class Codec> DEVICE int place_of(const device_matrix &w, int row) {
+    return ROTATED<Codec> ? stored_piece(row / 8, run_bits(w.m)) * 8 + row % 8 : row;
+}
+
 /* Writes two rows' results for one input: in FP16 if they have yet to be rotated back. */
 template <class Codec> DEVICE void store_rows(const matmul_job &job, unsigned at, float x, float y) {
-    if (std::is_same_v<Plain, Codec> || std::is_same_v<Int5, Codec>)
+    if (!ROTATED<Codec>)
         *(float2 *)((float *)job.out + at) = {x, y};
     else
         *(uint32_t *)((f16 *)job.out + at) = pair_from_floats(x, y);

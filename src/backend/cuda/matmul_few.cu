@@ -10,6 +10,27 @@ namespace {
 constexpr int MAX_VISITS = 32;       /* groups that one block may serve */
 constexpr int RUN_BYTES = 100 << 10; /* two runs for each processor must fit in L2 */
 
+/* The inputs' registers limit the warps. */
+constexpr int warps_for(int inputs) {
+    return inputs <= 16 ? MAX_SEGMENTS : MAX_SEGMENTS / 2;
+}
+
+/* A whole chunk of plain weights would not fit beside the inputs, so the second half is loaded when it is
+ * used. */
+struct HalfPlain : Plain {
+    struct Raw : Plain::Raw {
+        Cursor at;
+    };
+
+    DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
+        if (q < CHUNK_QUADS / 2) Plain::fetch(raw, raw.at = at, q);
+    }
+    DEVICE static Fragment decode(const device_matrix &w, Raw raw, int q, int pair) {
+        if (q >= CHUNK_QUADS / 2) Plain::fetch(raw, raw.at, q);
+        return Plain::decode(w, raw, q, pair);
+    }
+};
+
 /* How a job is dealt out. Its strips are numbered through its groups. */
 struct Share {
     int first_block, blocks;
@@ -38,158 +59,186 @@ template <int INPUTS> struct Shared {
     float4 partials[1][WARP]; /* in truth [strips][segments][INPUTS / 8][pairs of rows][WARP] */
 };
 
-template <class Codec, int INPUTS> struct Worker {
-    static constexpr int PARTS = INPUTS / 8, SUMS = PARTS * Codec::PAIRS;
+/* AHEAD: there are registers to fetch the next weights before the work at hand, and not after. */
+template <class Codec, int INPUTS, bool AHEAD> struct Worker {
+    static constexpr int WARPS = warps_for(INPUTS), PARTS = INPUTS / 8, SUMS = PARTS * Codec::PAIRS;
+
+    /* The warp's first weights in one chunk of a run, and the inputs for them. */
+    struct Start {
+        bool exists;
+        Cursor weights;
+        const uint4 *inputs[PARTS];
+    };
+
     Shared<INPUTS> &shared = *(Shared<INPUTS> *)shared_memory();
     const matmul_job &job;
     const Share &share;
-    const int warp = warp_index(), abreast = PRODUCT_WARPS >> share.segment_bits;
+    const int warp = warp_index(), abreast = WARPS >> share.segment_bits;
     const int own_strip = warp >> share.segment_bits, segment = warp - (own_strip << share.segment_bits);
-    Cursor cursor;
     typename Codec::Raw raw;
-    const uint4 *sources[PARTS];
     uint4 in[PARTS][CHUNK_QUADS][2];
 
     DEVICE Worker(const matmul_job &job, const Share &share) : job(job), share(share) {}
 
-    DEVICE bool has_work(const Run &run, int chunk) const {
-        return own_strip < run.count && (segment * share.chunks + chunk) * CHUNK < job.w.width;
-    }
-
-    /* Finds the warp's first weights in a run, and points `sources` at the inputs for them. */
-    DEVICE Cursor
-    aim(const Run &run, int chunk) {
-        const Visit<INPUTS> &visit = shared.visits[run.visit];
+    DEVICE Start start_of(Run run, int chunk) const {
+        const Visit<INPUTS> &visit = shared.visits[run.count ? run.visit : 0];
         chunk += segment * share.chunks;
+        Start start = {own_strip < run.count && chunk * CHUNK < job.w.width,
+                       cursor_at<Codec>(job.w, visit.expert, run.first + own_strip, chunk)};
         UNROLL for (int part = 0; part < PARTS; part++) {
             const int input = visit.inputs[part * 8 + lane_index() / 4];
-            sources[part] = (const uint4 *)(job.in + (input * job.w.width + chunk * CHUNK)) + lane_index() % 4;
+            start.inputs[part] =
+                (const uint4 *)(job.in + (input * job.w.width + chunk * CHUNK)) + lane_index() % 4;
         }
-        return cursor_at<Codec>(job.w, visit.expert, run.first + own_strip, chunk);
+        return start;
     }
 
-    DEVICE void fetch_inputs(int q) {
-        UNROLL for (int i = 0; i < PARTS * 2; i++) in[i / 2][q][i % 2] = __ldcg(sources[i / 2] + q * 8 + i % 2 * 4);
-    }
-
-    DEVICE void fetch_all_inputs() {
-        UNROLL for (int q = 0; q < CHUNK_QUADS; q++) fetch_inputs(q);
-    }
-
-    DEVICE float4 *partials(int strip, int segment) const {
-        return shared.partials[(strip * share.segments + segment) * SUMS] + lane_index();
-    }
-
-    /* Takes the loaded chunk through a run, and loads what the warp needs next: `then_chunk` of `then`. */
-    DEVICE void multiply(Run run, int chunk, Run then, int then_chunk) {
-        const bool more = has_work(then, then_chunk), new_inputs = share.chunks > 1 || then.visit != run.visit;
-        const Cursor after = more ? aim(then, then_chunk) : cursor;
-        if (!has_work(run, chunk)) {
-            if (more) fetch_chunk<Codec>(raw, cursor = after), fetch_all_inputs();
-            return;
+    /* Through L1, since several warps may want the same. */
+    DEVICE void fetch_inputs(const Start &start) {
+        UNROLL for (int i = 0; i < PARTS * 8; i++) {
+            in[i / 8][i / 2 % 4][i % 2] = __ldca(start.inputs[i / 8] + i % 8 * 4);
         }
+    }
+
+    DEVICE float4 *partials(int strip, int of_segment) const {
+        return shared.partials[(strip * share.segments + of_segment) * SUMS] + lane_index();
+    }
+
+    DEVICE void multiply_chunk(float (&sums)[SUMS][4], const typename Codec::Raw &weights) const {
+        UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
+            UNROLL for (int pair = 0; pair < Codec::PAIRS; pair++) {
+                const Fragment f = Codec::decode(job.w, weights, q, pair);
+                UNROLL for (int i = 0; i < 4 * PARTS; i++) {
+                    const int k = i / PARTS, part = i % PARTS;
+                    const uint4 b = in[part][q][k / 2];
+                    mma(sums[part * Codec::PAIRS + pair], f.operand(k), k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
+                }
+            }
+        }
+    }
+
+    /* Takes the loaded chunk, which began at `now`, through a run, and loads the one at `then`. Between its
+     * chunks, a segment's chain rests in shared memory. */
+    DEVICE void multiply(Run run, bool resumed, const Start &now, const Start &then, bool same_inputs) {
         const int count = shared.visits[run.visit].count - lane_index() % 4 * 2;
-        ROLLED for (int strip = own_strip; strip < run.count; strip += abreast) {
-            const bool last = strip + abreast >= run.count;
-            cursor.move<Codec>(job.w, abreast, 0);
-            if (last) cursor = after;
+        if (!now.exists && then.exists) fetch_chunk<Codec>(raw, then.weights);
 
-            /* Between its chunks, a segment's chain rests in shared memory. */
+        Cursor cursor = now.weights;
+        ROLLED for (int strip = own_strip; now.exists && strip < run.count; strip += abreast) {
+            const bool last = strip + abreast >= run.count, more = !last || then.exists;
+            const typename Codec::Raw weights = raw;
+            cursor.move<Codec>(job.w, abreast, 0);
+            if (last) cursor = then.weights;
+            if (AHEAD && more) fetch_chunk<Codec>(raw, cursor);
+
             float4 *partial = partials(strip, segment);
             float sums[SUMS][4];
-            UNROLL for (int i = 0; i < SUMS; i++) unpack(chunk ? partial[i * WARP] : float4{}, sums[i]);
-            UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
-                UNROLL for (int pair = 0; pair < Codec::PAIRS; pair++) {
-                    const Fragment f = Codec::decode(job.w, raw, q, pair);
-                    UNROLL for (int i = 0; i < 4 * PARTS; i++) {
-                        const int k = i / PARTS, part = i % PARTS;
-                        const uint4 b = in[part][q][k / 2];
-                        mma(sums[part * Codec::PAIRS + pair], f.operand(k), k % 2 ? b.z : b.x, k % 2 ? b.w : b.y);
-                    }
-                }
-                if (!last || more) Codec::fetch(raw, cursor, q);
-                if (last && more && new_inputs) fetch_inputs(q);
-            }
+            UNROLL for (int i = 0; i < SUMS; i++) unpack(resumed ? partial[i * WARP] : float4{}, sums[i]);
+            multiply_chunk(sums, weights);
+            if (!AHEAD && more) fetch_chunk<Codec>(raw, cursor);
             UNROLL for (int i = 0; i < SUMS; i++) {
-                if (i / Codec::PAIRS * 8 < count) partial[i * WARP] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+                if (i / Codec::PAIRS * 8 < count)
+                    partial[i * WARP] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
             }
         }
+        if (then.exists && !(same_inputs && now.exists)) fetch_inputs(then);
     }
 
     /* A warp adds up the segments of one fragment of sums after another. */
-    DEVICE void write(const Run &run, float scale) const {
+    DEVICE void write(Run run, float scale) const {
         const Visit<INPUTS> &visit = shared.visits[run.visit];
         const int i = warp % SUMS, input = i / Codec::PAIRS * 8 + lane_index() % 4 * 2, count = visit.count;
         if (input >= count) return;
-        const unsigned outputs[] = {(unsigned)visit.inputs[input] * job.w.m, (unsigned)visit.inputs[input + 1] * job.w.m};
-        ROLLED for (int strip = warp / SUMS; strip < run.count; strip += PRODUCT_WARPS / SUMS) {
+        const unsigned m = job.w.m, outputs[] = {visit.inputs[input] * m, visit.inputs[input + 1] * m};
+        ROLLED for (int strip = warp / SUMS; strip < run.count; strip += WARPS / SUMS) {
             const float4 *partial = partials(strip, 0) + i * WARP;
             float4 sum = {};
-            UNROLL for (int s = 0; s < MAX_SEGMENTS; s++) {
-                const float4 x = s < share.segments ? partial[s * SUMS * WARP] : float4{};
+            auto add = [&](int s) {
+                const float4 x = partial[s * SUMS * WARP];
                 sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
+            };
+            int s = 0;
+            ROLLED for (; s + 8 <= share.segments; s += 8) {
+                UNROLL for (int k = 0; k < 8; k++) add(s + k);
             }
-            const int row = (((run.first + strip) * 8 + lane_index() / 4) * Codec::PAIRS + i % Codec::PAIRS) * 2;
+            ROLLED for (; s + 2 <= share.segments; s += 2) add(s), add(s + 1);
+            if (s < share.segments) add(s);
+            const int row =
+                (((run.first + strip) * 8 + lane_index() / 4) * Codec::PAIRS + i % Codec::PAIRS) * 2;
             if (row >= job.w.m) return;
-            store_rows<Codec>(job, outputs[0] + row, sum.x * scale, sum.z * scale);
-            if (input + 1 < count) store_rows<Codec>(job, outputs[1] + row, sum.y * scale, sum.w * scale);
+            const int place = place_of<Codec>(job.w, row);
+            store_rows<Codec>(job, outputs[0] + place, sum.x * scale, sum.z * scale);
+            if (input + 1 < count) store_rows<Codec>(job, outputs[1] + place, sum.y * scale, sum.w * scale);
         }
     }
 };
 
-template <int INPUTS> DEVICE void list_visits(const matmul_args &a, const matmul_job &job, int first, int count) {
+template <int INPUTS>
+DEVICE void list_visits(const matmul_args &a, const matmul_job &job, int first, int count) {
     Visit<INPUTS> *visits = ((Shared<INPUTS> *)shared_memory())->visits;
-    ROLLED for (int i = threadIdx.x; i < count * INPUTS; i += PRODUCT_THREADS) {
+    ROLLED for (int i = threadIdx.x; i < count * INPUTS; i += blockDim.x) {
         const Group group = group_at(a, job, INPUTS, first + i / INPUTS);
         Visit<INPUTS> &visit = visits[i / INPUTS];
+        const int lines = CEIL_DIV(job.w.diagonals * 8, 128);
+        ROLLED for (int line = i % INPUTS; line < lines; line += INPUTS) {
+            prefetch_line((const uint2 *)job.w.gamma + group.expert * job.w.diagonals + line * 16);
+        }
+        prefetch_line(job.w.scale + group.expert);
         visit.inputs[i % INPUTS] = group.input(i % INPUTS);
         if (i % INPUTS == 0) visit.expert = group.expert, visit.count = group.count;
     }
 }
 
-template <class Codec, int INPUTS> DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &share) {
+template <class Codec, int INPUTS, bool AHEAD>
+DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &share) {
     const device_matrix &w = job.w;
-    if (job.kind == JOB_ROUTED) Codec::fill_table(w);
+    if (threadIdx.x < TABLE_THREADS) Codec::fill_table(w);
+    copy_commit();
     if (job.kind == JOB_ROUTED && a.route.group_size > 1) await_previous_kernel();
 
     const unsigned total = group_count(a, job, INPUTS) * w.strips, quota = CEIL_DIV(total, share.blocks);
-    const unsigned begin = min((blockIdx.x - share.first_block) * quota, total), first_group = begin / w.strips;
+    const unsigned begin = min((blockIdx.x - share.first_block) * quota, total),
+                   first_group = begin / w.strips;
     int left = min(quota, total - begin);
+    if (left == 0) return copy_wait<0>();
     auto take_run = [&](int visit, int first) {
         const Run run = {visit, first, min(min(left, w.strips - first), share.run)};
         left -= run.count;
         return run;
     };
     Run run = take_run(0, begin - first_group * w.strips);
-    const int visits = settled(run.count ? (int)CEIL_DIV(run.first + run.count + left, (unsigned)w.strips) : 0);
+    const int visits = settled((int)CEIL_DIV(run.first + run.count + left, (unsigned)w.strips));
     if (job.kind == JOB_ROUTED) await_previous_kernel();
     list_visits<INPUTS>(a, job, first_group, visits);
     __syncthreads();
 
-    Worker<Codec, INPUTS> worker(job, share);
-    auto prefetch_run = [&](const Run &r) {
-        if (r.count) prefetch(strip_data(w, worker.shared.visits[r.visit].expert, r.first), r.count * w.strip_bytes);
+    Worker<Codec, INPUTS, AHEAD> worker(job, share);
+    auto prefetch_run = [&](Run r) {
+        const int expert = worker.shared.visits[r.count ? r.visit : 0].expert;
+        if (r.count) prefetch(strip_data(w, expert, r.first), r.count * w.strip_bytes);
     };
-    const bool working = worker.has_work(run, 0);
-    if (working) fetch_chunk<Codec>(worker.raw, worker.cursor = worker.aim(run, 0));
+    auto now = worker.start_of(run, 0);
+    if (now.exists) fetch_chunk<Codec>(worker.raw, now.weights);
     prefetch_run(run);
-    if (job.kind != JOB_ROUTED) Codec::fill_table(w);
-    copy_commit();
-    await_previous_kernel();
-    admit_next_kernel();
-    if (working) worker.fetch_all_inputs();
-    copy_wait<0>();
 
-    while (run.count) {
+    for (bool first = true; run.count;) {
         const float scale = __ldg(w.scale + worker.shared.visits[run.visit].expert);
         const int end = run.first + run.count;
         const Run next = end == w.strips ? take_run(run.visit + 1, 0) : take_run(run.visit, end);
         prefetch_run(next);
-        __syncthreads();
         ROLLED for (int chunk = 0; chunk < share.chunks; chunk++) {
             const bool last = chunk + 1 == share.chunks;
-            const Run then = {last ? next.visit : run.visit, last ? next.first : run.first, last ? next.count : run.count};
-            worker.multiply(run, chunk, then, last ? 0 : chunk + 1);
+            const auto then = last ? worker.start_of(next, 0) : worker.start_of(run, chunk + 1);
+            if (first) {
+                await_previous_kernel();
+                if (now.exists) worker.fetch_inputs(now);
+                admit_next_kernel();
+                copy_wait<0>();
+                first = false;
+            }
+            if (chunk == 0) __syncthreads();
+            worker.multiply(run, chunk > 0, now, then, share.chunks == 1 && next.visit == run.visit);
+            now = then;
         }
         __syncthreads();
         worker.write(run, scale);
@@ -197,18 +246,21 @@ template <class Codec, int INPUTS> DEVICE void serve(const matmul_args &a, const
     }
 }
 
-/* Where they can be spared, registers are left for the small kernel that runs alongside. */
-template <int INPUTS>
-__global__ void __maxnreg__(INPUTS == 8 ? 128 : INPUTS == 16 ? 168 : 255) matmul_few(ARGUMENTS(Args) a) {
+template <int INPUTS, int REGISTERS> __global__ void __maxnreg__(REGISTERS) matmul_few(ARGUMENTS(Args) a) {
+    constexpr int SPARE = REGISTERS - 4 * INPUTS;
+    if (a.matmul.admits_early) admit_next_kernel();
     int j = 0;
     UNROLL for (int i = 1; i < MAX_JOBS; i++) j += (int)blockIdx.x >= a.shares[i].first_block;
     const matmul_job &job = a.matmul.jobs[j];
     switch (job.w.codec) {
-    case CODEC_PLAIN: return serve<Plain, INPUTS>(a.matmul, job, a.shares[j]);
-    case CODEC_SPINE: return serve<Spine, INPUTS>(a.matmul, job, a.shares[j]);
-    case CODEC_INT5: return serve<Int5, INPUTS>(a.matmul, job, a.shares[j]);
-    case CODEC_LATTICE: return serve<Lattice, INPUTS>(a.matmul, job, a.shares[j]);
-    case CODEC_EXPERT: return serve<Expert, INPUTS>(a.matmul, job, a.shares[j]);
+    case CODEC_PLAIN:
+        return serve<std::conditional_t<SPARE >= 96, Plain, HalfPlain>, INPUTS, false>(a.matmul, job,
+                                                                                       a.shares[j]);
+    case CODEC_SPINE: return serve<Spine, INPUTS, SPARE >= 64>(a.matmul, job, a.shares[j]);
+    case CODEC_INT5: return serve<Int5, INPUTS, SPARE >= 96>(a.matmul, job, a.shares[j]);
+    case CODEC_LATTICE:
+        return serve < Lattice, INPUTS, SPARE >= 64 && INPUTS == 8 > (a.matmul, job, a.shares[j]);
+    case CODEC_EXPERT: return serve<Expert, INPUTS, false>(a.matmul, job, a.shares[j]);
     }
 }
 
@@ -232,11 +284,13 @@ struct Groups {
 /* Roughly the cycles that a block takes over some strips: decoding and multiplying, then reading inputs. */
 int cycles(const device_matrix &w, int strips, int inputs) {
     const int chunks = w.width / CHUNK, pairs = strip_rows(w.codec) / TILE;
-    const int decoding = w.codec == CODEC_SPINE ? 140 : w.codec == CODEC_PLAIN ? 200 : 90 * pairs;
-    return strips * chunks * (decoding + inputs * pairs * 2) + CEIL_DIV(strips, w.strips) * chunks * inputs * 20;
+    const int decoding = w.codec == CODEC_SPINE ? 140 : w.codec == CODEC_PLAIN ? 400 : 90 * pairs;
+    return strips * chunks * (decoding + inputs * pairs * 2) +
+           CEIL_DIV(strips, w.strips) * chunks * inputs * 20;
 }
 
-/* Gives each job the blocks that let all finish soonest, and returns when that is. */
+/* Gives each job the blocks that let all finish soonest, and returns when that is: never, with too few warps.
+ */
 int share_out(Args *a, int inputs, int partial_bytes, int processors) {
     const matmul_args &m = a->matmul;
     int strips[MAX_JOBS] = {}, times[MAX_JOBS] = {}, blocks = 0;
@@ -252,7 +306,8 @@ int share_out(Args *a, int inputs, int partial_bytes, int processors) {
         share.chunks = segment_chunks(w.width);
         share.segments = CEIL_DIV(w.width, share.chunks * CHUNK);
         while (1 << share.segment_bits < share.segments) share.segment_bits++;
-        const int abreast = PRODUCT_WARPS >> share.segment_bits;
+        const int abreast = warps_for(inputs) >> share.segment_bits;
+        if (abreast == 0) return INT32_MAX;
         const int room = partial_bytes / (share.segments * inputs * strip_rows(w.codec) * (int)sizeof(float));
         share.run = MAX(MIN(room, RUN_BYTES / w.strip_bytes) / abreast, 1) * abreast;
         strips[j] = groups.likely * w.strips;
@@ -272,9 +327,11 @@ int share_out(Args *a, int inputs, int partial_bytes, int processors) {
     }
 }
 
-template <int INPUTS> void launch_with(const device_queue *q, const Args &a, int partial_bytes) {
+template <int INPUTS, int REGISTERS>
+void launch_with(const device_queue *q, const Args &a, int partial_bytes) {
     const int blocks = a.shares[MAX_JOBS - 1].first_block + a.shares[MAX_JOBS - 1].blocks;
-    launch<matmul_few<INPUTS>>(q, blocks, PRODUCT_THREADS, offsetof(Shared<INPUTS>, partials) + partial_bytes, a);
+    launch<matmul_few<INPUTS, REGISTERS>>(q, blocks, warps_for(INPUTS) * WARP,
+                                          offsetof(Shared<INPUTS>, partials) + partial_bytes, a);
 }
 
 } // namespace
@@ -289,5 +346,9 @@ void launch_matmul_few(const device_queue *q, const matmul_args *a) {
         const int other = share_out(&wider, more, partial_bytes, q->processors);
         if (other < time) best = wider, inputs = more, time = other;
     }
-    (inputs == 8 ? launch_with<8> : inputs == 16 ? launch_with<16> : launch_with<32>)(q, best, partial_bytes);
+    if (inputs == 32) return launch_with<32, 255>(q, best, partial_bytes);
+    if (inputs == 16) return launch_with<16, 128>(q, best, partial_bytes);
+    /* A short product leaves a quarter of the registers, so that the small kernels on either side can overlap
+     * it. */
+    (time < 20000 ? launch_with<8, 96> : launch_with<8, 128>)(q, best, partial_bytes);
 }

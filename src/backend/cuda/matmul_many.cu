@@ -7,7 +7,8 @@
 
 namespace {
 
-constexpr int WARP_PAIRS = 2, BAND = PRODUCT_WARPS * WARP_PAIRS * TILE;
+constexpr int THREADS = TABLE_THREADS, WARPS = THREADS / WARP;
+constexpr int WARP_PAIRS = 2, BAND = WARPS * WARP_PAIRS * TILE;
 constexpr int TASK_CHUNKS = 8; /* shorter rows than this make a task of several bands */
 constexpr int AHEAD = 2;       /* quads of input on their way */
 
@@ -32,39 +33,34 @@ struct Args {
 template <int PARTS> using Sums = float[WARP_PAIRS][PARTS][4];
 
 /* Starts sums += f x stage. */
-template <int PARTS>
-DEVICE void multiply(Sums<PARTS> &sums, const Fragment (&f)[WARP_PAIRS], const Stage &stage) {
+template <int PARTS> DEVICE void multiply(float (&sums)[PARTS][4], const Fragment &f, const Stage &stage) {
 #ifdef WARPGROUP_MMA
-    uint4 operands[WARP_PAIRS][4];
-    UNROLL for (int i = 0; i < 4 * WARP_PAIRS; i++) operands[i / 4][i % 4] = settled(f[i / 4].operand(i % 4));
+    uint4 operands[4];
+    UNROLL for (int k = 0; k < 4; k++) operands[k] = settled(f.operand(k));
     warpgroup_fence();
-    UNROLL for (int k = 0; k < 4; k++) {
-        UNROLL for (int p = 0; p < WARP_PAIRS; p++) warpgroup_mma(sums[p], operands[p][k], &stage[0][k * 2]);
-    }
+    UNROLL for (int k = 0; k < 4; k++) warpgroup_mma(sums, operands[k], &stage[0][k * 2]);
     warpgroup_commit();
 #else
     const int lane = lane_index();
     UNROLL for (int i = 0; i < 2 * PARTS; i++) {
         const int k = i / PARTS * 2, part = i % PARTS;
         const uint4 in = load_matrices(&stage[part * 8 + lane % 8][(k * 2 + lane / 8) ^ lane % 8]);
-        UNROLL for (int p = 0; p < WARP_PAIRS; p++) {
-            mma(sums[p][part], f[p].operand(k), in.x, in.y);
-            mma(sums[p][part], f[p].operand(k + 1), in.z, in.w);
-        }
+        mma(sums[part], f.operand(k), in.x, in.y);
+        mma(sums[part], f.operand(k + 1), in.z, in.w);
     }
 #endif
 }
 
 /* A group's inputs on their way through shared memory, round and round. */
 template <int PARTS> struct Feeder {
-    static constexpr int COPIES = CEIL_DIV(PARTS * 8 * 8, PRODUCT_THREADS);
+    static constexpr int COPIES = CEIL_DIV(PARTS * 8 * 8, THREADS);
     const uint4 *sources[COPIES];
     const int count, quads;
     int quad = 0;
 
     DEVICE Feeder(const matmul_job &job, const Group &group) : count(group.count), quads(job.w.width / QUAD) {
         UNROLL for (int c = 0; c < COPIES; c++) {
-            const int i = (c * PRODUCT_THREADS + threadIdx.x) / 8, input = group.input(i);
+            const int i = (c * THREADS + threadIdx.x) / 8, input = group.input(i);
             if (threadIdx.x % 8 == 0) shared().outputs[i] = i < count ? input * job.w.m : -1;
             sources[c] = (const uint4 *)(job.in + (size_t)input * job.w.width) + threadIdx.x % 8;
         }
@@ -73,8 +69,10 @@ template <int PARTS> struct Feeder {
 
     DEVICE void send(int stage) {
         UNROLL for (int c = 0; c < COPIES; c++) {
-            const int i = (c * PRODUCT_THREADS + threadIdx.x) / 8;
-            if (i < PARTS * 8) copy_async(&shared().stages[stage][i][(threadIdx.x ^ i) % 8], sources[c] + quad * 8, i < count);
+            const int i = (c * THREADS + threadIdx.x) / 8;
+            if (i < PARTS * 8)
+                copy_async(&shared().stages[stage][i][(threadIdx.x ^ i) % 8], sources[c] + quad * 8,
+                           i < count);
         }
         copy_commit();
         quad = quad + 1 == quads ? 0 : quad + 1;
@@ -93,16 +91,22 @@ template <int PARTS> struct Feeder {
 template <class Codec, int PARTS>
 DEVICE void store_band(const matmul_job &job, int first_row, float scale, const Sums<PARTS> &sums) {
     const int g = lane_index() / 4, t = lane_index() % 4;
+    int places[WARP_PAIRS]; /* negative for rows past the last */
+    UNROLL for (int p = 0; p < WARP_PAIRS; p++) {
+        const int row = first_row + (Codec::PAIRS == 1 ? p * TILE + g * 2 : g * 4 + p * 2);
+        places[p] = row < job.w.m ? place_of<Codec>(job.w, row) : -1;
+    }
     UNROLL for (int i = 0; i < PARTS * 2; i++) {
         const int output = shared().outputs[i / 2 * 8 + t * 2 + i % 2];
         auto result = [&](int p, int r) { return sums[p][i / 2][r * 2 + i % 2] * scale; };
         if (Codec::PAIRS == 2) {
-            const uint2 rows = {pair_from_floats(result(0, 0), result(0, 1)), pair_from_floats(result(1, 0), result(1, 1))};
-            if (output >= 0 && first_row + g * 4 < job.w.m) *(uint2 *)((f16 *)job.out + (output + first_row + g * 4)) = rows;
+            const uint2 rows = {pair_from_floats(result(0, 0), result(0, 1)),
+                                pair_from_floats(result(1, 0), result(1, 1))};
+            if ((output | places[0]) >= 0) *(uint2 *)((f16 *)job.out + (unsigned)(output + places[0])) = rows;
         } else {
             UNROLL for (int p = 0; p < WARP_PAIRS; p++) {
-                const int row = first_row + p * TILE + g * 2;
-                if (output >= 0 && row < job.w.m) store_rows<Codec>(job, output + row, result(p, 0), result(p, 1));
+                if ((output | places[p]) >= 0)
+                    store_rows<Codec>(job, output + places[p], result(p, 0), result(p, 1));
             }
         }
     }
@@ -118,7 +122,7 @@ DEVICE void run_task(const matmul_job &job, const Group &group, int first_band, 
     Cursor at[STRIPS];
     auto aim = [&](int band) {
         UNROLL for (int s = 0; s < STRIPS; s++) {
-            const int strip = (band * PRODUCT_WARPS + warp) * STRIPS + s;
+            const int strip = (band * WARPS + warp) * STRIPS + s;
             at[s] = cursor_at<Codec>(w, group.expert, min(strip, w.strips - 1), 0);
         }
     };
@@ -126,7 +130,8 @@ DEVICE void run_task(const matmul_job &job, const Group &group, int first_band, 
     /* A whole chunk of plain weights would not fit in the registers, so they keep only one quad ahead. */
     typename Codec::Raw raw[STRIPS];
     aim(first_band);
-    UNROLL for (int s = 0; s < STRIPS; s++) PLAIN ? Codec::fetch(raw[s], at[s], 0) : fetch_chunk<Codec>(raw[s], at[s]);
+    UNROLL for (int s = 0; s < STRIPS; s++) PLAIN ? Codec::fetch(raw[s], at[s], 0)
+                                                  : fetch_chunk<Codec>(raw[s], at[s]);
     Feeder<PARTS> feeder(job, group);
 
     for (int band = first_band; band < first_band + bands; band++) {
@@ -139,16 +144,21 @@ DEVICE void run_task(const matmul_job &job, const Group &group, int first_band, 
                         UNROLL for (Cursor &strip : at) strip.move<Codec>(w, 0, 1);
                         if (chunk + 1 == chunks) aim(min(band + 1, first_band + bands - 1));
                     }
-                    Fragment f[WARP_PAIRS];
-                    UNROLL for (int p = 0; p < WARP_PAIRS; p++) f[p] = Codec::decode(w, raw[p % STRIPS], q, p / STRIPS);
-                    UNROLL for (int s = 0; s < STRIPS; s++) Codec::fetch(raw[s], at[s], (q + PLAIN) % CHUNK_QUADS);
-                    multiply(sums, f, feeder.next(q));
+                    const Fragment upper = Codec::decode(w, raw[0], q, 0);
+                    const Stage &stage = feeder.next(q);
+                    const typename Codec::Raw rest = raw[STRIPS - 1];
+                    UNROLL for (int s = 0; s < STRIPS; s++)
+                        Codec::fetch(raw[s], at[s], (q + PLAIN) % CHUNK_QUADS);
+                    multiply(sums[0], upper, stage);
+                    warpgroup_wait<1>();
+                    multiply(sums[1], Codec::decode(w, rest, q, Codec::PAIRS - 1), stage);
                     warpgroup_wait<1>();
                 }
                 warpgroup_wait<0>();
             }
             UNROLL for (int i = 0; i < WARP_PAIRS * PARTS * 4; i++) {
-                totals[i / 4 / PARTS][i / 4 % PARTS][i % 4] += settled(sums[i / 4 / PARTS][i / 4 % PARTS][i % 4]);
+                totals[i / 4 / PARTS][i / 4 % PARTS][i % 4] +=
+                    settled(sums[i / 4 / PARTS][i / 4 % PARTS][i % 4]);
             }
         }
         store_band<Codec>(job, band * BAND + warp * WARP_PAIRS * TILE, scale, totals);
@@ -173,6 +183,11 @@ template <class Codec> DEVICE int run_job(const Args &a, const matmul_job &job, 
         const Group group = group_at(a.matmul, job, a.dense_group, task / per_group);
         const int first = task % per_group * task_bands(job.w);
         const int bands = min(task_bands(job.w), CEIL_DIV(job.w.m, BAND) - first);
+        if (job.kind != JOB_DENSE) { /* no other block will have brought these weights near */
+            const int per_band = BAND / strip_rows(job.w.codec),
+                      strips = min(bands * per_band, job.w.strips - first * per_band);
+            prefetch(strip_data(job.w, group.expert, first * per_band), strips * job.w.strip_bytes);
+        }
         if (group.count <= 32)
             run_task<Codec, 4>(job, group, first, bands);
         else
@@ -181,7 +196,7 @@ template <class Codec> DEVICE int run_job(const Args &a, const matmul_job &job, 
     return task - tasks;
 }
 
-__global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul_many(ARGUMENTS(Args) a) {
+__global__ void __launch_bounds__(THREADS, 1) matmul_many(ARGUMENTS(Args) a) {
     await_previous_kernel();
     admit_next_kernel();
     int task = blockIdx.x;
@@ -201,7 +216,8 @@ __global__ void __launch_bounds__(PRODUCT_THREADS, 1) matmul_many(ARGUMENTS(Args
 
 void launch_matmul_many(const device_queue *q, const matmul_args *a) {
     int tasks = 0;
-    for (int j = 0; j < a->job_count; j++) tasks += group_tasks(a->jobs[j].w) * CEIL_DIV(a->rows, MANY_GROUP / 2);
+    for (int j = 0; j < a->job_count; j++)
+        tasks += group_tasks(a->jobs[j].w) * CEIL_DIV(a->rows, MANY_GROUP / 2);
     const Args args = {*a, tasks <= q->processors ? MANY_GROUP / 2 : MANY_GROUP};
-    launch<matmul_many>(q, q->processors, PRODUCT_THREADS, sizeof(Shared), args);
+    launch<matmul_many>(q, q->processors, THREADS, sizeof(Shared), args);
 }

@@ -15,13 +15,13 @@ static int channels_of(const model_config *c) {
 
 static mach_status check_shape(const model_config *c, mach_error *err) {
     const char *need = NULL;
-    if (c->hidden % 8 || c->hidden > (c->experts ? MAX_ROUTED_HIDDEN : MAX_TRANSFORM))
-        need = "a hidden size that is a multiple of 8, up to 8192, or 4096 with experts";
+    if (c->hidden % 8 || c->hidden > MAX_TRANSFORM)
+        need = "a hidden size that is a multiple of 8, up to 8192";
     if (c->attention_layers && !is_head_size(c->head_dim, MAX_HEAD_DIM))
         need = "attention heads whose size is a power of two from 16 to 256";
     if (c->deltanet_layers && !(is_head_size(c->key_dim, STATE_KEYS) &&
                                 is_head_size(c->value_dim, STATE_KEYS) && channels_of(c) <= MAX_CHANNELS))
-        need = "DeltaNet heads whose size is a power of two from 16 to 128, with at most 32768 channels";
+        need = "DeltaNet heads whose size is a power of two from 16 to 128, with at most 16384 channels";
     return need ? FAIL(err, MACH_ERR_UNSUPPORTED, "the CUDA back end needs %s; use --device cpu", need)
                 : MACH_OK;
 }

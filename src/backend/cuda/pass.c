@@ -27,8 +27,9 @@ static routing routing_of(const pass *p) {
     return r;
 }
 
-static void multiply(const pass *p, const matmul_job *jobs, int count) {
+static void multiply(const pass *p, const matmul_job *jobs, int count, bool admits_early) {
     matmul_args a = {.route = routing_of(p), .job_count = count, .rows = p->plan->row_count};
+    a.admits_early = admits_early;
     memcpy(a.jobs, jobs, count * sizeof *jobs);
     (has_many_rows(p) ? launch_matmul_many : launch_matmul_few)(p->queue, &a);
 }
@@ -57,12 +58,12 @@ static void enter(pass *p, const float *norm, const matmul_job *jobs, int count,
     a.next_stream = p->model->work.stream[p->stream];
     a.normed = normed;
     launch_enter(p->queue, p->plan->row_count, &a);
-    multiply(p, jobs, count);
+    multiply(p, jobs, count, normed != NULL);
 }
 
 /* Ends a sublayer with one product. */
 static void leave(pass *p, const matmul_job *job) {
-    multiply(p, job, 1);
+    multiply(p, job, 1, false);
     p->pending = output_of(job);
     p->pending_routed = (product){0};
 }
@@ -120,6 +121,7 @@ void pass_deltanet(pass *p, int layer, int mixer_index) {
         .key_dim = c->key_dim,
         .value_dim = c->value_dim,
         .channels = m->channels,
+        .query_scale = 1 / sqrtf((float)c->key_dim),
     };
     launch_deltanet(p->queue, p->plan->row_count, p->plan->span_count, &a);
     leave_mixer(p, l,
@@ -211,9 +213,9 @@ void pass_experts(pass *p, int layer) {
         .hidden = hidden,
     };
     launch_route(p->queue, rows, &choice);
-    multiply(p, (matmul_job[]){routed.gate, routed.up}, 2);
+    multiply(p, (matmul_job[]){routed.gate, routed.up}, 2, false);
     launch_activate(p->queue, rows, &(activate_args){route, middle_of(p, &shared), middle_of(p, &routed)});
-    multiply(p, (matmul_job[]){routed.down, shared.down}, 2);
+    multiply(p, (matmul_job[]){routed.down, shared.down}, 2, false);
     p->pending = output_of(&shared.down);
     p->pending_routed = output_of(&routed.down);
 }

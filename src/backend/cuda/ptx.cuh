@@ -19,13 +19,15 @@ DEVICE void admit_next_kernel() {
 #endif
 }
 
+/* Keeps the assembler from putting off the work before this point, with a loop that never repeats. */
+DEVICE void keep_order(uint32_t needed = 0) {
+    while (clock64() == ~(long long)needed) continue;
+}
+
 /* Waits until the previous kernel has ended and its writes can be seen. */
-DEVICE void
-await_previous_kernel() {
+DEVICE void await_previous_kernel(uint32_t needed = 0) {
 #if __CUDA_ARCH__ >= 900
-    /* The loop all but never repeats. It keeps the assembler from putting off earlier work until after the
-     * wait. */
-    while (clock64() == -1) continue;
+    keep_order(needed);
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -53,15 +55,24 @@ DEVICE uint4 settled(uint4 x) {
 
 /* ---- Memory ---- */
 
+DEVICE void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* Starts bringing a 16-byte-aligned range into L2. The whole block calls it. */
-DEVICE void
-prefetch(const void *start, int bytes) {
+DEVICE void prefetch(const void *start, int bytes) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #else
     for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const uint8_t *)start + at));
+        prefetch_line((const uint8_t *)start + at);
 #endif
+}
+
+/* With no branch, which the compiler would spend on sparing the address. */
+DEVICE void store_if(bool wanted, float *to, float x) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"((int)wanted),
+                 "l"(to), "f"(x));
 }
 
 DEVICE uint32_t shared_address(const void *pointer) {
@@ -69,8 +80,7 @@ DEVICE uint32_t shared_address(const void *pointer) {
 }
 
 /* Starts copying 16 bytes to shared memory; or zeros, without reading, if not `valid`. */
-DEVICE void
-copy_async(void *to, const void *from, bool valid = true) {
+DEVICE void copy_async(void *to, const void *from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 16 : 0)
                  : "memory");
@@ -86,16 +96,14 @@ template <int PENDING> DEVICE void copy_wait() {
 }
 
 /* x & mask | bits, as the one instruction that the compiler does not always find. */
-DEVICE uint32_t
-mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
+DEVICE uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
     asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(bits));
     return x;
 }
 
 /* ---- Pairs of FP16, the first in the low bits ---- */
 
-DEVICE uint32_t pair_from_floats(float first,
-                                                                                         float second) {
+DEVICE uint32_t pair_from_floats(float first, float second) {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     return pair;

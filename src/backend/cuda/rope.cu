@@ -6,23 +6,21 @@ namespace {
 constexpr int SLICE = SLICE_THREADS * PIECE;
 
 /* Turns the first rotary_dim values of each head. */
-DEVICE void turn(Piece &x, const float2 *turns, int dim,
-                                                                      int rotary_dim) {
+DEVICE void turn(Piece &x, const float2 *turns, int dim, int rotary_dim) {
     __shared__ __align__(16) float values[SLICE];
     const int half = rotary_dim / 2;
     x.store(values, SLICE, threadIdx.x);
     __syncwarp();
     UNROLL for (int i = 0; i < PIECE; i++) {
-        if (dim + i >= rotary_dim) break;
-        const bool second = dim + i >= half;
-        const float2 by = turns[dim + i - second * half];
-        const float other = values[threadIdx.x * PIECE + i + (second ? -half : half)];
+        const bool turned = dim + i < rotary_dim, second = dim + i >= half;
+        const float2 by = turned ? turns[dim + i - second * half] : float2{1, 0};
+        const float other = values[threadIdx.x * PIECE + i + (!turned ? 0 : second ? -half : half)];
         x.v[i] = fmaf(x.v[i], by.x, other * (second ? by.y : -by.y));
     }
 }
 
 /* Grid: rows; the slices of q, of k and of v. A head lies within a warp. */
-__global__ void __launch_bounds__(SLICE_THREADS) rope(ARGUMENTS(rope_args) a) {
+__global__ void __launch_bounds__(SLICE_THREADS, 4) rope(ARGUMENTS(rope_args) a) {
     __shared__ float2 turns[MAX_HEAD_DIM / 2];
     admit_next_kernel();
     const attention_shape &s = a.shape;
@@ -31,7 +29,8 @@ __global__ void __launch_bounds__(SLICE_THREADS) rope(ARGUMENTS(rope_args) a) {
     while (slice * SLICE >= a.qkv[which].m) slice -= CEIL_DIV(a.qkv[which++].m, SLICE);
     if ((int)threadIdx.x < a.rotary_dim / 2) {
         const float angle = (float)row.position * __ldg(a.frequency + threadIdx.x);
-        sincosf(angle, &turns[threadIdx.x].y, &turns[threadIdx.x].x);
+        const double turns_made = angle * (0.5 / M_PI); /* reduced here, since sincosf would need a stack */
+        sincospif((float)(2 * (turns_made - rint(turns_made))), &turns[threadIdx.x].y, &turns[threadIdx.x].x);
     }
 
     /* Where there are gates, each follows its head's query. */
@@ -42,11 +41,12 @@ __global__ void __launch_bounds__(SLICE_THREADS) rope(ARGUMENTS(rope_args) a) {
     const Piece norm = Piece::load(weights, weights ? s.head_dim : 0, dim / PIECE);
     f16 *to = which == 0 ? a.queries + ((size_t)blockIdx.x * s.heads + head) * s.padded_dim
                          : (f16 *)(a.spans[row.span].pages[row.position / PAGE_KEYS] + s.page_offset) +
-                               (((which - 1) * s.kv_heads + head) * PAGE_KEYS + row.position % PAGE_KEYS) * s.padded_dim;
+                               (((which - 1) * s.kv_heads + head) * PAGE_KEYS + row.position % PAGE_KEYS) *
+                                   s.padded_dim;
     const Unrotation from(a.qkv[which], piece, WideStage::PIECES);
     const WideStage stage(from, blockIdx.x, piece & -WideStage::PIECES, WideStage::PIECES);
     const uint4 sv = from.signs(0);
-    await_previous_kernel();
+    await_previous_kernel(a);
 
     stage.run();
     __syncthreads();
@@ -59,8 +59,13 @@ __global__ void __launch_bounds__(SLICE_THREADS) rope(ARGUMENTS(rope_args) a) {
     if (which < 2) turn(x, turns, dim, a.rotary_dim);
 
     if (head >= (which ? s.kv_heads : s.heads)) return;
-    if (is_gate) return projected.store(a.gates + ((size_t)blockIdx.x * s.heads + head) * s.head_dim, s.head_dim, dim / PIECE);
-    for (int d = dim; d < s.padded_dim; d += s.head_dim) *(uint4 *)(to + d) = d == dim ? x.halves() : uint4{};
+    if (is_gate) {
+        projected.store(a.gates + ((size_t)blockIdx.x * s.heads + head) * s.head_dim, s.head_dim,
+                        dim / PIECE);
+    } else {
+        ROLLED for (int d = dim; d < s.padded_dim; d += s.head_dim) * (uint4 *)(to + d) =
+            d == dim ? x.halves() : uint4{};
+    }
 }
 
 } // namespace

@@ -14,7 +14,7 @@ constexpr int THREADS = SAMPLE_CHUNK, SURVEY_THREADS = 256, SHORT_LIST = THREADS
 template <class Combine> DEVICE Rank block_reduce(Rank x, Combine combine) {
     __shared__ Rank warps[WARP];
     auto warp_reduce = [&] {
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2) x =
+        UNROLL for (int distance = 1; distance < WARP; distance *= 2) x =
             combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
     };
     warp_reduce();
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(SURVEY_THREADS) survey(ARGUMENTS(sample_args) 
     const int first = blockIdx.x * SAMPLE_CHUNK, count = MIN(SAMPLE_CHUNK, a.vocab - first);
     const int adjustments = o.adjustment_count;
     float *logits = a.logits + (size_t)blockIdx.y * a.stride + first;
-    await_previous_kernel();
+    await_previous_kernel(a);
 
     for (int i = threadIdx.x; i < a.exact_count; i += SURVEY_THREADS) {
         const unsigned at = __ldg(a.exact_ids + i) - first;
@@ -85,8 +85,8 @@ struct List {
         for (int i = threadIdx.x; i < count; i += THREADS) visit(__ldcg(ranks + i));
     }
 
-    /* A floor that keeps the shortest run of the best whose weights reach `target`, which must be above zero and
-     * within reach. */
+    /* A floor that keeps the shortest run of the best whose weights reach `target`, which must be above zero
+     * and within reach. */
     template <class Weigh> DEVICE Rank cut(Rank target, Weigh weigh) const {
         return count <= SHORT_LIST ? cut_by_counting(target, weigh) : cut_by_bytes(target, weigh);
     }
@@ -99,7 +99,8 @@ struct List {
         if (own < count && threadIdx.x % 4 == 0) entries[own][0] = rank, entries[own][1] = weigh(rank);
         __syncthreads();
         Rank sum = 0;
-        for (int i = threadIdx.x % 4; own < count && i < count; i += 4) sum += entries[i][0] >= rank ? entries[i][1] : 0;
+        for (int i = threadIdx.x % 4; own < count && i < count; i += 4)
+            sum += entries[i][0] >= rank ? entries[i][1] : 0;
         return block_max(warp_sum(sum, 4) >= target ? rank : 0);
     }
 
@@ -268,7 +269,7 @@ __global__ void __launch_bounds__(THREADS) sample(ARGUMENTS(sample_args) a) {
         (o.adjustment_count || o.mask ? a.adjusted : a.logits) + offset, {chunk_best, used}, a.vocab};
     const Logits unadjusted = {a.logits + offset, {chunk_best + chunks, used}, a.vocab};
     sample_result *result = a.results + blockIdx.x;
-    await_previous_kernel();
+    await_previous_kernel(a);
 
     const Rank best = unadjusted.best();
     const int32_t token = best == NOT_FINITE ? -1 : o.forced >= 0 ? o.forced : draw(adjusted, o, storage);

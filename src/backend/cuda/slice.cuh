@@ -27,8 +27,7 @@ DEVICE int own_piece(int slice) {
 }
 
 /* A piece of vector `part` in a stack of constant FP16 vectors, which may be NULL. */
-DEVICE uint4
-load_halves(const f16 *stack, int part, int length, int piece) {
+DEVICE uint4 load_halves(const f16 *stack, int part, int length, int piece) {
     return stack && piece * PIECE < length ? __ldg((const uint4 *)(stack + part * length) + piece) : uint4{};
 }
 
@@ -38,7 +37,8 @@ struct Piece {
     DEVICE static Piece load(const float *vector, int length, int piece) {
         Piece x;
         UNROLL for (int h = 0; h < 2; h++) {
-            unpack(piece * PIECE < length ? __ldcg((const float4 *)vector + piece * 2 + h) : float4{}, x.v + h * 4);
+            unpack(piece * PIECE < length ? __ldcg((const float4 *)vector + piece * 2 + h) : float4{},
+                   x.v + h * 4);
         }
         return x;
     }
@@ -61,7 +61,8 @@ struct Piece {
     /* The sum of squares of the pieces in each aligned group of `lanes` lanes. */
     DEVICE float squares(int lanes = WARP) const {
         float even = v[0] * v[0], odd = v[1] * v[1];
-        UNROLL for (int i = 2; i < PIECE; i += 2) even = fmaf(v[i], v[i], even), odd = fmaf(v[i + 1], v[i + 1], odd);
+        UNROLL for (int i = 2; i < PIECE; i += 2) even = fmaf(v[i], v[i], even),
+                                                  odd = fmaf(v[i + 1], v[i + 1], odd);
         return warp_sum(even + odd, lanes);
     }
 

@@ -3,7 +3,23 @@
 
 namespace {
 
-constexpr int EXPERT_BATCH = 8; /* outputs that are rotated back together */
+/* The first relays of `enter`. What it needs only later waits there, since a spilled register costs a trip to
+ * L2. */
+enum { PENDING, STREAM, NORM = STREAM + 2, TERMS = NORM + 2 };
+
+DEVICE void park(int relay, const float *vector, int length) {
+    const bool present = threadIdx.x * PIECE < length;
+    UNROLL for (int h = 0; h < 2; h++) {
+        copy_async(&relayed(relay + h, threadIdx.x),
+                   (const float4 *)vector + (present ? threadIdx.x * 2 + h : 0), present);
+    }
+}
+
+DEVICE Piece parked(int relay) {
+    Piece x;
+    UNROLL for (int h = 0; h < 2; h++) unpack((const float4 &)relayed(relay + h, threadIdx.x), x.v + h * 4);
+    return x;
+}
 
 DEVICE float block_squares(const Piece &x) {
     __shared__ float sums[WARP];
@@ -14,94 +30,113 @@ DEVICE float block_squares(const Piece &x) {
     return warp_sum(sums[lane_index() & (warps - 1)], warps);
 }
 
-/* The outputs of a row's first experts on their way in. Past the last, it repeats with no weight. */
+/* The outputs of a row's experts on their way in. Two relays hold each one's values and then its signs.
+ */
 struct ExpertTerms {
     const Unrotation from;
-    const uint4 *sources[EXPERT_BATCH];
-    float weights[EXPERT_BATCH];
-    uint4 sv[EXPERT_BATCH];
+    const int active, first_pair;
+    const uint4 *const source;
+    float weight; /* of the lane's expert */
 
-    DEVICE ExpertTerms(const enter_args &a, int row) : from(a.routed, threadIdx.x) {
-        UNROLL for (int i = 0; i < EXPERT_BATCH; i++) {
-            const int pair = row * a.route.active + min(i, a.route.active - 1);
-            sources[i] = from.source(pair);
-            weights[i] = i < a.route.active ? __ldcg(a.route.weight + pair) : 0.0F;
-            sv[i] = from.signs(__ldcg(a.route.chosen + pair));
+    DEVICE ExpertTerms(const enter_args &a, int row)
+        : from(a.routed, threadIdx.x), active(a.route.active), first_pair(row * active),
+          source(from.source(first_pair)) {
+        const int pair = first_pair + min(lane_index(), active - 1), own = __ldcg(a.route.chosen + pair);
+        const bool present = threadIdx.x * PIECE < from.p.m;
+        weight = __ldcg(a.route.weight + pair);
+        ROLLED for (int i = 0; i < active; i++) {
+            const uint4 *sv = (const uint4 *)(from.p.sv + __shfl_sync(ALL_LANES, own, i) * from.p.m);
+            copy_async(&relayed(TERMS + 1 + 2 * i, threadIdx.x), sv + (present ? threadIdx.x : 0), present);
         }
     }
+    DEVICE void fetch() const {
+        const uint4 *values = source ? source : (const uint4 *)from.p.values;
+        ROLLED for (int i = 0; i < active; i++) {
+            copy_async(&relayed(TERMS + 2 * i, from.across_slot), values + i * (from.p.m / PIECE), source);
+        }
+    }
+    /* Four at a time, so that their products overlap. Past the last, they repeat it to no effect. */
     DEVICE void stage() const {
-        uint4 fetched[EXPERT_BATCH];
-        UNROLL for (int i = 0; i < EXPERT_BATCH; i++) fetched[i] = from.fetch(sources[i]);
-        UNROLL for (int i = 0; i < EXPERT_BATCH; i++) from.stage(1 + i, fetched[i]);
+        ROLLED for (int first = 0; first < active; first += 4) {
+            uint4 fetched[4];
+            UNROLL for (int i = 0; i < 4; i++) fetched[i] =
+                relayed(TERMS + 2 * min(first + i, active - 1), from.across_slot);
+            UNROLL for (int i = 0; i < 4; i++) from.stage(TERMS + 2 * min(first + i, active - 1), fetched[i]);
+        }
     }
     DEVICE void add_to(Piece &x) const {
-        UNROLL for (int i = 0; i < EXPERT_BATCH; i++) x.add(from.finish_rotated(1 + i, sv[i]), weights[i]);
+        UNROLL_BY(2) for (int i = 0; i < active; i++) {
+            x.add(from.finish_rotated(TERMS + 2 * i, relayed(TERMS + 1 + 2 * i, threadIdx.x)),
+                  __shfl_sync(ALL_LANES, weight, i));
+        }
     }
 };
 
-/* The experts from `first` on, one by one. */
-DEVICE void add_experts(const enter_args &a, int row, int first, Piece &x) {
-    ROLLED for (int pair = row * a.route.active + first; pair < (row + 1) * a.route.active; pair++) {
-        const Unrotation from(a.routed, threadIdx.x);
-        __syncthreads();
-        from.stage(0, from.fetch(from.source(pair)));
-        __syncthreads();
-        x.add(from.finish(0, pair, from.signs(__ldcg(a.route.chosen + pair))), __ldcg(a.route.weight + pair));
-    }
-}
+struct NoTerms {
+    DEVICE NoTerms(const enter_args &, int) {}
+    DEVICE void fetch() const {}
+    DEVICE void stage() const {}
+    DEVICE void add_to(Piece &) const {}
+};
 
-/* A row of the stream, with the last sublayer's result added. BATCHED suits experts that are rotated. */
-template <bool BATCHED> DEVICE Piece next_stream(const enter_args &a, int row) {
-    const Unrotation pending(a.pending, threadIdx.x);
-    const uint4 sv = pending.signs(0), *source = pending.source(row);
-    const float *stream = settled(a.stream + (size_t)row * a.hidden);
-    const float weight = a.routed.m ? __ldcg(a.pending_weight + row) : 1.0F;
-    Piece x;
-    auto add_pending = [&](auto meanwhile) {
-        await_previous_kernel();
-        const uint4 fetched = pending.fetch(source);
-        x = Piece::load(stream, a.hidden, threadIdx.x);
-        meanwhile();
-        pending.stage(0, fetched);
-        __syncthreads();
-        x.add(pending.finish(0, row, sv), weight);
-    };
-    if constexpr (BATCHED) {
-        const ExpertTerms terms(a, row);
-        add_pending([&] { terms.stage(); });
-        terms.add_to(x);
-    } else {
-        add_pending([] {});
-    }
-    if (a.routed.m) add_experts(a, row, BATCHED ? EXPERT_BATCH : 0, x);
-    return x;
-}
+/* Takes the experts one by one: for those that are not rotated, or too many for shared memory. */
+struct SingleTerms : NoTerms {
+    const enter_args &a;
+    const int row;
 
-/* Grid: rows, and blocks that share a row's targets. */
-template <bool BATCHED>
-__global__ void __launch_bounds__(BATCHED ? MAX_ROUTED_HIDDEN / PIECE : MAX_SLICE_THREADS) enter(ARGUMENTS(enter_args) a) {
+    DEVICE SingleTerms(const enter_args &a, int row) : NoTerms(a, row), a(a), row(row) {}
+    DEVICE void add_to(Piece &x) const {
+        ROLLED for (int pair = row * a.route.active; pair < (row + 1) * a.route.active; pair++) {
+            const Unrotation from(a.routed, threadIdx.x);
+            __syncthreads();
+            from.stage(0, from.fetch(from.source(pair)));
+            __syncthreads();
+            x.add(from.finish(0, pair, from.signs(__ldcg(a.route.chosen + pair))),
+                  __ldcg(a.route.weight + pair));
+        }
+    }
+};
+
+/* Grid: rows and, if SPREAD, targets. */
+template <class Terms, bool SPREAD>
+__global__ void __launch_bounds__(MAX_SLICE_THREADS) enter(ARGUMENTS(enter_args) a) {
     admit_next_kernel();
-    const int row = blockIdx.x, piece = threadIdx.x;
-    const Piece norm = Piece::load(a.norm, a.hidden, piece);
+    const int row = blockIdx.x, source_row = a.outputs ? a.outputs[row].row : row, piece = threadIdx.x;
+    park(NORM, a.norm, a.hidden);
+    const Terms terms = {a, source_row};
+    const Unrotation pending(a.pending, piece);
     const Inlet inlet(a.targets[blockIdx.y], piece);
-    const uint4 su = inlet.signs(0);
+    const uint4 sv = pending.signs(0), su = inlet.signs(0), *source = pending.source(source_row);
+    const float weight = a.routed.m ? __ldcg(a.pending_weight + source_row) : 1.0F;
     uint4 *const target = inlet.target(row);
+    await_previous_kernel(a);
 
-    const Piece stream = next_stream<BATCHED>(a, a.outputs ? a.outputs[row].row : row);
-    Piece x = stream;
+    const uint4 fetched = pending.fetch(source);
+    park(STREAM, a.stream + (size_t)source_row * a.hidden, a.hidden);
+    terms.fetch();
+    copy_commit();
+    pending.stage(PENDING, fetched);
+    copy_wait<0>();
+    terms.stage();
+    __syncthreads();
+    Piece x = pending.finish(PENDING, source_row, sv);
+    x *= weight;
+    terms.add_to(x);
+    x.add(parked(STREAM), 1);
+    if (blockIdx.y == 0 && a.next_stream) x.store(a.next_stream + (size_t)row * a.hidden, a.hidden, piece);
     x *= rsqrtf(__fdividef(block_squares(x), a.hidden) + a.eps);
-    x *= norm;
+    x *= parked(NORM);
     inlet.store(0, target, x, su);
     if (blockIdx.y > 0) return;
 
-    if (a.next_stream) stream.store(a.next_stream + (size_t)row * a.hidden, a.hidden, piece);
     if (a.normed) x.store(a.normed + (size_t)row * a.hidden, a.hidden, piece);
-    ROLLED for (int i = gridDim.y; i < a.target_count; i++) {
+    ROLLED for (int i = 1; !SPREAD && i < a.target_count; i++) {
         const Inlet other(a.targets[i], piece);
         other.store(i % 2, other.target(row), x, other.signs(0));
     }
-    if (a.normed && row == 0 && a.route.group_size > 1)
+    if (a.normed && row == 0 && a.route.group_size > 1) {
         ROLLED for (int i = threadIdx.x; i <= a.route.experts; i += blockDim.x) a.route.counts[i] = 0;
+    }
 }
 
 /* Grid: rows, slices. */
@@ -113,12 +148,12 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) gate(ARGUMENTS(gate_args) a
     const uint4 sv = gates.signs(0), su = inlet.signs(0), *source = gates.source(row);
     uint4 *const target = inlet.target(row);
     const Piece norm = Piece::load(a.norm, a.norm ? a.head_dim : 0, piece & (lanes - 1));
-    const float *mixed = settled(a.mixed + (size_t)row * a.width);
-    await_previous_kernel();
+    await_previous_kernel(a);
 
-    Piece x = Piece::load(mixed, a.width, piece);
+    const uint4 fetched = gates.fetch(source);
+    Piece x = Piece::load(a.mixed + (size_t)row * a.width, a.width, piece);
     if (a.gates.sv) {
-        gates.stage(0, gates.fetch(source));
+        gates.stage(0, fetched);
         __syncthreads();
     }
     const Piece z = gates.finish(0, row, sv);
@@ -133,16 +168,26 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) gate(ARGUMENTS(gate_args) a
     inlet.store(1, target, x, su);
 }
 
+template <class Terms>
+void launch_enter_with(const device_queue *q, int rows, int threads, int relays, const enter_args &a) {
+    if (rows <= SPREAD_ROWS)
+        launch_slices<enter<Terms, true>>(q, dim3(rows, a.target_count), threads, relays, a);
+    else
+        launch_slices<enter<Terms, false>>(q, rows, threads, relays, a);
+}
+
 } // namespace
 
 void launch_enter(const device_queue *q, int rows, const enter_args *a) {
     int length = MAX(a->hidden, MAX(a->pending.m, a->routed.m));
     for (int i = 0; i < a->target_count; i++) length = MAX(length, a->targets[i].width);
-    const dim3 grid(rows, rows <= SPREAD_ROWS ? a->target_count : 1);
-    if (a->routed.sv)
-        launch_slices<enter<true>>(q, grid, slice_threads(length), 1 + EXPERT_BATCH, *a);
+    const int threads = slice_threads(length), relays = TERMS + 2 * a->route.active;
+    if (a->routed.m == 0)
+        launch_enter_with<NoTerms>(q, rows, threads, TERMS, *a);
+    else if (a->routed.sv && relays * threads * (int)sizeof(uint4) < q->shared_limit - 2048)
+        launch_enter_with<ExpertTerms>(q, rows, threads, relays, *a);
     else
-        launch_slices<enter<false>>(q, grid, slice_threads(length), 2, *a);
+        launch_enter_with<SingleTerms>(q, rows, threads, TERMS, *a);
 }
 
 void launch_gate(const device_queue *q, int rows, const gate_args *a) {

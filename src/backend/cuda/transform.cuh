@@ -53,12 +53,12 @@ static __device__ constexpr Matrices MATRICES;
  * it. */
 struct Rotation {
     uint4 entries;
-    int chunks, shift; /* in a run; across them, a warp holds 2^shift pieces of each */
-    int spread;        /* the piece that the thread holds across chunks */
+    int chunks, shift;            /* in a run; across them, a warp holds 2^shift pieces of each */
+    int spread;                   /* the piece that the thread holds across chunks */
     int within_slot, across_slot; /* of its two pieces, in a relay of `slots` */
 
     DEVICE Rotation(int length, int piece, int slots = blockDim.x) {
-        const int log = count_bits(hadamard_block(length | MAX_TRANSFORM) - 1);
+        const int log = run_bits(length);
         entries = __ldg(&MATRICES.by_run[log][lane_index()]);
         chunks = 1 << max(log - 8, 0), shift = 5 - max(log - 8, 0);
         spread = settled(across(piece));
@@ -110,9 +110,9 @@ struct Unrotation : Rotation {
         return load_halves(p.sv, part, p.m, piece);
     }
     /* Where to fetch a piece of a row from; NULL for zeros. */
-    DEVICE const uint4 *
-    source(int row, int across_piece) const {
-        const uint4 *vector = (const uint4 *)p.values + (unsigned)(row * (p.m / PIECE) + across_piece);
+    DEVICE const uint4 *source(int row, int across_piece) const {
+        const uint4 *vector = (const uint4 *)p.values +
+                              (unsigned)(row * (p.m / PIECE) + stored_piece(across_piece, run_bits(p.m)));
         return settled(p.sv && across_piece * PIECE < p.m ? vector : nullptr);
     }
     DEVICE const uint4 *source(int row) const {
@@ -176,10 +176,12 @@ struct Inlet : Rotation {
     }
     /* The whole block calls it. */
     DEVICE void store(int relay, uint4 *target, Piece x, uint4 su) const {
+
         if (to->su) x *= Piece::from_halves(su);
         const uint4 halves = to->su ? pass_within(x.halves()) : x.halves();
         if (to->interleaved) {
-            UNROLL for (int i = 0; i < 4; i++) ((uint32_t *)&relayed(relay, stored_slot ^ i))[piece >> 1 & 3] = word_of(halves, i);
+            UNROLL for (int i = 0; i < 4; i++)((uint32_t *)&relayed(relay, stored_slot ^ i))[piece >> 1 & 3] =
+                word_of(halves, i);
         } else {
             relayed(relay, stored_slot) = halves;
         }

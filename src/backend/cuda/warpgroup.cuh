@@ -27,16 +27,14 @@ template <int PENDING> DEVICE void warpgroup_wait() {
 }
 
 /* Rows of 128 bytes whose pieces are permuted by row % 8, in blocks of 1024 aligned bytes. */
-DEVICE uint64_t
-describe(const void *first_row) {
+DEVICE uint64_t describe(const void *first_row) {
     return 1ULL << 62 | (1024ULL >> 4) << 32 | 1 << 16 | shared_address(first_row) >> 4;
 }
 
 #define SUMS(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 
 /* Starts an `mma` for each eight rows of `b`, which are that product's columns. */
-DEVICE void
-warpgroup_mma(float (&c)[4][4], uint4 a, const void *b) {
+DEVICE void warpgroup_mma(float (&c)[4][4], uint4 a, const void *b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
                  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, "
                  "{%16,%17,%18,%19}, %20, 1, 1, 1, 0;"

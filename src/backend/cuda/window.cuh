@@ -20,11 +20,11 @@ struct Window {
     float4 rates[WINDOW]; /* the logarithm of the decay, beta, and padding */
 };
 
-/* Rows 0-7 and 8-15 of piece 2i, then of piece 2i + 1. */
-DEVICE const uint4 *
-window_pieces(const uint4 (&rows)[WINDOW][HEAD_PIECES], int i) {
-    const int lane = lane_index();
-    return &rows[lane % WINDOW][(i * 2 + lane / WINDOW) ^ lane % 8];
+/* What a lane hands to load_matrices for 16 x 16 values of a window: by rows first, or else by pieces first.
+ */
+template <bool BY_ROWS> DEVICE const uint4 *square_of(const uint4 (&rows)[WINDOW][HEAD_PIECES], int i) {
+    const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
+    return &rows[(BY_ROWS ? low : high) * 8 + lane % 8][(i * 2 + (BY_ROWS ? high : low)) ^ lane % 8];
 }
 
 /* A 16 x 16 result of `mma`: element e of a lane is in row(e) and column(e). */
@@ -40,14 +40,26 @@ struct Square {
     DEVICE float &operator[](int e) {
         return halves[e / 4][e % 4];
     }
-    /* += a b', where both are in the layout of `operand`. */
+    /* += a b', where `a` is laid out as by `left`, and `b` as by `right`. */
     DEVICE void add_product(uint4 a, uint4 b) {
-        mma(halves[0], a, b.x, b.z);
-        mma(halves[1], a, b.y, b.w);
+        mma(halves[0], a, b.x, b.y);
+        mma(halves[1], a, b.z, b.w);
     }
-    DEVICE uint4 operand() const {
+    DEVICE uint4 left() const {
         return {pair_from_floats(halves[0][0], halves[0][1]), pair_from_floats(halves[0][2], halves[0][3]),
                 pair_from_floats(halves[1][0], halves[1][1]), pair_from_floats(halves[1][2], halves[1][3])};
+    }
+    DEVICE uint4 right() const {
+        const uint4 x = left();
+        return {x.x, x.z, x.y, x.w};
+    }
+
+    DEVICE void load(const float4 *from) {
+        UNROLL for (int h = 0; h < 2; h++) unpack(__ldcg(from + h * WARP + lane_index()), halves[h]);
+    }
+    DEVICE void store(float4 *to) const {
+        UNROLL for (int h = 0; h < 2; h++)
+            to[h * WARP + lane_index()] = {halves[h][0], halves[h][1], halves[h][2], halves[h][3]};
     }
 };
 
@@ -61,9 +73,9 @@ struct Coupling {
         const int lane = lane_index(), own = lane % WINDOW;
         Square kk, qk;
         UNROLL for (int i = 0; i < HEAD_PIECES / 2; i++) {
-            const uint4 k = load_matrices(window_pieces(w.k, i));
-            kk.add_product(k, k);
-            qk.add_product(load_matrices(window_pieces(w.q, i)), k);
+            const uint4 k = load_matrices(square_of<false>(w.k, i));
+            kk.add_product(load_matrices(square_of<true>(w.k, i)), k);
+            qk.add_product(load_matrices(square_of<true>(w.q, i)), k);
         }
 
         float logarithm = w.rates[own].x;
@@ -80,7 +92,7 @@ struct Coupling {
             lower[i][j] = -w.rates[i].y * decay * kk[e];
             qk[e] *= decay;
         }
-        attend[lane] = qk.operand();
+        attend[lane] = qk.right();
         __syncwarp();
 
         /* Forward substitution: a lane finds what its own row adds to each u. */
@@ -95,51 +107,42 @@ struct Coupling {
         }
         __syncwarp();
         UNROLL for (int e = 0; e < 8; e++) kk[e] = lower[Square::row(e)][Square::column(e)];
-        solve[lane] = kk.operand();
+        solve[lane] = kk.right();
     }
 };
 
-/* A warp's 16 rows of a head's state: its values, by all the keys. */
-struct State {
-    Square keys[STATE_KEYS / 16];
+constexpr int KEY_SQUARES = STATE_KEYS / 16;
 
-    DEVICE void load(const float4 *from) {
-        UNROLL for (int i = 0; i < STATE_KEYS / 8; i++) unpack(__ldcg(from + i * WARP + lane_index()), keys[i / 2].halves[i % 2]);
-    }
-    DEVICE void store(float4 *to) const {
-        UNROLL for (int i = 0; i < STATE_KEYS / 8; i++) {
-            const float *x = keys[i / 2].halves[i % 2];
-            to[i * WARP + lane_index()] = {x[0], x[1], x[2], x[3]};
-        }
+/* A warp's way through a window, for 16 of a head's values. Squares of the state are by value and key, and
+ * others by value and position. */
+struct Passage {
+    const Window &w;
+    Square recalled, out, u;
+
+    /* The state comes first, a square at a time. */
+    DEVICE void read(int i, uint4 state) {
+        recalled.add_product(state, load_matrices(square_of<false>(w.k, i)));
+        out.add_product(state, load_matrices(square_of<false>(w.q, i)));
     }
 
-    /* The outputs, by value and position. The state moves on only if the window is `full`. */
-    DEVICE Square advance(const Window &w, const Coupling &c, int warp, bool full) {
-        const int lane = lane_index();
-        Square recalled, out, u;
-        UNROLL for (int i = 0; i < STATE_KEYS / 16; i++) {
-            const uint4 state = keys[i].operand();
-            recalled.add_product(state, load_matrices(window_pieces(w.k, i)));
-            out.add_product(state, load_matrices(window_pieces(w.q, i)));
-        }
-        const uint4 v = load_matrices_transposed(window_pieces(w.v, warp));
-        const Piece values = Piece::from_halves({v.x, v.z, v.y, v.w});
+    DEVICE void solve(const Coupling &c, int warp) {
+        const Piece values = Piece::from_halves(load_matrices_transposed(square_of<false>(w.v, warp)));
         UNROLL for (int e = 0; e < 8; e++) {
             const float decay = c.so_far[Square::column(e)];
             recalled[e] = fmaf(-decay, recalled[e], values.v[e]);
             out[e] *= decay;
         }
-        u.add_product(recalled.operand(), c.solve[lane]);
-        out.add_product(u.operand(), c.attend[lane]);
-        if (!full) return out;
+        u.add_product(recalled.left(), c.solve[lane_index()]);
+        out.add_product(u.left(), c.attend[lane_index()]);
+    }
 
-        UNROLL for (int e = 0; e < 8; e++) u[e] *= c.to_come[Square::column(e)];
-        const uint4 lasting = u.operand();
-        UNROLL for (int i = 0; i < STATE_KEYS / 16; i++) {
-            const uint4 k = load_matrices_transposed(window_pieces(w.k, i));
-            UNROLL for (int e = 0; e < 8; e++) keys[i][e] *= c.so_far[WINDOW - 1];
-            keys[i].add_product(lasting, {k.x, k.z, k.y, k.w});
+    /* Moves the state past a full window. */
+    DEVICE void advance(const Coupling &c, Square *state, int first, int count) {
+        Square lasting;
+        UNROLL for (int e = 0; e < 8; e++) lasting[e] = u[e] * c.to_come[Square::column(e)];
+        UNROLL for (int i = 0; i < count; i++) {
+            UNROLL for (int e = 0; e < 8; e++) state[i][e] *= c.so_far[WINDOW - 1];
+            state[i].add_product(lasting.left(), load_matrices_transposed(square_of<true>(w.k, first + i)));
         }
-        return out;
     }
 };

@@ -145,6 +145,10 @@ template <class T> T __ldcg(const T *from) {
     return *from;
 }
 
+template <class T> T __ldca(const T *from) {
+    return *from;
+}
+
 template <class T> void __stcg(T *to, T value) {
     *to = value;
 }
@@ -155,6 +159,10 @@ template <class T, class U> T atomicAdd(T *to, U value) {
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {
     return (uint32_t)(((uint64_t)high << 32 | low) >> shift);
+}
+
+inline void sincospif(float x, float *sine, float *cosine) {
+    sincosf(x * (float)M_PI, sine, cosine);
 }
 
 #define __popc __builtin_popcount

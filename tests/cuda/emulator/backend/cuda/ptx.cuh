@@ -18,8 +18,14 @@ template <int PENDING> void copy_wait() {
 }
 
 inline void admit_next_kernel() {}
-inline void await_previous_kernel() {}
+inline void keep_order() {}
+inline void prefetch_line(const void *) {}
+inline void await_previous_kernel(uint32_t = 0) {}
 inline void prefetch(const void *, int) {}
+
+inline void store_if(bool wanted, float *to, float x) {
+    if (wanted) *to = x;
+}
 
 template <class T> T settled(T x) {
     return x;
