@@ -115,9 +115,7 @@ static bool take_call(reply_parser *p, char byte, parser_output *out) {
     return step == CALL_GOES_ON || step == CALL_ENDED;
 }
 
-/* In the answer a call may begin anywhere. In the reasoning, which also talks about calls, only on a new
- * line.
- */
+/* In the answer a call may begin anywhere. Reasoning talks about calls, so there it must start a line. */
 static void take_prose(reply_parser *p, char byte, parser_output *out) {
     if (p->tag && p->tag < TAG_SIZE && byte == CALL_OPENING[p->tag]) {
         if (++p->tag == TAG_SIZE && p->part == PART_ANSWER) begin_call(p, out);

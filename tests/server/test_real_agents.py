@@ -75,9 +75,9 @@ def programs(build):
     if not installed.exists() or installed.read_text() != lock:
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(HERE / "agents", folder)
-        subprocess.run(
-            ["npm", "ci", "--ignore-scripts", "--no-audit", "--prefer-offline"], cwd=folder, check=True
-        )
+        # Not `npm ci`, which refuses a lock file that lacks some other platform's binaries.
+        command = ["npm", "install", "--ignore-scripts", "--no-audit", "--prefer-offline"]
+        subprocess.run(command, cwd=folder, check=True)
         installed.parent.mkdir()
         for pattern in "@anthropic-ai/claude-code-*/claude", ".bin/codex", "opencode-*-*/bin/opencode":
             program = min((folder / "node_modules").glob(pattern))
