@@ -149,8 +149,7 @@ static void close_value(call_reader *r) {
                               r->held.size, &r->scratch);
 }
 
-/* What is held back is always the start of the delimiter. A fresh value borrows its opening newline for that.
- */
+/* What is held back is always the start of the delimiter. A fresh value lends it the opening newline. */
 static void feed_value(call_parser *p, char byte, call_reader *r) {
     if (byte != VALUE_END[p->matched]) {
         add_to_value(r, &VALUE_END[p->fresh], p->matched - p->fresh);

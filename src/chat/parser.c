@@ -5,8 +5,7 @@
 
 enum { TAG_SIZE = sizeof CALL_OPENING - 1 };
 
-/* How much of `stop` ends the text once `byte` is added, if `matched` bytes did before (Knuth-Morris-Pratt).
- */
+/* How much of `stop` ends the text once `byte` is added, if `matched` bytes did before (as in KMP). */
 static uint16_t stop_advance(const stop_string *stop, uint16_t matched, char byte) {
     while (matched && stop->text[matched] != byte) matched = stop->border[matched - 1];
     return matched + (stop->text[matched] == byte);

@@ -70,8 +70,7 @@ void exchange_begin(exchange *x, const buffer *body) {
     check_memory(x);
 }
 
-/* A prompt that was read can hardly be refused, but a schema can. With both kinds, the message tells which.
- */
+/* A prompt that was read can hardly be refused, but a schema can. With both kinds, the message says. */
 static mach_status blame_schemas(exchange *x, const mach_request *request, field source) {
     bool tools = request->conversation.tool_count > 0, answer = x->schema_field.value != NULL;
     if (tools && answer) return MACH_ERR_ARGUMENT;

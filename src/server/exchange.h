@@ -1,6 +1,5 @@
 /* One request, from its JSON to the last byte of its reply, apart from HTTP. An endpoint only translates: the
- * JSON into requests for `chat`, and their events into JSON. An exchange belongs to its connection's thread.
- */
+ * JSON into requests for `chat`, and their events into JSON. It belongs to its connection's thread. */
 #pragma once
 
 #include "chat/request.h"
@@ -24,8 +23,7 @@ typedef struct service {
 
 typedef struct exchange exchange;
 
-/* Each of these appends to the exchange's `out`. An endpoint that submits nothing needs only the first two.
- */
+/* Each of these appends to the exchange's `out`. An endpoint that submits nothing needs the first two. */
 typedef struct endpoint {
     mach_status (*begin)(exchange *x, field body);
     void (*write_error)(exchange *x);

@@ -1,5 +1,4 @@
-/* The HTTP server. Each connection has a thread of its own; these functions are for the thread that owns it.
- */
+/* The HTTP server. Each connection has a thread of its own; these functions are for the server's owner. */
 #pragma once
 
 #include "mach/mach.h"
