@@ -1,9 +1,8 @@
 add_library(mach_engine STATIC
   batch.c cache.c capacity.c channel.c engine.c generation.c history.c marks.c penalties.c plan.c reuse.c
   scheduler.c statistics.c tree.c
-  disk/digest.c disk/fingerprint.c disk/folder.c disk/record.c disk/store.c disk/tier.c build_digest.h)
+  disk/digest.c disk/fingerprint.c disk/folder.c disk/record.c disk/store.c disk/tier.c build_digest.c)
 target_link_libraries(mach_engine PUBLIC mach_model mach_backend mach_base Threads::Threads)
-target_include_directories(mach_engine PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 if(MACH_ENGINE_ONLY)
   target_compile_definitions(mach_engine PRIVATE MACH_ENGINE_ONLY)
@@ -17,7 +16,7 @@ file(GLOB_RECURSE arithmetic CONFIGURE_DEPENDS ../backend/* ../checkpoint/* ../m
 list(APPEND arithmetic ${PROJECT_SOURCE_DIR}/src/base/number.h ${PROJECT_SOURCE_DIR}/CMakeLists.txt)
 set(tools ${CMAKE_SYSTEM_PROCESSOR} ${CMAKE_BUILD_TYPE} ${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}
   ${CMAKE_C_FLAGS} ${CMAKE_CUDA_COMPILER_VERSION} ${CMAKE_CUDA_FLAGS} ${CMAKE_CUDA_ARCHITECTURES})
-add_custom_command(OUTPUT build_digest.h
-  COMMAND ${CMAKE_COMMAND} -DOUT=build_digest.h "-DTOOLS=${tools}" "-DSOURCES=${arithmetic}"
+add_custom_command(OUTPUT build_digest.c
+  COMMAND ${CMAKE_COMMAND} -DOUT=build_digest.c "-DTOOLS=${tools}" "-DSOURCES=${arithmetic}"
           -P ${CMAKE_CURRENT_SOURCE_DIR}/disk/build_digest.cmake
   DEPENDS ${arithmetic} disk/build_digest.cmake VERBATIM)

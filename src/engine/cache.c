@@ -44,7 +44,7 @@ cache_match cache_find(cache *c, const int32_t *tokens, int count) {
     if (matched == 0) return match;
 
     if (block_store_rewinds(c->blocks))
-        while (!n->snapshot) n = n->child;
+        while (n && !n->snapshot) n = n->child;
     else if (matched < n->end || !n->snapshot)
         n = ancestor_with(n, SNAPSHOT_SPARE);
     if (!n) return match;

@@ -51,8 +51,10 @@ void marks_plan(marks *m, const engine_request *r, int start, bool spares) {
     m->count = 0;
     for (int tip = MAX(r->prompt_count - 1, start + 1); tip <= r->prompt_count; tip++)
         marks_add(m, (mark){tip, SNAPSHOT_TIP});
-    for (const boundary *b = r->boundaries; b && b < r->boundaries + r->boundary_count; b++)
-        if (b->lasting && b->position > start && b->position >= LEAST_GAIN)
-            marks_add(m, (mark){b->position, SNAPSHOT_LASTING});
+    for (int i = 0; i < r->boundary_count; i++) {
+        boundary b = r->boundaries[i];
+        if (b.lasting && b.position > start && b.position >= LEAST_GAIN)
+            marks_add(m, (mark){b.position, SNAPSHOT_LASTING});
+    }
     if (spares) plan_spares(m, r, start);
 }

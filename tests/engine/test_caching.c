@@ -66,7 +66,7 @@ static void an_edit_costs_little_more_than_what_follows_it(void **state) {
             next_turn(chat, 0, 100);
         }
         fake_ask(e, chat);
-        int edited = chat->boundaries[round / 2 * 3].position;
+        int message = round / 2 * 3, edited = chat->boundaries[message].position;
         chat->prompt[edited] = (chat->prompt[edited] + 1) % FAKE_VOCAB;
         assert_in_range(fake_ask(e, chat), MAX(500, edited - (chat->request.prompt_count - edited) / 2),
                         edited);

@@ -9,10 +9,11 @@
 #include "base/file.h"
 #include "base/platform.h"
 #include "base/pool.h"
-#include "build_digest.h"
 #ifdef __GLIBC__
 #include <gnu/libc-version.h>
 #endif
+
+extern const char build_digest[]; /* see build_digest.cmake */
 
 enum { PIECE_BYTES = 256 << 10, DEEPEST_FOLDER = 2 }; /* as in packed/experts/ */
 
@@ -82,7 +83,7 @@ static digest with_text(digest d, const char *text) {
 }
 
 mach_status fingerprint_make(const backend *b, const char *model_folder, digest *out, mach_error *err) {
-    digest d = with_text(with_text((digest){0}, MACH_BUILD_DIGEST), b->device);
+    digest d = with_text(with_text((digest){0}, build_digest), b->device);
     d = digest_extend(d, b->description, strcspn(b->description, ",")); /* threads change no bits */
     d = digest_extend(d, b->block_bytes, sizeof b->block_bytes);
 #ifdef __GLIBC__

@@ -51,11 +51,22 @@ mach_status folder_temporary_path(const char *folder, path *out, mach_error *err
 
 /* ---- Listing ---- */
 
+/* The next number of at most `digits` digits, and one separator if that follows. */
+static uint64_t take_number(const char **text, size_t digits, int base) {
+    char number[17] = "";
+    size_t size = MIN(strspn(*text, "0123456789abcdef"), digits);
+    memcpy(number, *text, size);
+    *text += size + ((*text)[size] == '-');
+    return strtoull(number, NULL, base);
+}
+
+/* It is lenient, and then checks that the name is spelled as it would be written. */
 static bool parse_name(const char *text, record_name *name) {
-    // NOLINTNEXTLINE(cert-err34-c): the widths rule out overflow
-    if (sscanf(text, "%16" SCNx64 "-%9d-%16" SCNx64 "%16" SCNx64, &name->owner, &name->end, &name->key.high,
-               &name->key.low) != 4)
-        return false;
+    const char *rest = text;
+    name->owner = take_number(&rest, 16, 16);
+    name->end = (int)take_number(&rest, 9, 10);
+    name->key.high = take_number(&rest, 16, 16);
+    name->key.low = take_number(&rest, 16, 16);
     char exact[80];
     snprintf(exact, sizeof exact, NAME_FORMAT, name->owner, name->end, name->key.high, name->key.low);
     return name->end > 0 && strcmp(text, exact) == 0;
@@ -63,7 +74,8 @@ static bool parse_name(const char *text, record_name *name) {
 
 static bool measure(DIR *listing, const char *file, folder_entry *entry) {
     struct stat info;
-    if (fstatat(dirfd(listing), file, &info, AT_SYMLINK_NOFOLLOW) != 0) return false;
+    int at = dirfd(listing);
+    if (at < 0 || fstatat(at, file, &info, AT_SYMLINK_NOFOLLOW) != 0) return false;
     entry->bytes = (uint64_t)info.st_size;
 #ifdef __APPLE__
     entry->used = info.st_mtimespec;
@@ -120,13 +132,13 @@ bool folder_remove(const char *folder, const record_name *name) {
     return folder_path(folder, name, &file, NULL) == MACH_OK && (unlink(file.text) == 0 || errno == ENOENT);
 }
 
-static void remove_temporaries(const char *folder) {
+static void remove_temporaries(const char *folder, int at) {
     char pattern[32];
     snprintf(pattern, sizeof pattern, TEMPORARY_FORMAT, "*");
     DIR *listing = opendir(folder);
     if (!listing) return;
     for (const struct dirent *file; (file = readdir(listing));)
-        if (fnmatch(pattern, file->d_name, 0) == 0) unlinkat(dirfd(listing), file->d_name, 0);
+        if (fnmatch(pattern, file->d_name, 0) == 0) unlinkat(at, file->d_name, 0);
     closedir(listing);
 }
 
@@ -139,6 +151,6 @@ mach_status folder_lock(const char *folder, int *lock, mach_error *err) {
         close(*lock);
         return FAIL(err, MACH_ERR_BUSY, "another server is writing to %s", folder);
     }
-    remove_temporaries(folder);
+    remove_temporaries(folder, *lock);
     return MACH_OK;
 }

@@ -33,7 +33,7 @@ typedef struct chain {
 
 static chain chain_make(const store *s, const int32_t *tokens, int length) {
     chain c = {s, tokens, length, length / PAGE_TOKENS, NULL};
-    c.keys = malloc(((size_t)c.pages + 1) * sizeof *c.keys);
+    c.keys = calloc((size_t)c.pages + 1, sizeof *c.keys);
     if (c.keys) c.keys[0] = s->fingerprint;
     for (int i = 0; c.keys && i < c.pages; i++)
         c.keys[i + 1] =

@@ -279,8 +279,8 @@ static mach_status tier_start(disk_tier *d, const cache_options *options, mach_e
         return FAIL(err, MACH_ERR_UNSUPPORTED, "a build of the engine alone has no disk cache");
     if (!*options->folder) return FAIL(err, MACH_ERR_ARGUMENT, "the disk cache's folder has an empty name");
     TRY(path_format(&s->folder, err, "%s", options->folder));
-    for (size_t size = strlen(s->folder.text); size > 1 && s->folder.text[--size] == '/';)
-        s->folder.text[size] = '\0';
+    for (char *last = strchr(s->folder.text, '\0') - 1; last > s->folder.text && *last == '/'; last--)
+        *last = '\0';
     s->budget = options->disk_bytes ? options->disk_bytes : (uint64_t)DEFAULT_DISK_GB * 1000000000;
     memcpy(s->block_bytes, b->block_bytes, sizeof s->block_bytes);
     TRY(fingerprint_make(b, options->model_folder, &s->fingerprint, err));
