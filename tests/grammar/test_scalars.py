@@ -60,6 +60,11 @@ def test_a_number_does_not_round_onto_an_excluded_bound(driver):
     assert driver.accepted(texts, answer={"exclusiveMaximum": 1}) == texts[:1]
 
 
+def test_a_multiple_does_not_round_to_another_number(driver):
+    texts = ["892669971926485216860", "892669971926485216860.0"]
+    assert driver.accepted(texts, answer={"multipleOf": 30}) == texts[:1]
+
+
 def test_constants_keep_all_their_digits(driver):
     values = [3.141592653589793, 1e-30, 1e25, -9007199254740993, 18446744073709551615, 0.5, 0]
     texts = ["3.141592653589793", "1e-30", "1e25", "-9007199254740993", "18446744073709551615", "0.5", "0"]

@@ -199,5 +199,5 @@ language numbers_divided(budget *b, language numbers, const decimal *step, bool 
         m.modulus = m.modulus * 10 + (i < step->count ? step->digits[i] - '0' : 0);
         if (m.modulus > MAX_MODULUS) return (language){0};
     }
-    return filter(b, multiples ? numbers : keep_distinct(b, numbers), m);
+    return filter(b, keep_distinct(b, numbers), m);
 }
