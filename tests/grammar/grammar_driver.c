@@ -10,7 +10,8 @@
  *   "samples": N, "seed", "limit" -> "samples": [TEXT, or null if it ran to the limit]
  *   "replays": [TEXT]             -> "replays": [[the seconds that each token's mask and advance took]]
  *
- * With "audit", each mask of a sample is held against trying every token. Times are the thread's CPU time. */
+ * Samples begin with "start". With "audit", each of their masks is held against trying every token. Times are
+ * the thread's CPU time. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -150,7 +151,9 @@ static json_object *sample(driver *d) {
     matcher *m = open_matcher(d);
     position_start(d->twin, d->grammar->rules, d->grammar->start, 0);
     buffer text = {0};
-    buffer_puts(&text, "");
+    buffer_puts(&text, is_set(d, "start") ? json_string(d->request, "start") : "");
+    require(matcher_feed(m, text.data, text.size) && position_feed(d->twin, text.data, text.size),
+            "a start that fits");
     int32_t token = -1;
     for (int left = json_object_get_int(json_member(d->request, "limit")); left-- > 0;) {
         matcher_mask(m, d->mask);

@@ -181,10 +181,13 @@ def test_more_readings_than_a_matcher_keeps_leave_no_dead_end(driver):
 
 
 def test_masks_stay_exact_when_a_walk_meets_more_states_than_it_can_hold(driver):
-    strings = [
-        TEXT | {"pattern": f"{letter}.?$|^.{{{i}}}"}
-        for letter in "abcdefghijklmnopqrstuvwxyz"
-        for i in (3, 4, 5)
+    """Each letter has a reading of its own, fifty frames deep, that tracks where the letter was."""
+    branches = [
+        TEXT | {"pattern": f"^[a-z]*{letter}[a-z]?[a-z]?$", "minLength": 9} for letter in "etaoinshrdlucmfw"
     ]
-    schema = {"anyOf": [{"type": "array", "items": string, "minItems": 1} for string in strings]}
-    assert len(driver.ask(answer=schema, strict=True, samples=1, limit=8, audit=True)["samples"]) == 1
+    for _ in range(50):
+        branches = [{"type": "array", "items": branch, "minItems": 1} for branch in branches]
+    answer = driver.ask(
+        answer={"anyOf": branches}, strict=True, start="[" * 50 + '"', samples=1, limit=4, audit=True
+    )
+    assert len(answer["samples"]) == 1
