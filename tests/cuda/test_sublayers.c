@@ -8,9 +8,10 @@
 enum { TOKENS = 210, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS), PROBE_EVERY = 7, PROBES = TOKENS / PROBE_EVERY };
 static const double TOLERANCE = 4e-3; /* two or three products' worth */
 
-typedef enum { DELTANET, ATTENTION, FEED_FORWARD } sublayer;
+typedef enum { DELTANET, ATTENTION, FEED_FORWARD, EVERY_SUBLAYER } sublayer;
 
-/* A step through the embedding, one sublayer and the head. Keeps the logits of the probes among its rows. */
+/* A step through the embedding, one sublayer or all of them, and the head. Keeps the logits of the probes
+ * among its rows. */
 static void run_step(backend *b, sublayer kind, int layer, int position, int rows, float *logits) {
     static const int32_t pages[PAGES] = {2, 0, 3, 1};
     const backend_ops *ops = b->ops;
@@ -25,15 +26,18 @@ static void run_step(backend *b, sublayer kind, int layer, int position, int row
         outputs[s.output_count] = GREEDY_OUTPUT;
         outputs[s.output_count++].row = row;
     }
-    ops->begin(b, &s);
-    ops->embed(b);
-    (kind == DELTANET    ? ops->deltanet
-     : kind == ATTENTION ? ops->attention
-     : c->experts        ? ops->experts
-                         : ops->mlp)(b, layer);
-    ops->logits(b);
-    ops->sample(b);
-    MUST(ops->finish(b, results, &err));
+    if (kind == EVERY_SUBLAYER) {
+        MUST(decoder_step(b, &s, results, &err));
+    } else {
+        ops->begin(b, &s);
+        ops->embed(b);
+        if (kind == DELTANET) ops->deltanet(b, layer);
+        if (kind == ATTENTION) ops->attention(b, layer);
+        if (kind == FEED_FORWARD) (c->experts ? ops->experts : ops->mlp)(b, layer);
+        ops->logits(b);
+        ops->sample(b);
+        MUST(ops->finish(b, results, &err));
+    }
     for (int i = 0; i < s.output_count; i++)
         MUST(ops->read_logits(b, i, logits + (size_t)((position + outputs[i].row) / PROBE_EVERY) * c->vocab,
                               &err));
@@ -41,27 +45,30 @@ static void run_step(backend *b, sublayer kind, int layer, int position, int row
 
 /* Takes steps of the given sizes in turn. Returns the probes' logits. */
 static float *run(const subject *s, const weights *w, sublayer kind, int layer, const int *sizes,
-                  size_t count) {
+                  size_t count, int end) {
     backend *b = open_backend(s, w, (backend_options){.context = TOKENS, .max_outputs = PROBES});
     float *logits = allocate((size_t)PROBES * w->config.vocab, sizeof *logits);
     MUST(b->ops->reserve(b, BLOCK_PAGE, PAGES, &err));
     MUST(b->ops->reserve(b, BLOCK_STATE, 1, &err));
-    for (int position = 0, turn = 0, rows; position < TOKENS; position += rows, turn++) {
-        rows = MIN(MIN(sizes[turn % count], b->max_rows), TOKENS - position);
+    for (int position = 0, turn = 0, rows; position < end; position += rows, turn++) {
+        rows = MIN(MIN(sizes[turn % count], b->max_rows), end - position);
         run_step(b, kind, layer, position, rows, logits);
     }
     b->ops->close(b);
     return logits;
 }
 
+static checkpoint *open_model(const subject *s) {
+    if (!s->is_long) return open_checkpoint(s->folder);
+    checkpoint *c;
+    MUST(checkpoint_synthesize(&(synthetic_options){.layers = 4, .experts = 32, .vocab = 1024}, &c, &err));
+    return c;
+}
+
 static void check_sublayer(void **state, sublayer kind) {
     static const int whole[] = {TOKENS}, mixture[] = {1, 2, 11, 1, 1, 1, 5, 33, 1, 100, 3};
     const subject *s = subject_of(state);
-    checkpoint *c = NULL;
-    if (s->is_long)
-        MUST(
-            checkpoint_synthesize(&(synthetic_options){.layers = 4, .experts = 32, .vocab = 1024}, &c, &err));
-    if (!c) c = open_checkpoint(s->folder);
+    checkpoint *c = open_model(s);
     const weights *w = checkpoint_weights(c);
     int layer = 0;
     while (kind != FEED_FORWARD && layer < w->config.layers &&
@@ -73,9 +80,9 @@ static void check_sublayer(void **state, sublayer kind) {
     }
 
     const size_t vocab = w->config.vocab;
-    float *expected = run(&(subject){.device = "reference"}, w, kind, layer, whole, 1);
-    float *got = run(s, w, kind, layer, whole, 1),
-          *pieced = run(s, w, kind, layer, mixture, COUNT_OF(mixture));
+    float *expected = run(&(subject){.device = "reference"}, w, kind, layer, whole, 1, TOKENS);
+    float *got = run(s, w, kind, layer, whole, 1, TOKENS),
+          *pieced = run(s, w, kind, layer, mixture, COUNT_OF(mixture), TOKENS);
     double errors[PROBES];
     for (size_t i = 0; i < PROBES; i++)
         errors[i] = relative_error(got + i * vocab, expected + i * vocab, vocab);
@@ -102,8 +109,24 @@ static void experts_or_the_mlp_match_the_reference(void **state) {
     check_sublayer(state, FEED_FORWARD);
 }
 
+/* A lone row has a kernel of its own for most of a layer. */
+static void lone_rows_give_the_same_bits(void **state) {
+    enum { END = 2 * PROBE_EVERY + 1 };
+    const subject *s = subject_of(state);
+    checkpoint *c = open_model(s);
+    const weights *w = checkpoint_weights(c);
+    float *together = run(s, w, EVERY_SUBLAYER, 0, (int[]){END}, 1, END);
+    float *alone = run(s, w, EVERY_SUBLAYER, 0, (int[]){1}, 1, END);
+    assert_true(together[0] != 0 && isfinite(together[0]));
+    assert_memory_equal(alone, together, (size_t)PROBES * w->config.vocab * sizeof *alone);
+    free(alone);
+    free(together);
+    checkpoint_close(c);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(lone_rows_give_the_same_bits),
         cmocka_unit_test(deltanet_matches_the_reference),
         cmocka_unit_test(attention_matches_the_reference),
         cmocka_unit_test(experts_or_the_mlp_match_the_reference),

@@ -70,7 +70,7 @@ struct Plain {
     DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
         UNROLL for (int k = 0; k < 4; k++) raw.operands[q][k] = __ldg(at.data + (q * 4 + k) * WARP);
     }
-    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int) {
+    DEVICE static Fragment decode(const void *, const Raw &raw, int q, int) {
         Fragment f;
         UNROLL for (int i = 0; i < 16; i++) f.row[i % 2].at[i / 2] = word_of(raw.operands[q][i / 4], i % 4);
         return f;
@@ -120,7 +120,7 @@ struct Spine : Rings<4, SPINE_STRIDE, 8> {
     DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
         fetch_bits(raw, at, q);
     }
-    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int) {
+    DEVICE static Fragment decode(const void *, const Raw &raw, int q, int) {
         Fragment f;
         UNROLL for (int i = 0; i < 16; i++) {
             const uint32_t h = hash(raw, q, i);
@@ -155,19 +155,20 @@ constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8
 
 /* With a lattice, an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Odd entries are left out.
  */
-struct Lattice : ExpertRings {
+template <int TABLE_AT> struct LatticeAt : ExpertRings {
     DEVICE static void fill_table(const device_matrix &w) {
         UNROLL for (int i = 0; i < TABLE_BYTES / 16; i += TABLE_THREADS) {
-            copy_async((uint4 *)shared_memory() + i + threadIdx.x, (const uint4 *)w.table + i + threadIdx.x);
+            copy_async((uint4 *)(shared_memory() + TABLE_AT) + i + threadIdx.x,
+                       (const uint4 *)w.table + i + threadIdx.x);
         }
     }
-    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int pair) {
+    DEVICE static Fragment decode(const void *, const Raw &raw, int q, int pair) {
         const uint32_t both = raw.gammas[q / 2], gamma = pair_spread(both, q % 2);
         const uint32_t gamma_high = pair_spread(pair_multiply(both, ONE_16TH), q % 2);
         const uint32_t offset = pair_spread(pair_multiply(both, MINUS_8_UNITS), q % 2);
         Fragment f;
         UNROLL for (int i = 0; i < 4; i++) {
-            const uint32_t h = hash(raw, q, pair * 4 + i), entry = table_word(h * 2 & 0xFFFC);
+            const uint32_t h = hash(raw, q, pair * 4 + i), entry = table_word(TABLE_AT + (h * 2 & 0xFFFC));
             uint32_t *pairs = f.row[i / 2].at + i % 2 * 4;
             pairs[0] = pair_fma(entry & 0x000F000F, gamma, offset) ^ (h & 0x8000);
             pairs[1] = pair_fma(entry & 0x00F000F0, gamma_high, offset);
@@ -178,15 +179,17 @@ struct Lattice : ExpertRings {
     }
 };
 
+using Lattice = LatticeAt<0>;
+
 /* Without one: the even entries in FP16, too many for shared memory. */
 struct Expert : ExpertRings {
     DEVICE static void fill_table(const device_matrix &) {}
-    DEVICE static Fragment decode(const device_matrix &w, const Raw &raw, int q, int pair) {
+    DEVICE static Fragment decode(const void *table, const Raw &raw, int q, int pair) {
         const uint32_t gamma = pair_spread(raw.gammas[q / 2], q % 2);
         Fragment f;
         UNROLL for (int i = 0; i < 4; i++) {
             const uint32_t h = hash(raw, q, pair * 4 + i);
-            const uint4 entry = __ldg((const uint4 *)w.table + (h & 0x7FFF) / 2);
+            const uint4 entry = __ldg((const uint4 *)table + (h & 0x7FFF) / 2);
             uint32_t *pairs = f.row[i / 2].at + i % 2 * 4;
             UNROLL for (int k = 0; k < 4; k++) pairs[k] = pair_multiply(word_of(entry, k), gamma);
             pairs[0] ^= h & 0x8000;
@@ -211,7 +214,7 @@ struct Int5 {
         raw.fifth = __ldg(at.data + 4 * WARP);
         raw.scales = __ldg(at.data + 5 * WARP - lane_index() + lane_index() / 4);
     }
-    DEVICE static Fragment decode(const device_matrix &, const Raw &raw, int q, int) {
+    DEVICE static Fragment decode(const void *, const Raw &raw, int q, int) {
         auto word = [&](int i) { return i < 4 ? word_of(raw.words[q], i) : word_of(raw.fifth, q); };
         const uint32_t scales = word_of(raw.scales, q), scales_high = pair_multiply(scales, ONE_32ND);
         const uint32_t offsets = pair_multiply(scales, MINUS_16_UNITS);

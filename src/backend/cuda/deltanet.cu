@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     if (position >= WINDOW) prefetch(head.memory, head_state_bytes(a.value_dim));
     head.load(w, position - r, position);
     copy_commit();
-    uint4 *const state = &relayed(0, slots + threadIdx.x);
+    uint4 *const state = &relay_at(0)[slots + threadIdx.x];
     UNROLL_BY(4) for (int i = 0; i < KEY_SQUARES; i++) state[i * THREADS] = head.load_square(i).left();
 
     const int which = head.warp,
@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     }
     __syncthreads();
     if (which < 3) {
-        const uint4 x = from.finish(0, row, sv).halves(), y = convolution.apply(echo, x);
+        const uint4 x = from.finish(relay_at(0), row, sv).halves(), y = convolution.apply(echo, x);
         if (in_head) (which == 0 ? w.q : which == 1 ? w.k : w.v)[r][p ^ r % 8] = y;
         if (in_head && remembers) *convolution.remembered(position) = x;
     }
@@ -245,10 +245,10 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet
     }
     ROLLED for (int turn = 0, next; i < span.rows; i = next, turn ^= 1) {
         next = i + 1 < end ? i + 1 : first > 0 ? span.rows : max(i + 1, span.rows - HISTORY);
-        from.stage(turn, fetched);
+        from.stage(relay_at(turn), fetched);
         if (next < span.rows) fetched = from.fetch(from.source(span.first_row + next));
         __syncthreads();
-        const uint4 x = from.finish(turn, span.first_row + i, sv).halves();
+        const uint4 x = from.finish(relay_at(turn), span.first_row + i, sv).halves();
         if (i >= first && i < end) {
             const uint4 y = convolution.apply(convolution.echo(), x);
             if (convolution.present())

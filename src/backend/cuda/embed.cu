@@ -16,7 +16,7 @@ DEVICE void embed_int5(const device_matrix &w, int token, int hidden, float *out
         Int5::Raw raw;
         fetch_chunk<Int5>(raw, cursor_at<Int5>(w, 0, token / TILE, chunk));
         UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
-            const Fragment f = Int5::decode(w, raw, q, 0);
+            const Fragment f = Int5::decode(w.table, raw, q, 0);
             const int column = chunk * CHUNK + q * QUAD + lane_index() % 4 * TILE;
             if (lane_index() / 4 != token % TILE / 2 || column >= hidden) continue;
             UNROLL for (int i = 0; i < 8; i++) {

@@ -1,34 +1,7 @@
 /* Around the experts' products: choosing them, and the activation in the middle. */
-#include "backend/cuda/transform.cuh"
+#include "backend/cuda/between.cuh"
 
 namespace {
-
-struct Choice {
-    int expert;
-    float weight;
-};
-
-/* Lane i returns the i-th best expert. A key is a logit's top 23 bits, finer than the FP16 inputs that made
- * it, over its expert's id, so that keys are distinct and one integer maximum finds each winner. */
-template <int LANE_KEYS> DEVICE Choice choose(const float *logits, int experts, int active) {
-    constexpr uint32_t ID = MAX_EXPERTS - 1;
-    uint32_t keys[LANE_KEYS], winner = 0, own = 0;
-    UNROLL for (int i = 0; i < LANE_KEYS; i++) {
-        int e = i * WARP + lane_index();
-        uint32_t order = (uint32_t)(sampling_rank(__ldcg(logits + min(e, experts - 1)), 0) >> 32);
-        keys[i] = e < experts ? max(order & ~ID, ID + 1) | (ID - e) : 0;
-    }
-    for (int round = 0; round < active; round++) {
-        /* Less the last winner, the keys below it wrap round to the top and keep their order. */
-        uint32_t best = 0;
-        UNROLL for (uint32_t key : keys) best = max(best, key - winner);
-        winner += __reduce_max_sync(ALL_LANES, best);
-        if (round == lane_index()) own = winner;
-    }
-    float logit = sampling_rank_value((uint64_t)(own & ~ID) << 32), first = __shfl_sync(ALL_LANES, logit, 0);
-    float weight = lane_index() < active ? __expf(logit - first) : 0.0F;
-    return {(int)(ID - (own & ID)), weight / warp_sum(weight)};
-}
 
 DEVICE void record(const routing &r, int pair, Choice choice) {
     r.chosen[pair] = choice.expert;
@@ -42,7 +15,7 @@ DEVICE void record(const routing &r, int pair, Choice choice) {
 
 /* Grid: rows, and blocks that share a row's operands: even ones the gates', odd ones the ups'. The last
  * records the choice. Every warp routes the row for itself. */
-template <int LANE_KEYS> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route(ARGUMENTS(route_args) a) {
+template <int PIECES> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route(ARGUMENTS(route_args) a) {
     admit_next_kernel();
     const routing &r = a.route;
     const operand &to = blockIdx.y % 2 ? a.up : a.gate;
@@ -56,12 +29,14 @@ template <int LANE_KEYS> __global__ void __launch_bounds__(MAX_SLICE_THREADS) ro
     await_previous_kernel(a);
 
     const Piece x = Piece::load(a.normed + (size_t)row * a.hidden, a.hidden, threadIdx.x);
-    const Choice choice = choose<LANE_KEYS>(logits, r.experts, r.active);
+    Piece own[PIECES];
+    UNROLL for (int i = 0; i < PIECES; i++) own[i] = Piece::load(logits, r.experts, i * WARP + lane_index());
+    const Choice choice = choose(own, r.experts, r.active);
     uint4 next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, min(first, r.active - 1)));
     ROLLED for (int i = first, relay = 0; i < r.active; i += spread, relay ^= 1) {
         const uint4 su = next;
         if (i + spread < r.active) next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, i + spread));
-        inlet.store(relay, inlet.target(row * r.active + i), x, su);
+        inlet.store(relay_at(relay), inlet.target(row * r.active + i), x, su);
     }
     if (blockIdx.y < gridDim.y - 1) return;
     if (threadIdx.x == 0) a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
@@ -84,13 +59,11 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) activate(ARGUMENTS(activate
     await_previous_kernel(a);
 
     const uint4 fetched[] = {gate.fetch(sources[0]), up.fetch(sources[1])};
-    gate.stage(0, fetched[0]);
-    up.stage(1, fetched[1]);
+    gate.stage(relay_at(0), fetched[0]);
+    up.stage(relay_at(1), fetched[1]);
     __syncthreads();
-    const Piece z = gate.finish(0, row, gate_sv);
-    Piece x = up.finish(1, row, up_sv);
-    UNROLL for (int i = 0; i < PIECE; i++) x.v[i] *= silu(z.v[i]);
-    down.store(2, target, x, su);
+    const Piece x = activation(gate.finish(relay_at(0), row, gate_sv), up.finish(relay_at(1), row, up_sv));
+    down.store(relay_at(2), target, x, su);
 }
 
 int middle_threads(const mlp_middle &m) {
@@ -103,10 +76,10 @@ int middle_threads(const mlp_middle &m) {
 void launch_route(const device_queue *q, int rows, const route_args *a) {
     const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * a->route.active + 1 : 2);
     const int threads = slice_threads(MAX(a->gate.width, a->up.width));
-    if (a->route.experts <= 8 * WARP)
-        launch_slices<route<8>>(q, grid, threads, 2, *a);
+    if (a->route.experts <= CHUNK)
+        launch_slices<route<1>>(q, grid, threads, 2, *a);
     else
-        launch_slices<route<MAX_EXPERTS / WARP>>(q, grid, threads, 2, *a);
+        launch_slices<route<MAX_EXPERTS / CHUNK>>(q, grid, threads, 2, *a);
 }
 
 void launch_activate(const device_queue *q, int rows, const activate_args *a) {

@@ -242,6 +242,36 @@ typedef struct activate_args {
 } activate_args;
 void launch_activate(const device_queue *q, int rows, const activate_args *a);
 
+/* ---- A lone row, from one mixer's heads to the next one's products (solo.cu) ---- */
+
+enum {
+    SOLO_OUT,
+    SOLO_ROUTER,
+    SOLO_SHARED_GATE,
+    SOLO_SHARED_UP,
+    SOLO_GATE,
+    SOLO_UP,
+    SOLO_DOWN,
+    SOLO_SHARED_DOWN,
+    SOLO_NEXT,
+    SOLO_MATRICES = SOLO_NEXT + 3,
+};
+enum { MAILBOX_BYTES = 128 << 10 };
+
+typedef struct solo_args {
+    gate_args gate;
+    device_matrix matrices[SOLO_MATRICES];
+    void *next_products[3];
+    const float *stream, *mlp_norm, *next_norm;
+    float *next_stream;
+    uint8_t *mailbox, *next_mailbox; /* the first must be all ones; the second is left so */
+    int hidden, experts, active;
+} solo_args;
+
+/* Gives the bits that the kernels above would. False, with nothing launched, if the matrices or the GPU do
+ * not suit it. */
+bool launch_solo(const device_queue *q, const solo_args *a);
+
 /* ---- DeltaNet (deltanet.cu) ---- */
 
 enum { STATE_KEYS = 128 };        /* a head's keys, and its values in a window, are padded to this many */

@@ -25,9 +25,9 @@ struct HalfPlain : Plain {
     DEVICE static void fetch(Raw &raw, const Cursor &at, int q) {
         if (q < CHUNK_QUADS / 2) Plain::fetch(raw, raw.at = at, q);
     }
-    DEVICE static Fragment decode(const device_matrix &w, Raw raw, int q, int pair) {
+    DEVICE static Fragment decode(const void *table, Raw raw, int q, int pair) {
         if (q >= CHUNK_QUADS / 2) Plain::fetch(raw, raw.at, q);
-        return Plain::decode(w, raw, q, pair);
+        return Plain::decode(table, raw, q, pair);
     }
 };
 
@@ -107,7 +107,7 @@ template <class Codec, int INPUTS, bool AHEAD> struct Worker {
     DEVICE void multiply_chunk(float (&sums)[SUMS][4], const typename Codec::Raw &weights) const {
         UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
             UNROLL for (int pair = 0; pair < Codec::PAIRS; pair++) {
-                const Fragment f = Codec::decode(job.w, weights, q, pair);
+                const Fragment f = Codec::decode(job.w.table, weights, q, pair);
                 UNROLL for (int i = 0; i < 4 * PARTS; i++) {
                     const int k = i / PARTS, part = i % PARTS;
                     const uint4 b = in[part][q][k / 2];

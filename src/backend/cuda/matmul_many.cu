@@ -144,14 +144,14 @@ DEVICE void run_task(const matmul_job &job, const Group &group, int first_band, 
                         UNROLL for (Cursor &strip : at) strip.move<Codec>(w, 0, 1);
                         if (chunk + 1 == chunks) aim(min(band + 1, first_band + bands - 1));
                     }
-                    const Fragment upper = Codec::decode(w, raw[0], q, 0);
+                    const Fragment upper = Codec::decode(w.table, raw[0], q, 0);
                     const Stage &stage = feeder.next(q);
                     const typename Codec::Raw rest = raw[STRIPS - 1];
                     UNROLL for (int s = 0; s < STRIPS; s++)
                         Codec::fetch(raw[s], at[s], (q + PLAIN) % CHUNK_QUADS);
                     multiply(sums[0], upper, stage);
                     warpgroup_wait<1>();
-                    multiply(sums[1], Codec::decode(w, rest, q, Codec::PAIRS - 1), stage);
+                    multiply(sums[1], Codec::decode(w.table, rest, q, Codec::PAIRS - 1), stage);
                     warpgroup_wait<1>();
                 }
                 warpgroup_wait<0>();

@@ -160,6 +160,8 @@ static void carve_workspace(device_model *m, const backend_options *options, dev
     w->normed = carve_floats(arena, rows * c->hidden);
     w->shared_weight = carve_floats(arena, rows);
 
+    for (int i = 0; i < 2; i++) w->mailboxes[i] = device_carve(arena, MAILBOX_BYTES, 1);
+
     widen(&head, &m->head);
     w->head = carve_job(arena, outputs, head);
     w->exact = (job_buffers){w->head.in, carve_floats(arena, outputs * m->exact.m)};

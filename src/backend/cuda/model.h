@@ -40,6 +40,7 @@ typedef struct workspace {
     int partial_slots;
     routing route;
     float *normed, *shared_weight;
+    uint8_t *mailboxes[2];
     job_buffers head, exact;
     float *adjusted;
     uint64_t *chunk_best, *candidates;

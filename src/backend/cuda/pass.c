@@ -71,7 +71,109 @@ static void leave(pass *p, const matmul_job *job) {
 void pass_embed(pass *p) {
     const device_model *m = p->model;
     embed_args a = {m->embedding, p->plan->rows, m->work.stream[p->stream], m->config->hidden};
+    if (p->plan->row_count == 1)
+        cudaMemsetAsync(m->work.mailboxes[p->mailbox], 0xFF, MAILBOX_BYTES, p->queue->stream);
     launch_embed(p->queue, p->plan->row_count, &a);
+}
+
+/* ---- MLPs ---- */
+
+typedef struct mlp_jobs {
+    matmul_job gate, up, down;
+} mlp_jobs;
+
+static mlp_jobs jobs_of(const device_mlp *mlp, const job_buffers buffers[BUFFERS], bool routed) {
+    return (mlp_jobs){job_of(&mlp->gate, &buffers[BUFFER_GATE], routed ? JOB_ROUTED : JOB_DENSE),
+                      job_of(&mlp->up, &buffers[BUFFER_UP], routed ? JOB_ROUTED : JOB_DENSE),
+                      job_of(&mlp->down, &buffers[BUFFER_DOWN], routed ? JOB_ROUTED_AGAIN : JOB_DENSE)};
+}
+
+static mlp_middle middle_of(const pass *p, const mlp_jobs *jobs) {
+    return (mlp_middle){output_of(&jobs->gate), output_of(&jobs->up),
+                        input_of(&jobs->down, has_many_rows(p))};
+}
+
+static void run_mlp(pass *p, const device_layer *l) {
+    const mlp_jobs mlp = jobs_of(&l->dense, p->model->work.dense, false);
+    enter(p, l->mlp_norm, (matmul_job[]){mlp.gate, mlp.up}, 2, NULL);
+    launch_activate(p->queue, p->plan->row_count, &(activate_args){.dense = middle_of(p, &mlp)});
+    leave(p, &mlp.down);
+}
+
+static void run_experts(pass *p, const device_layer *l) {
+    const workspace *w = &p->model->work;
+    const int rows = p->plan->row_count, hidden = p->model->config->hidden;
+    const routing route = routing_of(p);
+    const matmul_job router = job_of(&l->router, &w->dense[BUFFER_ROUTER], JOB_DENSE);
+    const mlp_jobs shared = jobs_of(&l->dense, w->dense, false),
+                   routed = jobs_of(&l->routed, w->routed, true);
+
+    enter(p, l->mlp_norm, (matmul_job[]){router, shared.gate, shared.up}, 3, w->normed);
+    const route_args choice = {
+        .route = route,
+        .logits = output_of(&router),
+        .normed = w->normed,
+        .gate = input_of(&routed.gate, has_many_rows(p)),
+        .up = input_of(&routed.up, has_many_rows(p)),
+        .shared_weight = w->shared_weight,
+        .hidden = hidden,
+    };
+    launch_route(p->queue, rows, &choice);
+    multiply(p, (matmul_job[]){routed.gate, routed.up}, 2, false);
+    launch_activate(p->queue, rows, &(activate_args){route, middle_of(p, &shared), middle_of(p, &routed)});
+    multiply(p, (matmul_job[]){routed.down, shared.down}, 2, false);
+    p->pending = output_of(&shared.down);
+    p->pending_routed = output_of(&routed.down);
+}
+
+/* ---- What is put off ---- */
+
+static void catch_up(pass *p) {
+    if (p->mixer_put_off) {
+        const matmul_job out = job_of(&p->mixer_put_off->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
+        launch_gate(p->queue, p->plan->row_count, &p->gate);
+        leave(p, &out);
+    }
+    if (p->experts_put_off) run_experts(p, p->experts_put_off);
+    p->mixer_put_off = p->experts_put_off = NULL;
+}
+
+/* Takes what was put off, and the start of the next layer, in one kernel. False if that cannot be. */
+static bool run_solo(pass *p, const device_layer *next, const matmul_job jobs[3]) {
+    const device_layer *l = p->experts_put_off;
+    const workspace *w = &p->model->work;
+    const model_config *c = p->model->config;
+    if (p->plan->row_count > 1 || !l || l != p->mixer_put_off) return false;
+    const solo_args a = {
+        .gate = p->gate,
+        .matrices = {l->out, l->router, l->dense.gate, l->dense.up, l->routed.gate, l->routed.up,
+                     l->routed.down, l->dense.down, jobs[0].w, jobs[1].w, jobs[2].w},
+        .next_products = {jobs[0].out, jobs[1].out, jobs[2].out},
+        .stream = w->stream[p->stream],
+        .mlp_norm = l->mlp_norm,
+        .next_norm = next->mixer_norm,
+        .next_stream = w->stream[p->stream ^ 1],
+        .mailbox = w->mailboxes[p->mailbox],
+        .next_mailbox = w->mailboxes[p->mailbox ^ 1],
+        .hidden = c->hidden,
+        .experts = c->experts,
+        .active = c->active_experts,
+    };
+    if (!launch_solo(p->queue, &a)) return false;
+    p->stream ^= 1;
+    p->mailbox ^= 1;
+    p->mixer_put_off = p->experts_put_off = NULL;
+    return true;
+}
+
+void pass_mlp(pass *p, int layer) {
+    catch_up(p);
+    run_mlp(p, &p->model->layers[layer]);
+}
+
+void pass_experts(pass *p, int layer) {
+    if (p->experts_put_off) catch_up(p);
+    p->experts_put_off = &p->model->layers[layer];
 }
 
 /* ---- Mixers ---- */
@@ -82,6 +184,8 @@ static void enter_mixer(pass *p, const device_layer *l, product products[3]) {
         jobs[i] = job_of(&l->in[i], &p->model->work.dense[i], JOB_DENSE);
         products[i] = output_of(&jobs[i]);
     }
+    if (run_solo(p, l, jobs)) return;
+    catch_up(p);
     enter(p, l->mixer_norm, jobs, 3, NULL);
 }
 
@@ -90,8 +194,8 @@ static void leave_mixer(pass *p, const device_layer *l, gate_args gate) {
     gate.mixed = p->model->work.mixed;
     gate.target = input_of(&out, has_many_rows(p));
     gate.eps = p->model->config->norm_eps;
-    launch_gate(p->queue, p->plan->row_count, &gate);
-    leave(p, &out);
+    p->gate = gate;
+    p->mixer_put_off = l;
 }
 
 void pass_deltanet(pass *p, int layer, int mixer_index) {
@@ -168,58 +272,6 @@ void pass_attention(pass *p, int layer, int mixer_index) {
         (gate_args){.gates = {a.gates, NULL, a.gates ? width : 0}, .width = width, .head_dim = c->head_dim});
 }
 
-/* ---- MLPs ---- */
-
-typedef struct mlp_jobs {
-    matmul_job gate, up, down;
-} mlp_jobs;
-
-static mlp_jobs jobs_of(const device_mlp *mlp, const job_buffers buffers[BUFFERS], bool routed) {
-    return (mlp_jobs){job_of(&mlp->gate, &buffers[BUFFER_GATE], routed ? JOB_ROUTED : JOB_DENSE),
-                      job_of(&mlp->up, &buffers[BUFFER_UP], routed ? JOB_ROUTED : JOB_DENSE),
-                      job_of(&mlp->down, &buffers[BUFFER_DOWN], routed ? JOB_ROUTED_AGAIN : JOB_DENSE)};
-}
-
-static mlp_middle middle_of(const pass *p, const mlp_jobs *jobs) {
-    return (mlp_middle){output_of(&jobs->gate), output_of(&jobs->up),
-                        input_of(&jobs->down, has_many_rows(p))};
-}
-
-void pass_mlp(pass *p, int layer) {
-    const device_layer *l = &p->model->layers[layer];
-    const mlp_jobs mlp = jobs_of(&l->dense, p->model->work.dense, false);
-    enter(p, l->mlp_norm, (matmul_job[]){mlp.gate, mlp.up}, 2, NULL);
-    launch_activate(p->queue, p->plan->row_count, &(activate_args){.dense = middle_of(p, &mlp)});
-    leave(p, &mlp.down);
-}
-
-void pass_experts(pass *p, int layer) {
-    const device_layer *l = &p->model->layers[layer];
-    const workspace *w = &p->model->work;
-    const int rows = p->plan->row_count, hidden = p->model->config->hidden;
-    const routing route = routing_of(p);
-    const matmul_job router = job_of(&l->router, &w->dense[BUFFER_ROUTER], JOB_DENSE);
-    const mlp_jobs shared = jobs_of(&l->dense, w->dense, false),
-                   routed = jobs_of(&l->routed, w->routed, true);
-
-    enter(p, l->mlp_norm, (matmul_job[]){router, shared.gate, shared.up}, 3, w->normed);
-    const route_args choice = {
-        .route = route,
-        .logits = output_of(&router),
-        .normed = w->normed,
-        .gate = input_of(&routed.gate, has_many_rows(p)),
-        .up = input_of(&routed.up, has_many_rows(p)),
-        .shared_weight = w->shared_weight,
-        .hidden = hidden,
-    };
-    launch_route(p->queue, rows, &choice);
-    multiply(p, (matmul_job[]){routed.gate, routed.up}, 2, false);
-    launch_activate(p->queue, rows, &(activate_args){route, middle_of(p, &shared), middle_of(p, &routed)});
-    multiply(p, (matmul_job[]){routed.down, shared.down}, 2, false);
-    p->pending = output_of(&shared.down);
-    p->pending_routed = output_of(&routed.down);
-}
-
 /* ---- The outputs ---- */
 
 void pass_logits(pass *p) {
@@ -228,7 +280,8 @@ void pass_logits(pass *p) {
         .jobs = {job_of(&m->head, &m->work.head, JOB_DENSE), job_of(&m->exact, &m->work.exact, JOB_DENSE)},
         .job_count = m->exact_count ? 2 : 1,
         .rows = p->plan->output_count};
-    if (heads.rows == 0) return;
+    if (heads.rows == 0) return; /* so what was put off is not needed */
+    catch_up(p);
     enter_args a = entry_to(p, m->final_norm, heads.jobs, 1, false);
     a.outputs = p->plan->outputs;
     launch_enter(p->queue, heads.rows, &a);

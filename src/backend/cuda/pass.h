@@ -13,6 +13,12 @@ typedef struct pass {
      */
     product pending, pending_routed;
     int stream; /* which of the two is current */
+
+    /* A mixer's end and the experts after it are put off. One kernel may take them together with the next
+     * mixer's start, and after the last layer they are not needed unless the step has outputs. */
+    gate_args gate;
+    const device_layer *mixer_put_off, *experts_put_off; /* or NULL */
+    int mailbox;                                         /* which of the two is ready */
 } pass;
 
 void pass_embed(pass *p);

@@ -69,6 +69,22 @@ DEVICE void prefetch(const void *start, int bytes) {
 #endif
 }
 
+/* For words that pass between blocks while they run. */
+DEVICE void store_live(uint32_t *to, uint32_t x) {
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(x));
+}
+
+DEVICE uint4 load_live(const uint4 *from) {
+    uint4 x;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "l"(from));
+    return x;
+}
+
+/* Between two looks at such words. Only the emulator needs telling. */
+DEVICE void let_others_run() {}
+
 /* With no branch, which the compiler would spend on sparing the address. */
 DEVICE void store_if(bool wanted, float *to, float x) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"((int)wanted),

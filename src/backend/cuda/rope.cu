@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(SLICE_THREADS, 4) rope(ARGUMENTS(rope_args) a)
 
     stage.run();
     __syncthreads();
-    const Piece projected = from.finish(0, blockIdx.x, sv);
+    const Piece projected = from.finish(relay_at(0), blockIdx.x, sv);
     Piece x = projected;
     if (weights) {
         x *= rsqrtf(__fdividef(x.squares(lanes), s.head_dim) + a.eps);

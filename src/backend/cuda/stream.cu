@@ -1,34 +1,11 @@
 /* The way into a sublayer from the residual stream, and the way out of a mixer. */
-#include "backend/cuda/transform.cuh"
+#include "backend/cuda/between.cuh"
 
 namespace {
 
 /* The first relays of `enter`. What it needs only later waits there, since a spilled register costs a trip to
  * L2. */
 enum { PENDING, STREAM, NORM = STREAM + 2, TERMS = NORM + 2 };
-
-DEVICE void park(int relay, const float *vector, int length) {
-    const bool present = threadIdx.x * PIECE < length;
-    UNROLL for (int h = 0; h < 2; h++) {
-        copy_async(&relayed(relay + h, threadIdx.x),
-                   (const float4 *)vector + (present ? threadIdx.x * 2 + h : 0), present);
-    }
-}
-
-DEVICE Piece parked(int relay) {
-    Piece x;
-    UNROLL for (int h = 0; h < 2; h++) unpack((const float4 &)relayed(relay + h, threadIdx.x), x.v + h * 4);
-    return x;
-}
-
-DEVICE float block_squares(const Piece &x) {
-    __shared__ float sums[WARP];
-    const float sum = x.squares();
-    if (lane_index() == 0) sums[threadIdx.x / WARP] = sum;
-    __syncthreads();
-    const int warps = blockDim.x / WARP;
-    return warp_sum(sums[lane_index() & (warps - 1)], warps);
-}
 
 /* The outputs of a row's experts on their way in. Two relays hold each one's values and then its signs.
  */
@@ -46,13 +23,13 @@ struct ExpertTerms {
         weight = __ldcg(a.route.weight + pair);
         ROLLED for (int i = 0; i < active; i++) {
             const uint4 *sv = (const uint4 *)(from.p.sv + __shfl_sync(ALL_LANES, own, i) * from.p.m);
-            copy_async(&relayed(TERMS + 1 + 2 * i, threadIdx.x), sv + (present ? threadIdx.x : 0), present);
+            copy_async(&relay_at(TERMS + 1 + 2 * i)[threadIdx.x], sv + (present ? threadIdx.x : 0), present);
         }
     }
     DEVICE void fetch() const {
         const uint4 *values = source ? source : (const uint4 *)from.p.values;
         ROLLED for (int i = 0; i < active; i++) {
-            copy_async(&relayed(TERMS + 2 * i, from.across_slot), values + i * (from.p.m / PIECE), source);
+            copy_async(&relay_at(TERMS + 2 * i)[from.across_slot], values + i * (from.p.m / PIECE), source);
         }
     }
     /* Four at a time, so that their products overlap. Past the last, they repeat it to no effect. */
@@ -60,13 +37,14 @@ struct ExpertTerms {
         ROLLED for (int first = 0; first < active; first += 4) {
             uint4 fetched[4];
             UNROLL for (int i = 0; i < 4; i++) fetched[i] =
-                relayed(TERMS + 2 * min(first + i, active - 1), from.across_slot);
-            UNROLL for (int i = 0; i < 4; i++) from.stage(TERMS + 2 * min(first + i, active - 1), fetched[i]);
+                relay_at(TERMS + 2 * min(first + i, active - 1))[from.across_slot];
+            UNROLL for (int i = 0; i < 4; i++)
+                from.stage(relay_at(TERMS + 2 * min(first + i, active - 1)), fetched[i]);
         }
     }
     DEVICE void add_to(Piece &x) const {
         UNROLL_BY(2) for (int i = 0; i < active; i++) {
-            x.add(from.finish_rotated(TERMS + 2 * i, relayed(TERMS + 1 + 2 * i, threadIdx.x)),
+            x.add(from.finish_rotated(relay_at(TERMS + 2 * i), relay_at(TERMS + 1 + 2 * i)[threadIdx.x]),
                   __shfl_sync(ALL_LANES, weight, i));
         }
     }
@@ -89,9 +67,9 @@ struct SingleTerms : NoTerms {
         ROLLED for (int pair = row * a.route.active; pair < (row + 1) * a.route.active; pair++) {
             const Unrotation from(a.routed, threadIdx.x);
             __syncthreads();
-            from.stage(0, from.fetch(from.source(pair)));
+            from.stage(relay_at(0), from.fetch(from.source(pair)));
             __syncthreads();
-            x.add(from.finish(0, pair, from.signs(__ldcg(a.route.chosen + pair))),
+            x.add(from.finish(relay_at(0), pair, from.signs(__ldcg(a.route.chosen + pair))),
                   __ldcg(a.route.weight + pair));
         }
     }
@@ -100,9 +78,10 @@ struct SingleTerms : NoTerms {
 /* Grid: rows and, if SPREAD, targets. */
 template <class Terms, bool SPREAD>
 __global__ void __launch_bounds__(MAX_SLICE_THREADS) enter(ARGUMENTS(enter_args) a) {
+    __shared__ SquareSums squares;
     admit_next_kernel();
     const int row = blockIdx.x, source_row = a.outputs ? a.outputs[row].row : row, piece = threadIdx.x;
-    park(NORM, a.norm, a.hidden);
+    park(relay_at(NORM), a.norm, a.hidden);
     const Terms terms = {a, source_row};
     const Unrotation pending(a.pending, piece);
     const Inlet inlet(a.targets[blockIdx.y], piece);
@@ -112,27 +91,29 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) enter(ARGUMENTS(enter_args)
     await_previous_kernel(a);
 
     const uint4 fetched = pending.fetch(source);
-    park(STREAM, a.stream + (size_t)source_row * a.hidden, a.hidden);
+    park(relay_at(STREAM), a.stream + (size_t)source_row * a.hidden, a.hidden);
     terms.fetch();
     copy_commit();
-    pending.stage(PENDING, fetched);
+    pending.stage(relay_at(PENDING), fetched);
     copy_wait<0>();
     terms.stage();
     __syncthreads();
-    Piece x = pending.finish(PENDING, source_row, sv);
+    Piece x = pending.finish(relay_at(PENDING), source_row, sv);
     x *= weight;
     terms.add_to(x);
-    x.add(parked(STREAM), 1);
+    x.add(parked(relay_at(STREAM)), 1);
     if (blockIdx.y == 0 && a.next_stream) x.store(a.next_stream + (size_t)row * a.hidden, a.hidden, piece);
-    x *= rsqrtf(__fdividef(block_squares(x), a.hidden) + a.eps);
-    x *= parked(NORM);
-    inlet.store(0, target, x, su);
+    squares.leave(x);
+    __syncthreads();
+    x *= squares.factor(blockDim.x / WARP, a.hidden, a.eps);
+    x *= parked(relay_at(NORM));
+    inlet.store(relay_at(0), target, x, su);
     if (blockIdx.y > 0) return;
 
     if (a.normed) x.store(a.normed + (size_t)row * a.hidden, a.hidden, piece);
     ROLLED for (int i = 1; !SPREAD && i < a.target_count; i++) {
         const Inlet other(a.targets[i], piece);
-        other.store(i % 2, other.target(row), x, other.signs(0));
+        other.store(relay_at(i % 2), other.target(row), x, other.signs(0));
     }
     if (a.normed && row == 0 && a.route.group_size > 1) {
         ROLLED for (int i = threadIdx.x; i <= a.route.experts; i += blockDim.x) a.route.counts[i] = 0;
@@ -142,30 +123,14 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) enter(ARGUMENTS(enter_args)
 /* Grid: rows, slices. */
 __global__ void __launch_bounds__(MAX_SLICE_THREADS) gate(ARGUMENTS(gate_args) a) {
     admit_next_kernel();
-    const int row = blockIdx.x, piece = own_piece(blockIdx.y), lanes = a.head_dim / PIECE;
-    const Unrotation gates(a.gates, piece);
+    const int row = blockIdx.x, piece = own_piece(blockIdx.y);
+    const Gate gate(a, row, piece);
     const Inlet inlet(a.target, piece);
-    const uint4 sv = gates.signs(0), su = inlet.signs(0), *source = gates.source(row);
+    const uint4 su = inlet.signs(0);
     uint4 *const target = inlet.target(row);
-    const Piece norm = Piece::load(a.norm, a.norm ? a.head_dim : 0, piece & (lanes - 1));
     await_previous_kernel(a);
 
-    const uint4 fetched = gates.fetch(source);
-    Piece x = Piece::load(a.mixed + (size_t)row * a.width, a.width, piece);
-    if (a.gates.sv) {
-        gates.stage(0, fetched);
-        __syncthreads();
-    }
-    const Piece z = gates.finish(0, row, sv);
-    if (a.norm) {
-        x *= rsqrtf(__fdividef(x.squares(lanes), a.head_dim) + a.eps);
-        x *= norm;
-        x *= z;
-    }
-    if (a.gates.m) {
-        UNROLL for (int i = 0; i < PIECE; i++) x.v[i] *= sigmoid(z.v[i]);
-    }
-    inlet.store(1, target, x, su);
+    inlet.store(relay_at(1), target, gate.apply(relay_at(0)), su);
 }
 
 template <class Terms>

@@ -8,9 +8,9 @@
 
 #include "backend/cuda/slice.cuh"
 
-/* A place in shared memory, through which a vector passes. */
-DEVICE uint4 &relayed(int relay, int slot) {
-    return ((uint4 *)shared_memory())[relay * blockDim.x + slot];
+/* Shared memory through which a slice passes: one of several that lie side by side. */
+DEVICE uint4 *relay_at(int index) {
+    return (uint4 *)shared_memory() + index * blockDim.x;
 }
 
 /* Launches a kernel whose blocks hold one slice, and have room to relay it `relays` times. */
@@ -121,15 +121,15 @@ struct Unrotation : Rotation {
     DEVICE static uint4 fetch(const uint4 *source) {
         return source ? __ldcg(source) : uint4{};
     }
-    DEVICE void stage(int relay, uint4 fetched) const {
-        relayed(relay, across_slot) = pass_across(fetched);
+    DEVICE void stage(uint4 *relay, uint4 fetched) const {
+        relay[across_slot] = pass_across(fetched);
     }
-    DEVICE Piece finish_rotated(int relay, uint4 sv) const {
-        Piece x = pass_within_to_floats(relayed(relay, within_slot));
+    DEVICE Piece finish_rotated(uint4 *relay, uint4 sv) const {
+        Piece x = pass_within_to_floats(relay[within_slot]);
         x *= Piece::from_halves(sv);
         return x;
     }
-    DEVICE Piece finish(int relay, int row, uint4 sv) const {
+    DEVICE Piece finish(uint4 *relay, int row, uint4 sv) const {
         return p.sv ? finish_rotated(relay, sv)
                     : Piece::load((const float *)p.values + (size_t)row * p.m, p.m, piece);
     }
@@ -152,41 +152,50 @@ struct WideStage {
     DEVICE void run() const {
         uint4 fetched[TURNS];
         UNROLL for (int i = 0; i < TURNS; i++) fetched[i] = from.fetch(sources[i]);
-        UNROLL for (int i = 0; i < TURNS; i++) relayed(0, slots[i]) = from.pass_across(fetched[i]);
+        UNROLL for (int i = 0; i < TURNS; i++) relay_at(0)[slots[i]] = from.pass_across(fetched[i]);
     }
 };
 
 /* A slice on its way to being a row of an operand. */
 struct Inlet : Rotation {
-    const operand *to;
+    const operand &to;
     int piece, stored_slot; /* see `operand` for the order in a quad */
 
-    DEVICE Inlet(const operand &to, int piece) : Rotation(to.su ? to.n : TILE, piece), to(&to), piece(piece) {
+    DEVICE Inlet(const operand &to, int piece, int slots = blockDim.x)
+        : Rotation(to.su ? to.n : TILE, piece, slots), to(to), piece(piece) {
         const int tile = to.interleaved ? 0 : piece >> 1 & 3;
-        stored_slot = settled(slot((piece & ~7) + piece % 2 * 4 + tile, blockDim.x));
+        stored_slot = settled(slot((piece & ~7) + piece % 2 * 4 + tile, slots));
     }
 
     DEVICE uint4 signs(int part) const {
-        return load_halves(to->su, part, to->n, piece);
+        return load_halves(to.su, part, to.n, piece);
     }
+    DEVICE void stage(uint4 *relay, Piece x, uint4 su) const {
+        if (to.su) x *= Piece::from_halves(su);
+        const uint4 halves = to.su ? pass_within(x.halves()) : x.halves();
+        if (to.interleaved) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                ((uint32_t *)&relay[stored_slot ^ i])[piece >> 1 & 3] = word_of(halves, i);
+            }
+        } else {
+            relay[stored_slot] = halves;
+        }
+    }
+    /* Piece `spread` of the row, once the block has staged it. */
+    DEVICE uint4 finish(const uint4 *relay) const {
+        return pass_across(relay[across_slot]);
+    }
+
     /* Where a row goes; NULL for nowhere. */
     DEVICE uint4 *target(int row) const {
-        uint4 *vector = (uint4 *)to->values + (unsigned)(row * (to->width / PIECE) + spread);
-        return settled(spread * PIECE < to->width ? vector : nullptr);
+        uint4 *vector = (uint4 *)to.values + (unsigned)(row * (to.width / PIECE) + spread);
+        return settled(spread * PIECE < to.width ? vector : nullptr);
     }
     /* The whole block calls it. */
-    DEVICE void store(int relay, uint4 *target, Piece x, uint4 su) const {
-
-        if (to->su) x *= Piece::from_halves(su);
-        const uint4 halves = to->su ? pass_within(x.halves()) : x.halves();
-        if (to->interleaved) {
-            UNROLL for (int i = 0; i < 4; i++)((uint32_t *)&relayed(relay, stored_slot ^ i))[piece >> 1 & 3] =
-                word_of(halves, i);
-        } else {
-            relayed(relay, stored_slot) = halves;
-        }
+    DEVICE void store(uint4 *relay, uint4 *target, const Piece &x, uint4 su) const {
+        stage(relay, x, su);
         __syncthreads();
-        const uint4 rotated = pass_across(relayed(relay, across_slot));
+        const uint4 rotated = finish(relay);
         if (target) __stcg(target, rotated);
     }
 };

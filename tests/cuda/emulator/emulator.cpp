@@ -1,8 +1,9 @@
 /* A small GPU in software, so that the CUDA back end's own sources can be tested where there is no GPU.
  *
- * Blocks run one at a time, and their threads are coroutines. Each warp runs as far ahead of the others as
- * the barriers allow, and fresh memory holds NaN, so a missing barrier or a stale read spoils the results.
- * Kernels never overlap and tensor cores round differently: a real GPU still has the last word. */
+ * Blocks run one at a time until they end or wait for another, and their threads are coroutines. Each warp
+ * runs as far ahead of the others as the barriers allow, and fresh memory holds NaN, so a missing barrier or
+ * a stale read spoils the results. Kernels never overlap and tensor cores round differently: a real GPU still
+ * has the last word. */
 #include <cstdio>
 #include <memory>
 #include <ucontext.h>
@@ -22,8 +23,12 @@ struct emulated_stream {
 namespace {
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
-constexpr size_t MAX_SHARED = 99 << 10; /* the least that an Ampere or Ada card has */
 constexpr size_t MEMORY = (size_t)8 << 30;
+constexpr unsigned PROCESSORS = 17; /* the fewest that suit the solo kernel with eight experts a token */
+
+/* It passes for Hopper, or for Ada if EMULATE_ADA is set. */
+const bool ada = getenv("EMULATE_ADA");
+const size_t max_shared = ada ? 99 << 10 : 227 << 10;
 
 struct Copy {
     void *to;
@@ -32,7 +37,7 @@ struct Copy {
 };
 
 struct Thread {
-    enum { RUNNING, AT_BARRIER, DONE } state;
+    enum { RUNNING, AT_BARRIER, PAUSED, DONE } state;
     void *resume[5];
     std::unique_ptr<char[]> stack;
     size_t exchanges, groups;
@@ -44,12 +49,27 @@ struct Warp {
     size_t completed;
 };
 
-Thread threads[MAX_THREADS];
-Warp warps[MAX_THREADS / WARP];
+struct Block {
+    dim3 index;
+    Thread threads[MAX_THREADS];
+    Warp warps[MAX_THREADS / WARP];
+    std::vector<uint4> shared;
+};
+
+Block blocks[PROCESSORS], *block;
 void *scheduler[5];
 const std::function<void()> *kernel;
-std::vector<uint4> shared;
 cudaError_t last_error;
+
+[[noreturn]] void fail(const char *why) {
+    fprintf(stderr, "emulator: %s\n", why);
+    abort();
+}
+
+cudaError_t enqueue(cudaStream_t stream, const std::function<void()> &work) {
+    stream->recording ? stream->recording->kernels.push_back(work) : work();
+    return cudaSuccess;
+}
 
 [[gnu::noipa]] void jump(void **to) {
     __builtin_longjmp(to, 1);
@@ -60,14 +80,14 @@ cudaError_t last_error;
 }
 
 void yield() {
-    switch_to(scheduler, threads[threadIdx.x].resume);
+    switch_to(scheduler, block->threads[threadIdx.x].resume);
 }
 
 void thread_main() {
     for (;;) {
         yield();
         (*kernel)();
-        threads[threadIdx.x].state = Thread::DONE;
+        block->threads[threadIdx.x].state = Thread::DONE;
     }
 }
 
@@ -85,34 +105,58 @@ void run_warp(unsigned warp) {
     for (unsigned running = WARP; running;) {
         running = 0;
         for (threadIdx.x = warp * WARP; threadIdx.x < (warp + 1) * WARP; threadIdx.x++) {
-            Thread &thread = threads[threadIdx.x];
+            Thread &thread = block->threads[threadIdx.x];
             if (thread.state == Thread::RUNNING) switch_to(thread.resume, scheduler);
             running += thread.state == Thread::RUNNING;
         }
-        if (running % WARP) {
-            fprintf(stderr, "emulator: only %u lanes of a warp reached an exchange\n", running);
-            abort();
-        }
+        if (running % WARP) fail("only some lanes of a warp reached an exchange");
     }
 }
 
-void run_block(size_t shared_bytes) {
-    shared.assign(CEIL_DIV(shared_bytes, 16), {~0U, ~0U, ~0U, ~0U});
+void start_block(Block &b, dim3 index, size_t shared_bytes) {
+    block = &b;
+    b.index = index;
+    b.shared.assign(CEIL_DIV(shared_bytes, 16), {~0U, ~0U, ~0U, ~0U});
     for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) {
-        Thread &thread = threads[threadIdx.x];
+        Thread &thread = b.threads[threadIdx.x];
         if (!thread.stack) start_thread(thread);
         thread.state = Thread::RUNNING;
-        thread.exchanges = warps[threadIdx.x / WARP].completed = 0;
+        thread.exchanges = b.warps[threadIdx.x / WARP].completed = 0;
         thread.copies.clear();
     }
-    const unsigned count = blockDim.x / WARP;
-    for (bool waiting = true, backwards = blockIdx.x % 2; waiting; backwards = !backwards) {
-        for (unsigned i = 0; i < count; i++) run_warp(backwards ? count - 1 - i : i);
-        waiting = false;
-        for (Thread *thread = threads; thread < threads + blockDim.x; thread++) {
-            if (thread->state == Thread::AT_BARRIER) thread->state = Thread::RUNNING, waiting = true;
-        }
+}
+
+bool wake(decltype(Thread::state) from) {
+    bool any = false;
+    for (Thread *thread = block->threads; thread < block->threads + blockDim.x; thread++) {
+        if (thread->state == from) thread->state = Thread::RUNNING, any = true;
     }
+    return any;
+}
+
+/* True if it has ended, and false if it waits for another block. */
+bool run_block(Block &b) {
+    block = &b, blockIdx = b.index;
+    const unsigned count = blockDim.x / WARP;
+    for (bool backwards = blockIdx.x % 2;; backwards = !backwards) {
+        for (unsigned i = 0; i < count; i++) run_warp(backwards ? count - 1 - i : i);
+        if (wake(Thread::PAUSED)) return false;
+        if (!wake(Thread::AT_BARRIER)) return true;
+    }
+}
+
+/* A block keeps its processor only if it has to wait. */
+void run_grid(size_t shared_bytes) {
+    std::vector<Block *> waiting;
+    for (unsigned i = 0; i < gridDim.x * gridDim.y * gridDim.z; i++) {
+        if (waiting.size() == PROCESSORS) fail("more blocks wait for each other than there are processors");
+        Block &b = blocks[waiting.size()];
+        start_block(b, {i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y}, shared_bytes);
+        if (!run_block(b)) waiting.push_back(&b);
+    }
+    while (!waiting.empty())
+        waiting.erase(std::remove_if(waiting.begin(), waiting.end(), [](Block *b) { return run_block(*b); }),
+                      waiting.end());
 }
 
 } // namespace
@@ -120,13 +164,18 @@ void run_block(size_t shared_bytes) {
 /* ---- What kernels call ---- */
 
 void __syncthreads() {
-    threads[threadIdx.x].state = Thread::AT_BARRIER;
+    block->threads[threadIdx.x].state = Thread::AT_BARRIER;
+    yield();
+}
+
+void let_others_run() {
+    block->threads[threadIdx.x].state = Thread::PAUSED;
     yield();
 }
 
 const Offer *emulate_exchange(const Offer &own, bool *first) {
-    Warp &warp = warps[threadIdx.x / WARP];
-    const size_t turn = ++threads[threadIdx.x].exchanges;
+    Warp &warp = block->warps[threadIdx.x / WARP];
+    const size_t turn = ++block->threads[threadIdx.x].exchanges;
     warp.offers[turn % 2][threadIdx.x % WARP] = own;
     yield();
     if (first) *first = warp.completed < turn;
@@ -135,20 +184,21 @@ const Offer *emulate_exchange(const Offer &own, bool *first) {
 }
 
 uint8_t *shared_memory() {
-    return (uint8_t *)shared.data();
+    return (uint8_t *)block->shared.data();
 }
 
 void copy_async(void *to, const void *from, bool valid) {
     memset(to, 0xFF, 16);
-    threads[threadIdx.x].copies.push_back({to, valid ? from : nullptr, threads[threadIdx.x].groups});
+    block->threads[threadIdx.x].copies.push_back(
+        {to, valid ? from : nullptr, block->threads[threadIdx.x].groups});
 }
 
 void copy_commit() {
-    threads[threadIdx.x].groups++;
+    block->threads[threadIdx.x].groups++;
 }
 
 void emulate_copy_wait(size_t pending) {
-    Thread &thread = threads[threadIdx.x];
+    Thread &thread = block->threads[threadIdx.x];
     auto copy = thread.copies.begin();
     for (; copy != thread.copies.end() && copy->group + pending < thread.groups; ++copy)
         *(uint4 *)copy->to = copy->from ? *(const uint4 *)copy->from : uint4{};
@@ -186,22 +236,18 @@ void mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
 }
 
 cudaError_t emulate_launch(const cudaLaunchConfig_t &config, std::function<void()> thread) {
-    const dim3 grid = config.gridDim, block = config.blockDim;
-    if (block.x % WARP || block.x > MAX_THREADS || config.dynamicSmemBytes > MAX_SHARED || !grid.x ||
-        !grid.y || !grid.z)
+    const dim3 grid = config.gridDim, size = config.blockDim;
+    if (size.x % WARP || size.x > MAX_THREADS || config.dynamicSmemBytes > max_shared || !grid.x || !grid.y ||
+        !grid.z)
         return last_error = cudaErrorInvalidValue;
-    auto run = [grid, block, bytes = config.dynamicSmemBytes, thread] {
-        kernel = &thread, gridDim = grid, blockDim = block;
-        for (unsigned i = 0; i < grid.x * grid.y * grid.z; i++) {
-            blockIdx = {i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y};
-            run_block(bytes);
-        }
-    };
-    if (config.stream->recording)
-        config.stream->recording->kernels.push_back(run);
-    else
-        run();
-    return cudaSuccess;
+    return enqueue(config.stream, [grid, size, bytes = config.dynamicSmemBytes, thread] {
+        kernel = &thread, gridDim = grid, blockDim = size;
+        run_grid(bytes);
+    });
+}
+
+int emulated_architecture() {
+    return ada ? 89 : 90;
 }
 
 /* ---- What the host calls ---- */
@@ -215,7 +261,7 @@ cudaError_t cudaGetLastError() {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
-    *properties = {"emulated GPU", 8, 5, MAX_SHARED};
+    *properties = {"emulated GPU", 8, PROCESSORS, max_shared};
     return cudaSuccess;
 }
 
@@ -249,6 +295,10 @@ cudaError_t cudaFreeHost(void *memory) {
 cudaError_t cudaMemset(void *memory, int value, size_t bytes) {
     memset(memory, value, bytes);
     return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
+    return enqueue(stream, [=] { memset(memory, value, bytes); });
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, int) {

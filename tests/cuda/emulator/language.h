@@ -15,7 +15,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __shared__ static /* blocks run one at a time */
+#define __shared__ static /* a kernel whose blocks wait for each other must not use it */
 
 using std::isfinite;
 using std::max;
@@ -71,7 +71,10 @@ struct cudaFuncAttributes {
     int ptxVersion;
 };
 
-template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, Kernel) {
+int emulated_architecture();
+
+template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, Kernel) {
+    *attributes = {0, emulated_architecture()};
     return cudaSuccess;
 }
 

@@ -23,6 +23,16 @@ inline void prefetch_line(const void *) {}
 inline void await_previous_kernel(uint32_t = 0) {}
 inline void prefetch(const void *, int) {}
 
+void let_others_run();
+
+inline void store_live(uint32_t *to, uint32_t x) {
+    *to = x;
+}
+
+inline uint4 load_live(const uint4 *from) {
+    return *from;
+}
+
 inline void store_if(bool wanted, float *to, float x) {
     if (wanted) *to = x;
 }
