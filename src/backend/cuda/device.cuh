@@ -65,6 +65,11 @@ template <class T> DEVICE T warp_sum(T x, int lanes = WARP) {
     return x;
 }
 
+/* As warp_prefetch, but the whole block calls it. */
+DEVICE void prefetch(const void *start, int bytes) {
+    if (threadIdx.x < WARP) warp_prefetch(start, bytes);
+}
+
 DEVICE int count_bits(uint32_t x) {
     return __popc(x);
 }

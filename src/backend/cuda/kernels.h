@@ -262,6 +262,7 @@ typedef struct solo_args {
     gate_args gate;
     device_matrix matrices[SOLO_MATRICES];
     void *next_products[3];
+    device_matrix next_out; /* only to bring it near */
     const float *stream, *mlp_norm, *next_norm;
     float *next_stream;
     uint8_t *mailbox, *next_mailbox; /* the first must be all ones; the second is left so */

@@ -149,6 +149,7 @@ static bool run_solo(pass *p, const device_layer *next, const matmul_job jobs[3]
         .matrices = {l->out, l->router, l->dense.gate, l->dense.up, l->routed.gate, l->routed.up,
                      l->routed.down, l->dense.down, jobs[0].w, jobs[1].w, jobs[2].w},
         .next_products = {jobs[0].out, jobs[1].out, jobs[2].out},
+        .next_out = next->out,
         .stream = w->stream[p->stream],
         .mlp_norm = l->mlp_norm,
         .next_norm = next->mixer_norm,

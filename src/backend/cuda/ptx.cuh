@@ -59,12 +59,13 @@ DEVICE void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* Starts bringing a 16-byte-aligned range into L2. The whole block calls it. */
-DEVICE void prefetch(const void *start, int bytes) {
+/* Starts bringing a 16-byte-aligned range  into L2. A whole warp calls it. */
+DEVICE void warp_prefetch(const void *start, int bytes) {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+    if (threadIdx.x % 32 == 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #else
-    for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128)
+    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128)
         prefetch_line((const uint8_t *)start + at);
 #endif
 }
@@ -100,6 +101,10 @@ DEVICE void copy_async(void *to, const void *from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(valid ? 16 : 0)
                  : "memory");
+}
+
+DEVICE void copy_word_async(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 DEVICE void copy_commit() {

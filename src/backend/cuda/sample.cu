@@ -11,27 +11,26 @@ using Rank = unsigned long long; /* a sampling_rank, as the atomics spell it */
 constexpr Rank NOT_FINITE = ~0ULL;
 constexpr int THREADS = SAMPLE_CHUNK, SURVEY_THREADS = 256, SHORT_LIST = THREADS / 4;
 
-template <class Combine> DEVICE Rank block_reduce(Rank x, Combine combine) {
+DEVICE Rank warp_max(Rank x) {
+    const uint32_t high = __reduce_max_sync(ALL_LANES, (uint32_t)(x >> 32));
+    return (Rank)high << 32 | __reduce_max_sync(ALL_LANES, x >> 32 == high ? (uint32_t)x : 0);
+}
+
+template <class Reduce> DEVICE Rank block_reduce(Rank x, Reduce reduce_warp) {
     __shared__ Rank warps[WARP];
-    auto warp_reduce = [&] {
-        UNROLL for (int distance = 1; distance < WARP; distance *= 2) x =
-            combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
-    };
-    warp_reduce();
+    x = reduce_warp(x);
     __syncthreads();
     if (lane_index() == 0) warps[threadIdx.x / WARP] = x;
     __syncthreads();
-    x = lane_index() < (int)blockDim.x / WARP ? warps[lane_index()] : 0;
-    warp_reduce();
-    return x;
+    return reduce_warp(lane_index() < (int)blockDim.x / WARP ? warps[lane_index()] : 0);
 }
 
 DEVICE Rank block_max(Rank x) {
-    return block_reduce(x, [](Rank a, Rank b) { return MAX(a, b); });
+    return block_reduce(x, [](Rank own) { return warp_max(own); });
 }
 
 DEVICE Rank block_sum(Rank x) {
-    return block_reduce(x, [](Rank a, Rank b) { return a + b; });
+    return block_reduce(x, [](Rank own) { return warp_sum(own); });
 }
 
 /* Grid: chunks of the padded vocabulary, outputs. */
@@ -167,26 +166,30 @@ struct Logits {
         return block_sum(sum);
     }
 
-    /* Every token at or above `floor`. A warp searches each chunk that has any. */
+    /* Every token at or above `floor`. The block searches each chunk that has any. */
     DEVICE List gather(Rank floor, Rank *storage) const {
-        __shared__ int count;
+        constexpr int BATCH = 8;
+        __shared__ int count, live_count;
+        __shared__ uint16_t live[MAX_VOCAB / SAMPLE_CHUNK];
         __syncthreads();
-        if (threadIdx.x == 0) count = 0;
+        if (threadIdx.x == 0) count = live_count = 0;
         __syncthreads();
-        const int warp = warp_index(), lane = lane_index();
-        for (int base = 0; base < chunks.count; base += THREADS) {
-            const int own = base + lane * WARP + warp;
-            unsigned live =
-                __ballot_sync(ALL_LANES, own < chunks.count && __ldcg(chunks.ranks + own) >= floor);
-            for (; live; live &= live - 1) {
-                const int first = (base + (__ffs(live) - 1) * WARP + warp) * SAMPLE_CHUNK + lane;
-                float logits[SAMPLE_CHUNK / WARP];
-                UNROLL for (int i = 0; i < SAMPLE_CHUNK / WARP; i++) logits[i] =
-                    __ldcg(values + min(first + i * WARP, vocab - 1));
-                UNROLL for (int i = 0; i < SAMPLE_CHUNK / WARP; i++) {
-                    const Rank rank = sampling_rank(logits[i], first + i * WARP);
-                    if (rank >= floor && first + i * WARP < vocab) storage[atomicAdd(&count, 1)] = rank;
-                }
+        for (int i = threadIdx.x; i < chunks.count; i += THREADS)
+            if (__ldcg(chunks.ranks + i) >= floor) live[atomicAdd(&live_count, 1)] = i;
+        __syncthreads();
+
+        const float least = floor ? sampling_rank_value(floor) : -INFINITY;
+        ROLLED for (int first = 0; first < live_count; first += BATCH) {
+            int tokens[BATCH];
+            float logits[BATCH];
+            UNROLL for (int i = 0; i < BATCH; i++) {
+                tokens[i] = first + i < live_count ? live[first + i] * SAMPLE_CHUNK + threadIdx.x : vocab;
+                logits[i] = tokens[i] < vocab ? __ldcg(values + tokens[i]) : 0.0F;
+            }
+            UNROLL for (int i = 0; i < BATCH; i++) {
+                if (tokens[i] >= vocab || logits[i] < least) continue;
+                const Rank rank = sampling_rank(logits[i], tokens[i]);
+                if (rank >= floor) storage[atomicAdd(&count, 1)] = rank;
             }
         }
         __syncthreads();

@@ -17,13 +17,14 @@ constexpr int PATIENCE = 1 << 24; /* looks at the mailbox, some seconds' worth, 
 using Routed = LatticeAt<TABLE_BYTES>;
 
 /* A block's part in one phase. */
-struct Task {
+struct alignas(16) Task {
+    int units, codec, chunk_bits, matrix;
     const uint4 *data;
     const uint2 *gamma;
     const float *scale;
     uint32_t *out;
-    int matrix, choice, first, units; /* `first` counts 16 rows */
-    int codec, chunk_bits;
+    const f16 *su;
+    int n, m, choice, first; /* the last counts 16 rows */
 };
 
 using Relay = uint4[SLICE_THREADS];
@@ -32,9 +33,10 @@ struct Shared {
     uint8_t spine_table[TABLE_BYTES];
     Relay lattice_table[TABLE_BYTES / sizeof(Relay)], scratch[2]; /* in the last phase, all hold the terms */
     Relay operand[2], stream[2];
-    float2 partials[MAX_UNITS][8];
+    alignas(16) float2 partials[8][MAX_UNITS + 2]; /* by pair of rows */
     SquareSums squares;
     Task tasks[PHASES];
+    float scales[PHASES];
     int chosen[MAX_TERMS]; /* of each term: the shared expert, then the routed ones */
     float weights[MAX_TERMS];
     Plan plan;
@@ -72,82 +74,100 @@ DEVICE product posted(int matrix) {
 
 /* ---- Units ---- */
 
-/* Finds the block's strips. Those of the experts are in expert 0 for now. */
-DEVICE Task assign(const Plan &plan, int phase) {
-    ROLLED for (int matrix = first_matrix(phase); matrix < first_matrix(phase + 1); matrix++) {
-        const device_matrix &w = plan.args.matrices[matrix];
-        const Share &share = plan.shares[matrix];
-        const int block = blockIdx.x - share.first_block, choice = block / share.blocks;
-        if (block < 0 || choice >= share.copies) continue;
-        const int first = block % share.blocks * share.quota, high = strip_rows(w.codec) / TILE;
-        const int chunk_bits = count_bits(w.width / CHUNK - 1);
-        return {(const uint4 *)strip_data(w, 0, first / high),
-                (const uint2 *)w.gamma + first,
-                w.scale,
-                (uint32_t *)share.out + choice * (w.m / 2),
-                matrix,
-                choice,
-                first,
-                max(min(share.quota, w.strips * high - first), 0) << chunk_bits,
-                w.codec,
-                chunk_bits};
-    }
-    return {};
+/* Gives the block its strips of a matrix, if it has any. Those of the experts are in expert 0 for now. */
+DEVICE void assign(int matrix) {
+    const device_matrix &w = shared().plan.args.matrices[matrix];
+    const Share &share = shared().plan.shares[matrix];
+    const int block = blockIdx.x - share.first_block, choice = block / share.blocks;
+    if (block < 0 || choice >= share.copies) return;
+    const int first = (block - choice * share.blocks) * share.quota, paired = w.codec == CODEC_LATTICE;
+    const int chunk_bits = count_bits(w.width / CHUNK - 1);
+    shared().tasks[phase_of(matrix)] = {
+        max(min(share.quota, (w.strips << paired) - first), 0) << chunk_bits,
+        w.codec,
+        chunk_bits,
+        matrix,
+        (const uint4 *)strip_data(w, 0, first >> paired),
+        (const uint2 *)w.gamma + first,
+        w.scale,
+        (uint32_t *)share.out + choice * (w.m / 2),
+        w.su,
+        w.n,
+        w.m,
+        choice,
+        first,
+    };
+}
+
+SHARED_INLINE int unit_bytes(int codec) {
+    return codec == CODEC_PLAIN   ? Plain::CHUNK_BYTES
+           : codec == CODEC_SPINE ? Spine::CHUNK_BYTES
+                                  : Routed::CHUNK_BYTES / 2;
 }
 
 DEVICE void prefetch_weights(const Task &task) {
-    const int unit_bytes = task.codec == CODEC_PLAIN   ? Plain::CHUNK_BYTES
-                           : task.codec == CODEC_SPINE ? Spine::CHUNK_BYTES
-                                                       : Routed::CHUNK_BYTES / 2;
-    if (task.units) prefetch(task.data, task.units * unit_bytes);
+    if (task.units) warp_prefetch(task.data, task.units * unit_bytes(task.codec));
 }
 
-/* A unit on its way from memory. Two neighbouring warps share a chunk of the experts' code, a pair of rows
- * each. */
-struct Unit {
-    uint4 words[4]; /* none of plain weights, which are loaded when they are used */
-    uint2 gammas;
+/* Where a warp's units lie. Two neighbouring warps share a chunk of the experts' code, a pair of rows each.
+ */
+struct Place {
+    Cursor at;
+    int chunk, sum; /* the task's sums go by 16 rows, then by chunk */
 
-    DEVICE Unit(const Task &task, int unit, bool wanted = true) {
-        const bool paired = task.codec == CODEC_LATTICE;
-        const int lane = lane_index(), loads = !wanted || unit >= task.units ? 0
-                                               : paired                      ? 3
-                                               : task.codec == CODEC_SPINE   ? 4
-                                                                             : 0;
-        const uint4 *from = task.data + (unsigned)((unit >> paired) * loads * WARP + lane);
-        UNROLL for (int i = 0; i < 4; i++) words[i] = i < loads ? __ldg(from + i * WARP) : uint4{};
-        const int strip = unit >> 1 >> task.chunk_bits, chunk = (unit >> 1) - (strip << task.chunk_bits);
-        gammas = loads == 3 ? __ldg(task.gamma + (strip * 2 + chunk * (CHUNK / TILE) + lane / 16 + lane % 4))
-                            : uint2{};
-    }
-
-    /* Two of its quads. */
-    template <int FIRST> DEVICE void decode(const Task &task, int unit, Fragment (&f)[2]) const {
-        auto with = [&](auto codec, const auto &raw, int pair) {
-            UNROLL for (int q = 0; q < 2; q++) f[q] = codec.decode(nullptr, raw, FIRST + q, pair);
-        };
-        if (task.codec == CODEC_SPINE) {
-            with(Spine(), Spine::Raw{{words[0], words[1], words[2], words[3]}}, 0);
-        } else if (task.codec == CODEC_LATTICE) {
-            const Routed::Raw raw = {{{words[0], words[1], words[2]}}, {gammas.x, gammas.y}};
-            unit % 2 ? with(Routed(), raw, 1) : with(Routed(), raw, 0);
-        } else {
-            Plain::Raw raw;
-            const Cursor at = {task.data + unit * (Plain::CHUNK_BYTES / 16) + lane_index(), nullptr};
-            UNROLL for (int q = 0; q < 2; q++) Plain::fetch(raw, at, FIRST + q);
-            with(Plain(), raw, 0);
-        }
+    DEVICE Place(const Task &task, int warp) {
+        const int lane = lane_index(), paired = task.codec == CODEC_LATTICE, whole = warp >> paired;
+        const int strip = whole >> task.chunk_bits, loads = paired ? 3 : task.codec == CODEC_SPINE ? 4 : 16;
+        chunk = whole - (strip << task.chunk_bits);
+        sum = paired ? ((strip * 2 + warp % 2) << task.chunk_bits) + chunk : warp;
+        at = {task.data + (unsigned)(whole * loads * WARP + lane),
+              task.gamma + (unsigned)(strip * 2 + chunk * (CHUNK / TILE) + lane / 16 + lane % 4)};
     }
 };
 
-/* Which of the task's sums a unit makes: they go by 16 rows, then by chunk. */
-DEVICE int sum_index(const Task &task, int unit) {
-    const int in_strip = (2 << task.chunk_bits) - 1;
-    if (task.codec != CODEC_LATTICE) return unit;
-    return (unit & ~in_strip) + (unit % 2 << task.chunk_bits) + (unit & in_strip) / 2;
+/* A unit of either code, on its way from memory. Plain weights are loaded when they are used. */
+struct Unit {
+    uint4 words[4];
+    uint2 gammas;
+
+    DEVICE Unit(int codec, const Cursor &at, bool exists) {
+        const int loads = !exists ? 0 : codec == CODEC_LATTICE ? 3 : codec == CODEC_SPINE ? 4 : 0;
+        UNROLL for (int i = 0; i < 4; i++) words[i] = i < loads ? __ldg(at.data + i * WARP) : uint4{};
+        gammas = loads == 3 ? __ldg(at.gamma) : uint2{};
+    }
+    DEVICE Unit(const Task &task, int warp) : Unit(task.codec, Place(task, warp).at, warp < task.units) {}
+};
+
+template <codec_kind KIND, int PAIR = 0> struct Decoder {
+    static constexpr codec_kind CODEC = KIND;
+
+    /* Two of a unit's quads. */
+    DEVICE static void decode(const Unit &unit, const Cursor &at, int first, Fragment (&f)[2]) {
+        const auto &[a, b, c, d] = unit.words;
+        UNROLL for (int q = first; q < first + 2; q++) {
+            Plain::Raw plain;
+            if (CODEC == CODEC_PLAIN) Plain::fetch(plain, at, q);
+            f[q % 2] = CODEC == CODEC_PLAIN ? Plain::decode(nullptr, plain, q, 0)
+                       : CODEC == CODEC_SPINE
+                           ? Spine::decode(nullptr, {{a, b, c, d}}, q, 0)
+                           : Routed::decode(nullptr, {{{a, b, c}}, {unit.gammas.x, unit.gammas.y}}, q, PAIR);
+        }
+    }
+    /* To the warp's next unit. */
+    DEVICE static void advance(Cursor &at, int chunk_bits) {
+        at.data += WARPS * unit_bytes(CODEC) / 16;
+        at.gamma += WARPS >> chunk_bits;
+    }
+};
+
+template <class Body> DEVICE void with_decoder(const Task &task, int warp, Body body) {
+    if (warp >= task.units) return;
+    if (task.codec == CODEC_SPINE) return body(Decoder<CODEC_SPINE>());
+    if (task.codec == CODEC_PLAIN) return body(Decoder<CODEC_PLAIN>());
+    warp % 2 ? body(Decoder<CODEC_LATTICE, 1>()) : body(Decoder<CODEC_LATTICE, 0>());
 }
 
-DEVICE void multiply(float (&sum)[4], const Fragment (&f)[2], const uint4 *input) {
+DEVICE void multiply_half(float (&sum)[4], const Fragment (&f)[2], const uint4 *input) {
     UNROLL for (int i = 0; i < 4; i++) {
         const uint4 b = input[i * 4];
         mma(sum, f[i / 2].operand(i % 2 * 2), b.x, b.y);
@@ -155,33 +175,55 @@ DEVICE void multiply(float (&sum)[4], const Fragment (&f)[2], const uint4 *input
     }
 }
 
-/* A thread adds up the segments of two rows. */
-DEVICE void post(const Task &task, float scale) {
-    const int strip = threadIdx.x / 8, g = threadIdx.x % 8, segments = 1 << task.chunk_bits;
-    if (strip * segments >= task.units) return;
-    const int m = shared().plan.args.matrices[task.matrix].m, first = task.first + strip;
-    const int row =
-        task.codec == CODEC_LATTICE ? first / 2 * 2 * TILE + g * 4 + first % 2 * 2 : first * TILE + g * 2;
+/* Takes the warp's units in turn. The first half of the first is in `f`. */
+template <class Decoder> DEVICE void multiply(const Task &task, int warp, Unit unit, Fragment (&f)[2]) {
+    Place place(task, warp);
+    const uint4 *input = shared().operand[0] + place.chunk * WARP + lane_index() % 4;
+    float2 *partial = &shared().partials[lane_index() / 4][place.sum];
+    ROLLED for (int left = task.units - warp - WARPS;; left -= WARPS, partial += WARPS) {
+        Cursor next = place.at;
+        Decoder::advance(next, task.chunk_bits);
+        const Unit coming(Decoder::CODEC, next, left > 0);
+        float sum[4] = {};
+        multiply_half(sum, f, input);
+        Decoder::decode(unit, place.at, 2, f);
+        multiply_half(sum, f, input + WARP / 2);
+        if (lane_index() % 4 == 0) *partial = {sum[0], sum[2]};
+        if (left <= 0) return;
+        Decoder::decode(unit = coming, place.at = next, 0, f);
+    }
+}
+
+/* A thread adds up the segments of two rows, once the block has made them. */
+DEVICE void post(const Task &task) {
+    const int strip = threadIdx.x / 8, g = threadIdx.x % 8, first = task.first + strip,
+              segments = 1 << task.chunk_bits;
+    const bool plain = task.codec == CODEC_PLAIN;
+    const float2 *partials = shared().partials[g] + strip * segments;
+    uint32_t *out = nullptr;
+    if (strip * segments < task.units) {
+        const int row =
+            task.codec == CODEC_LATTICE ? (first & ~1) * TILE + g * 4 + first % 2 * 2 : first * TILE + g * 2;
+        const int word = plain ? row : stored_piece(row >> 3, run_bits(task.m)) * 4 + (row & 7) / 2;
+        if (row < task.m) out = task.out + word;
+    }
+    out = settled(out);
+    __syncthreads();
+    if (!out) return;
+
     float2 sum = {};
     UNROLL for (int s = 0; s < MAX_SEGMENTS; s++) {
-        const float2 x = shared().partials[strip * segments + (s < segments ? s : 0)][g];
-        if (s < segments) sum = {sum.x + x.x, sum.y + x.y};
+        if (s < segments) sum = {sum.x + partials[s].x, sum.y + partials[s].y};
     }
-    if (row >= m) return;
-    if (task.codec == CODEC_PLAIN) {
-        store_live(task.out + row, float_to_bits(sum.x * scale));
-        store_live(task.out + row + 1, float_to_bits(sum.y * scale));
-    } else {
-        store_live(task.out + stored_piece(row / 8, run_bits(m)) * 4 + row % 8 / 2,
-                   pair_from_floats(sum.x * scale, sum.y * scale));
-    }
+    const float scale = shared().scales[&task - shared().tasks];
+    store_live(out, plain ? float_to_bits(sum.x * scale) : pair_from_floats(sum.x * scale, sum.y * scale));
+    if (plain) store_live(out + 1, float_to_bits(sum.y * scale));
 }
 
 /* ---- Inputs. A warp is `busy` if it holds some of a vector ---- */
 
 DEVICE operand operand_of(const Task &task) {
-    const device_matrix &w = shared().plan.args.matrices[task.matrix];
-    return {nullptr, w.su, w.n, w.width, false};
+    return {nullptr, task.su, task.n, CHUNK << task.chunk_bits, false};
 }
 
 DEVICE void store_operand(const Inlet &inlet, bool busy, uint4 *relay, const Piece &x, uint4 su) {
@@ -194,22 +236,24 @@ DEVICE void gate(const Task &task) {
     Shared &s = shared();
     const solo_args &a = s.plan.args;
     const Gate heads(a.gate, 0, threadIdx.x);
-    const Inlet inlet(a.gate.target, threadIdx.x);
+    const operand to = operand_of(task);
+    const Inlet inlet(to, threadIdx.x);
     const uint4 su = inlet.signs(0);
     await_previous_kernel();
+    store_operand(inlet, true, s.scratch[0], heads.apply(s.operand[0]), su);
+}
 
-    if (threadIdx.x < SLICE_THREADS) park(s.stream[0], a.stream, a.hidden);
-    if (task.units) store_operand(inlet, true, s.scratch[0], heads.apply(s.operand[0]), su);
-    ROLLED for (int i = blockIdx.x * THREADS + threadIdx.x; i < MAILBOX_BYTES / 16;
-                i += gridDim.x * THREADS) {
+/* One warp of each block, once the last kernel that used it has ended. */
+DEVICE void empty_next_mailbox() {
+    const solo_args &a = shared().plan.args;
+    ROLLED for (int i = blockIdx.x * WARP + lane_index(); i < MAILBOX_BYTES / 16; i += gridDim.x * WARP) {
         ((uint4 *)a.next_mailbox)[i] = {NOT_POSTED, NOT_POSTED, NOT_POSTED, NOT_POSTED};
     }
 }
 
-/* The stream so far, normalised. Its sums of squares must be up to date. */
-DEVICE Piece normalised(const Piece &norm) {
+/* `squares` must be those of the stream `x`. */
+DEVICE Piece normalised(Piece x, const Piece &norm) {
     const solo_args &a = shared().plan.args;
-    Piece x = parked(shared().stream[0]);
     x *= shared().squares.factor(SLICE_THREADS / WARP, a.hidden, a.gate.eps);
     x *= norm;
     return x;
@@ -222,10 +266,15 @@ DEVICE void enter(const Task &task, bool after_experts) {
     const solo_args &a = s.plan.args;
     const int half = warp_index() / (SLICE_THREADS / WARP), piece = threadIdx.x % SLICE_THREADS;
     const int terms = after_experts ? 1 + a.active : 1;
+    if (half >= terms) {
+        UNROLL for (int i = 0; i < 3; i++) __syncthreads();
+        return;
+    }
     const product first = posted(after_experts ? SOLO_SHARED_DOWN : SOLO_OUT);
     const Unrotation from(first, piece, SLICE_THREADS);
     Relay *const relays =
         after_experts ? s.lattice_table : s.scratch; /* each term's values, then its signs */
+    if (!after_experts) park(s.stream[0], a.stream, a.hidden);
     ROLLED for (int t = half; t < terms; t += 2) {
         const uint4 *sv = (const uint4 *)(t ? a.matrices[SOLO_DOWN].sv + s.chosen[t] * first.m : first.sv);
         copy_async(&relays[2 * t + 1][piece], sv + (piece * PIECE < first.m ? piece : 0),
@@ -233,32 +282,39 @@ DEVICE void enter(const Task &task, bool after_experts) {
     }
     copy_commit();
 
-    uint4 fetched[CEIL_DIV(MAX_TERMS, 2)];
-    receive(fetched, from.source(half), 2 * first.m / PIECE, (terms + 1 - half) / 2);
-    UNROLL for (int i = 0; i < (int)COUNT_OF(fetched); i++) {
-        if (2 * i + half < terms) from.stage(relays[2 * (2 * i + half)], fetched[i]);
+    if (after_experts) {
+        uint4 fetched[CEIL_DIV(MAX_TERMS, 2)];
+        receive(fetched, from.source(half), 2 * first.m / PIECE, (terms + 1 - half) / 2);
+        UNROLL for (uint4 &x : fetched) x = from.pass_across(x);
+        UNROLL for (int i = 0; i < (int)COUNT_OF(fetched); i++) {
+            if (2 * i + half < terms) relays[2 * (2 * i + half)][from.across_slot] = fetched[i];
+        }
+    } else {
+        uint4 fetched[1];
+        receive(fetched, from.source(0), 0, 1);
+        from.stage(relays[0], fetched[0]);
     }
     const operand to = operand_of(task);
-    const Inlet inlet(to, piece, SLICE_THREADS);
-    const uint4 su = inlet.signs(0);
+    const uint4 su = load_halves(half ? nullptr : to.su, 0, to.n, piece);
     const Piece norm = Piece::load(after_experts ? a.next_norm : a.mlp_norm, half ? 0 : a.hidden, piece);
     copy_wait<0>();
     __syncthreads();
 
     Piece x = {};
     if (half == 0) {
-        UNROLL_BY(2) for (int t = 0; t < terms; t++) {
+        UNROLL_BY(3) for (int t = 0; t < terms; t++) {
             x.add(from.finish_rotated(relays[2 * t], relays[2 * t + 1][piece]),
                   after_experts ? s.weights[t] : 1.0F);
         }
         x.add(parked(s.stream[0]), 1);
-        x.store((float *)s.stream, SLICE_THREADS * PIECE, piece);
-        if (after_experts && blockIdx.x == 0) x.store(a.next_stream, a.hidden, piece);
         s.squares.leave(x);
     }
     __syncthreads();
-    if (half == 0) x = normalised(norm);
-    store_operand(inlet, half == 0, s.operand[1], x, su);
+    const Inlet inlet(from, to, piece, SLICE_THREADS);
+    store_operand(inlet, half == 0, s.operand[1], half ? x : normalised(x, norm), su);
+    if (half == 0)
+        x.store(after_experts ? a.next_stream : (float *)s.stream, after_experts && blockIdx.x ? 0 : a.hidden,
+                piece);
 }
 
 /* One warp chooses the experts, and points the next two tasks at theirs. */
@@ -289,71 +345,87 @@ DEVICE void route() {
 DEVICE void enter_expert(const Task &task, Unit &unit) {
     Shared &s = shared();
     const bool busy = warp_index() < SLICE_THREADS / WARP;
+    if (warp_index() == WARPS - 1) route();
     const operand to = operand_of(task);
     const Inlet inlet(to, threadIdx.x, SLICE_THREADS);
     Piece x = Piece::load(s.plan.args.mlp_norm, s.plan.args.hidden, threadIdx.x);
-    if (busy) x = normalised(x);
-    if (warp_index() == WARPS - 1) route();
+    if (busy) x = normalised(parked(s.stream[0]), x);
     __syncthreads();
 
-    const uint4 su = inlet.signs(task.units ? s.chosen[1 + task.choice] : 0);
+    const uint4 su = inlet.signs(s.chosen[1 + task.choice]);
     unit = Unit(task, warp_index());
-    prefetch_weights(task);
-    prefetch_weights(s.tasks[PHASE_DOWN]);
+    if (!busy && warp_index() >= WARPS - 2) prefetch_weights(s.tasks[PHASE_EXPERTS + warp_index() % 2]);
     store_operand(inlet, busy, s.operand[1], x, su);
 }
 
 DEVICE void activate(const Task &task) {
     Shared &s = shared();
+    const int piece = threadIdx.x;
+    if (warp_index() >> task.chunk_bits) {
+        UNROLL for (int i = 0; i < 2; i++) __syncthreads();
+        return;
+    }
     const bool routed = task.matrix == SOLO_DOWN;
-    const int expert = routed ? s.chosen[1 + task.choice] : 0, piece = threadIdx.x;
+    const int expert = routed ? s.chosen[1 + task.choice] : 0;
     const product gates = posted(routed ? SOLO_GATE : SOLO_SHARED_GATE),
                   ups = posted(routed ? SOLO_UP : SOLO_SHARED_UP);
     const operand to = operand_of(task);
-    const bool busy = warp_index() * CHUNK < to.width;
     const Unrotation from(gates, piece, SLICE_THREADS);
-    const Inlet inlet(to, piece, SLICE_THREADS);
+    const Inlet inlet(from, to, piece, SLICE_THREADS);
     const uint4 gate_sv = from.signs(expert), up_sv = load_halves(ups.sv, expert, ups.m, piece),
                 su = inlet.signs(expert);
-    if (busy) {
-        uint4 fetched[2];
-        receive(fetched, from.source(task.choice),
-                (int)((const uint4 *)ups.values - (const uint4 *)gates.values), 2);
-        UNROLL for (int i = 0; i < 2; i++) from.stage(s.scratch[i], fetched[i]);
-    }
+    uint4 fetched[2];
+    receive(fetched, from.source(task.choice), (int)((const uint4 *)ups.values - (const uint4 *)gates.values),
+            2);
+    UNROLL for (int i = 0; i < 2; i++) from.stage(s.scratch[i], fetched[i]);
     __syncthreads();
-    Piece x = {};
-    if (busy)
-        x = activation(from.finish_rotated(s.scratch[0], gate_sv), from.finish_rotated(s.scratch[1], up_sv));
-    store_operand(inlet, busy, s.operand[1], x, su);
+    const Piece x =
+        activation(from.finish_rotated(s.scratch[0], gate_sv), from.finish_rotated(s.scratch[1], up_sv));
+    store_operand(inlet, true, s.operand[1], x, su);
 }
 
 /* ---- The kernel ---- */
 
-/* While the mixer runs: the plan and the tables go to shared memory, and what else is known comes to L2. */
+/* While the mixer runs, the plan and the tables go to shared memory. */
 DEVICE void settle_in(const Plan &plan) {
     Shared &s = shared();
-    if (threadIdx.x < sizeof plan / 8)
-        ((uint64_t *)&s.plan)[threadIdx.x] = ((const uint64_t *)&plan)[threadIdx.x];
-    if (threadIdx.x < TABLE_THREADS) Spine::fill_table(plan.args.matrices[SOLO_OUT]);
+    constexpr int LINE = 8; /* a warp for each line or two, since their first reads are slow */
+    const int word = warp_index() * 2 * LINE + lane_index();
+    static_assert(sizeof plan <= WARPS * 2 * LINE * 8);
+    if (lane_index() < 2 * LINE && word < (int)sizeof plan / 8)
+        ((uint64_t *)&s.plan)[word] = ((const uint64_t *)&plan)[word];
+    if (threadIdx.x < PHASES) s.tasks[threadIdx.x] = {};
     __syncthreads();
-    if (threadIdx.x < PHASES) s.tasks[threadIdx.x] = assign(s.plan, threadIdx.x);
+    if (threadIdx.x < TABLE_THREADS) Spine::fill_table(s.plan.args.matrices[SOLO_OUT]);
+    if (threadIdx.x < TABLE_THREADS) Routed::fill_table(s.plan.args.matrices[SOLO_GATE]);
+    if (THREADS - 1 - threadIdx.x < SOLO_MATRICES) assign(THREADS - 1 - threadIdx.x);
     __syncthreads();
+}
 
+/* One warp's chores in a phase. They bring into L2 what is needed soon, but never so that it delays what is
+ * needed now. */
+DEVICE void look_ahead(int phase) {
+    Shared &s = shared();
     const solo_args &a = s.plan.args;
-    ROLLED for (const Task &task : s.tasks) {
-        if (task.codec != CODEC_LATTICE) prefetch_weights(task);
+    if (phase == PHASE_OUT) {
+        const device_matrix &w = a.matrices[blockIdx.x % SOLO_MATRICES];
+        const bool stack = w.codec == CODEC_LATTICE, every_expert = stack && &w != a.matrices + SOLO_DOWN;
+        const int share = every_expert ? CEIL_DIV(a.experts, (int)gridDim.x / SOLO_MATRICES) : 1;
+        const int first = blockIdx.x / SOLO_MATRICES * share,
+                  count = min(share, (every_expert ? a.experts : 1) - first);
+        if (w.su && count > 0) warp_prefetch(w.su + first * w.n, count * w.n * sizeof(f16));
+        if (w.su && count > 0 && !stack) warp_prefetch(w.sv, w.m * sizeof(f16));
+        if (blockIdx.x < 2) warp_prefetch(blockIdx.x ? a.mlp_norm : a.next_norm, a.hidden * sizeof(float));
+        prefetch_weights(s.tasks[PHASE_ROUTER]);
+        if (s.tasks[PHASE_DOWN].codec == CODEC_SPINE) prefetch_weights(s.tasks[PHASE_DOWN]);
+    } else if (phase == PHASE_ROUTER) {
+        prefetch_weights(s.tasks[PHASE_NEXT]);
+    } else if (phase == PHASE_NEXT) {
+        const int bytes = a.next_out.strips * a.next_out.strip_bytes,
+                  share = ROUND_UP(CEIL_DIV(bytes, (int)gridDim.x), 16);
+        const int first = blockIdx.x * share;
+        if (first < bytes) warp_prefetch(a.next_out.data + first, min(share, bytes - first));
     }
-    if (threadIdx.x < TABLE_THREADS) Routed::fill_table(a.matrices[SOLO_GATE]);
-    copy_commit();
-    const device_matrix &w = a.matrices[blockIdx.x % SOLO_MATRICES];
-    const bool stack = w.codec == CODEC_LATTICE, needed_at_once = stack && &w != a.matrices + SOLO_DOWN;
-    const int share = needed_at_once ? CEIL_DIV(a.experts, (int)gridDim.x / SOLO_MATRICES) : 1;
-    const int first = blockIdx.x / SOLO_MATRICES * share,
-              count = min(share, (needed_at_once ? a.experts : 1) - first);
-    if (w.su && count > 0) prefetch(w.su + first * w.n, count * w.n * sizeof(f16));
-    if (w.su && count > 0 && !stack) prefetch(w.sv, w.m * sizeof(f16));
-    if (blockIdx.x < 2) prefetch(blockIdx.x ? a.mlp_norm : a.next_norm, a.hidden * sizeof(float));
 }
 
 /* A quarter of the registers is left for the next mixer, which starts early. */
@@ -361,40 +433,35 @@ __global__ void __maxnreg__(96) solo(ARGUMENTS(Plan) plan) {
     Shared &s = shared();
     settle_in(plan);
     const int warp = warp_index();
-    Unit coming(s.tasks[PHASE_OUT], warp);
+    Unit unit(s.tasks[PHASE_OUT], warp);
 
     ROLLED for (int phase = 0; phase < PHASES; phase++) {
         const Task &task = s.tasks[phase];
-        if (phase == PHASE_EXPERTS) enter_expert(task, coming);
+        if (phase == PHASE_EXPERTS) enter_expert(task, unit);
         if (phase == PHASE_DOWN) admit_next_kernel();
-        const float scale = task.units ? __ldg(task.scale) : 0.0F;
+        if (warp == WARPS - 1) {
+            look_ahead(phase);
+            if (task.units && lane_index() == 0) copy_word_async(&s.scales[phase], task.scale);
+            copy_commit();
+        }
 
-        ROLLED for (int unit = warp; unit == warp || unit < task.units; unit += WARPS) {
-            const Unit current = coming;
-            const bool exists = unit < task.units;
-            Fragment f[2];
-            if (exists) current.decode<0>(task, unit, f);
-            if (unit == warp) {
-                if (phase == PHASE_OUT) gate(task);
-                if (phase == PHASE_ROUTER || phase == PHASE_NEXT) enter(task, phase == PHASE_NEXT);
-                if (phase == PHASE_DOWN && task.units) activate(task);
-                __syncthreads();
-            }
-            const bool last = unit + WARPS >= task.units,
-                       moves_on = phase + 1 < PHASES && phase + 1 != PHASE_EXPERTS;
-            coming = Unit(s.tasks[phase + (last && moves_on)], last ? warp : unit + WARPS, !last || moves_on);
-            if (!exists) break;
-
-            const int index = sum_index(task, unit), chunk = index & ((1 << task.chunk_bits) - 1);
-            const uint4 *input = s.operand[0] + chunk * WARP + lane_index() % 4;
-            float sum[4] = {};
-            multiply(sum, f, input);
-            current.decode<2>(task, unit, f);
-            multiply(sum, f, input + WARP / 2);
-            if (lane_index() % 4 == 0) s.partials[index][lane_index() / 4] = {sum[0], sum[2]};
+        Fragment f[2] = {};
+        with_decoder(task, warp, [&](auto decoder) { decoder.decode(unit, Place(task, warp).at, 0, f); });
+        if (phase == PHASE_OUT) {
+            gate(task);
+            if (warp == WARPS - 1) empty_next_mailbox();
+        } else if (phase == PHASE_DOWN) {
+            if (task.units) activate(task);
+        } else if (phase != PHASE_EXPERTS) {
+            enter(task, phase == PHASE_NEXT);
         }
         __syncthreads();
-        post(task, scale);
+
+        with_decoder(task, warp, [&](auto decoder) { multiply<decltype(decoder)>(task, warp, unit, f); });
+        const bool known = phase + 1 < PHASES && phase + 1 != PHASE_EXPERTS;
+        unit = Unit(s.tasks[phase + known], known ? warp : MAX_UNITS);
+        if (warp == WARPS - 1) copy_wait<0>();
+        post(task);
     }
 }
 

@@ -14,15 +14,8 @@ constexpr int MAX_TERMS = 9;  /* the shared expert's and the routed ones' */
 
 enum { PHASE_OUT, PHASE_ROUTER, PHASE_EXPERTS, PHASE_DOWN, PHASE_NEXT, PHASES };
 
-SHARED_INLINE int first_matrix(int phase) {
-    switch (phase) {
-    case PHASE_OUT: return SOLO_OUT;
-    case PHASE_ROUTER: return SOLO_ROUTER;
-    case PHASE_EXPERTS: return SOLO_GATE;
-    case PHASE_DOWN: return SOLO_DOWN;
-    case PHASE_NEXT: return SOLO_NEXT;
-    default: return SOLO_MATRICES;
-    }
+SHARED_INLINE int phase_of(int matrix) {
+    return (matrix >= SOLO_ROUTER) + (matrix >= SOLO_GATE) + (matrix >= SOLO_DOWN) + (matrix >= SOLO_NEXT);
 }
 
 /* One for each chosen expert, a matrix has `copies` that take `blocks` each. A block has `quota` times 16
@@ -46,6 +39,7 @@ struct Plan {
             if (w[i].codec != (routed ? CODEC_LATTICE : CODEC_SPINE) &&
                 !(may_be_plain && w[i].codec == CODEC_PLAIN))
                 return false;
+            if (i > SOLO_OUT && phase_of(i) != PHASE_DOWN && w[i].n != args.hidden) return false;
             if (w[i].table && w[i].table != w[routed ? SOLO_GATE : SOLO_OUT].table) return false;
             if (hadamard_block(w[i].width) != w[i].width || w[i].width > (i == SOLO_OUT ? 2 * SLICE : SLICE))
                 return false;
@@ -60,8 +54,9 @@ struct Plan {
 
     /* False if some block would have too much. */
     bool share_out(int processors) {
-        for (int phase : {PHASE_OUT, PHASE_ROUTER, PHASE_NEXT})
-            share_dense(first_matrix(phase), first_matrix(phase + 1), processors);
+        share_dense(SOLO_OUT, SOLO_ROUTER, processors);
+        share_dense(SOLO_ROUTER, SOLO_GATE, processors);
+        share_dense(SOLO_NEXT, SOLO_MATRICES, processors);
 
         /* A few blocks sit out the routed experts, and take the shared one's last product meanwhile. */
         const int blocks = MAX((processors - processors / 32 - (processors < 32)) / (2 * args.active), 1),

@@ -162,7 +162,12 @@ struct Inlet : Rotation {
     int piece, stored_slot; /* see `operand` for the order in a quad */
 
     DEVICE Inlet(const operand &to, int piece, int slots = blockDim.x)
-        : Rotation(to.su ? to.n : TILE, piece, slots), to(to), piece(piece) {
+        : Inlet(Rotation(to.n, piece, slots), to, piece, slots) {}
+
+    /* `rotation` is that of to.n. */
+    DEVICE Inlet(const Rotation &rotation, const operand &to, int piece, int slots)
+        : Rotation(rotation), to(to), piece(piece) {
+        if (!to.su) spread = piece, across_slot = within_slot;
         const int tile = to.interleaved ? 0 : piece >> 1 & 3;
         stored_slot = settled(slot((piece & ~7) + piece % 2 * 4 + tile, slots));
     }
@@ -183,7 +188,7 @@ struct Inlet : Rotation {
     }
     /* Piece `spread` of the row, once the block has staged it. */
     DEVICE uint4 finish(const uint4 *relay) const {
-        return pass_across(relay[across_slot]);
+        return to.su ? pass_across(relay[across_slot]) : relay[across_slot];
     }
 
     /* Where a row goes; NULL for nowhere. */

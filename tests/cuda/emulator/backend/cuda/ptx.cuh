@@ -21,7 +21,11 @@ inline void admit_next_kernel() {}
 inline void keep_order() {}
 inline void prefetch_line(const void *) {}
 inline void await_previous_kernel(uint32_t = 0) {}
-inline void prefetch(const void *, int) {}
+inline void copy_word_async(void *to, const void *from) {
+    memcpy(to, from, 4);
+}
+
+inline void warp_prefetch(const void *, int) {}
 
 void let_others_run();
 
