@@ -50,19 +50,19 @@ static void expect_alone(void *idle_engine, const engine_request *r, transcript 
     assert_string_equal(t->error.message, "");
 }
 
-/* The rounds take turns at a cramped device, a small cache, and a tiny one over a disk tier.
+/* The rounds take turns at a cramped device, a small cache, a tiny one over a disk tier, and ample room.
  */
 static void random_mixes_give_the_replies_of_a_cold_and_idle_engine(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_checkpoint(s->folder);
     engine *alone = open_engine(s, c, MAX_CHOICES, false, NO_CACHE);
     uint64_t hits = 0, evictions = 0;
-    for (int round = 0; round < (s->is_long ? 9 : 3); round++) {
+    for (int round = 0; round < (s->is_long ? 8 : 3); round++) {
         path folder = temporary_folder();
-        const size_t snapshots[] = {0, 10, 3};
-        cache_options cache = {.memory_bytes = snapshots[round % 3], .model_folder = TINY_PACK};
-        if (round % 3 == 2 && digest_available) cache.folder = folder.text;
-        engine *e = open_engine(s, c, 3 + round, round % 3 == 0, cache);
+        const size_t snapshots[] = {0, 10, 3, 0};
+        cache_options cache = {.memory_bytes = snapshots[round % 4], .model_folder = TINY_PACK};
+        if (round % 4 == 2 && digest_available) cache.folder = folder.text;
+        engine *e = open_engine(s, c, 3 + round, round % 4 == 0, cache);
         mix m = {(uint64_t)round, 15, 4, 3 * PAGE_TOKENS, 12, TINY_VOCAB, expect_alone, alone};
         if (s->is_long) m.jobs = 60, m.clients = 12, m.longest_prompt = CONTEXT - 80, m.longest_reply = 80;
         mix_run(&m, e);
