@@ -45,6 +45,7 @@ struct Gate {
     DEVICE Piece apply(uint4 *relay) const {
         const uint4 fetched = gates.fetch(source);
         Piece x = Piece::load(a.mixed + (size_t)row * a.width, a.width, gates.piece);
+        keep_order();
         if (a.gates.sv) gates.stage(relay, fetched);
         if (a.norm) {
             x *= rsqrtf(__fdividef(x.squares(a.head_dim / PIECE), a.head_dim) + a.eps);

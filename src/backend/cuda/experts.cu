@@ -33,7 +33,7 @@ template <int PIECES> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route
     UNROLL for (int i = 0; i < PIECES; i++) own[i] = Piece::load(logits, r.experts, i * WARP + lane_index());
     const Choice choice = choose(own, r.experts, r.active);
     uint4 next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, min(first, r.active - 1)));
-    ROLLED for (int i = first, relay = 0; i < r.active; i += spread, relay ^= 1) {
+    ROLLED for (int i = first, relay = 0; first < spread && i < r.active; i += spread, relay ^= 1) {
         const uint4 su = next;
         if (i + spread < r.active) next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, i + spread));
         inlet.store(relay_at(relay), inlet.target(row * r.active + i), x, su);
@@ -74,7 +74,8 @@ int middle_threads(const mlp_middle &m) {
 } // namespace
 
 void launch_route(const device_queue *q, int rows, const route_args *a) {
-    const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * a->route.active + 1 : 2);
+    const int spread = MIN(a->route.active, (q->processors / rows - 1) / 2);
+    const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * MAX(spread, MIN(a->route.active, 2)) + 1 : 2);
     const int threads = slice_threads(MAX(a->gate.width, a->up.width));
     if (a->route.experts <= CHUNK)
         launch_slices<route<1>>(q, grid, threads, 2, *a);

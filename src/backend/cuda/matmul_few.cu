@@ -10,10 +10,16 @@ namespace {
 constexpr int MAX_VISITS = 32;       /* groups that one block may serve */
 constexpr int RUN_BYTES = 100 << 10; /* two runs for each processor must fit in L2 */
 
-/* The inputs' registers limit the warps. */
-constexpr int warps_for(int inputs) {
-    return inputs <= 16 ? MAX_SEGMENTS : MAX_SEGMENTS / 2;
-}
+/* A variant of the kernel. */
+struct Shape {
+    int inputs, warps, registers, blocks; /* the last on each processor */
+};
+
+/* A short product leaves a quarter of the registers, so that the small kernels on either side can overlap it.
+ * A long one has two blocks, so that one can decode while the other adds up. */
+enum { SHORT, LONG, WIDE, WIDEST };
+constexpr Shape SHAPES[] = {{8, 16, 96, 1}, {8, 8, 128, 2}, {16, 16, 128, 1}, {32, 8, 255, 1}};
+constexpr int LONG_CYCLES = 8000;
 
 /* A whole chunk of plain weights would not fit beside the inputs, so the second half is loaded when it is
  * used. */
@@ -60,8 +66,8 @@ template <int INPUTS> struct Shared {
 };
 
 /* AHEAD: there are registers to fetch the next weights before the work at hand, and not after. */
-template <class Codec, int INPUTS, bool AHEAD> struct Worker {
-    static constexpr int WARPS = warps_for(INPUTS), PARTS = INPUTS / 8, SUMS = PARTS * Codec::PAIRS;
+template <class Codec, int INPUTS, int WARPS, bool AHEAD> struct Worker {
+    static constexpr int PARTS = INPUTS / 8, SUMS = PARTS * Codec::PAIRS;
 
     /* The warp's first weights in one chunk of a run, and the inputs for them. */
     struct Start {
@@ -189,7 +195,7 @@ DEVICE void list_visits(const matmul_args &a, const matmul_job &job, int first, 
     }
 }
 
-template <class Codec, int INPUTS, bool AHEAD>
+template <class Codec, int INPUTS, int WARPS, bool AHEAD>
 DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &share) {
     const device_matrix &w = job.w;
     if (threadIdx.x < TABLE_THREADS) Codec::fill_table(w);
@@ -212,7 +218,7 @@ DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &shar
     list_visits<INPUTS>(a, job, first_group, visits);
     __syncthreads();
 
-    Worker<Codec, INPUTS, AHEAD> worker(job, share);
+    Worker<Codec, INPUTS, WARPS, AHEAD> worker(job, share);
     auto prefetch_run = [&](Run r) {
         const int expert = worker.shared.visits[r.count ? r.visit : 0].expert;
         if (r.count) prefetch(strip_data(w, expert, r.first), r.count * w.strip_bytes);
@@ -246,21 +252,21 @@ DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &shar
     }
 }
 
-template <int INPUTS, int REGISTERS> __global__ void __maxnreg__(REGISTERS) matmul_few(ARGUMENTS(Args) a) {
-    constexpr int SPARE = REGISTERS - 4 * INPUTS;
+template <int SHAPE> __global__ void __maxnreg__(SHAPES[SHAPE].registers) matmul_few(ARGUMENTS(Args) a) {
+    constexpr int INPUTS = SHAPES[SHAPE].inputs, WARPS = SHAPES[SHAPE].warps;
+    constexpr bool ROOMY = SHAPES[SHAPE].registers - 4 * INPUTS >= 96;
     if (a.matmul.admits_early) admit_next_kernel();
     int j = 0;
     UNROLL for (int i = 1; i < MAX_JOBS; i++) j += (int)blockIdx.x >= a.shares[i].first_block;
     const matmul_job &job = a.matmul.jobs[j];
+    const Share &share = a.shares[j];
     switch (job.w.codec) {
     case CODEC_PLAIN:
-        return serve<std::conditional_t<SPARE >= 96, Plain, HalfPlain>, INPUTS, false>(a.matmul, job,
-                                                                                       a.shares[j]);
-    case CODEC_SPINE: return serve<Spine, INPUTS, SPARE >= 64>(a.matmul, job, a.shares[j]);
-    case CODEC_INT5: return serve<Int5, INPUTS, SPARE >= 96>(a.matmul, job, a.shares[j]);
-    case CODEC_LATTICE:
-        return serve < Lattice, INPUTS, SPARE >= 64 && INPUTS == 8 > (a.matmul, job, a.shares[j]);
-    case CODEC_EXPERT: return serve<Expert, INPUTS, false>(a.matmul, job, a.shares[j]);
+        return serve<std::conditional_t<ROOMY, Plain, HalfPlain>, INPUTS, WARPS, false>(a.matmul, job, share);
+    case CODEC_SPINE: return serve<Spine, INPUTS, WARPS, true>(a.matmul, job, share);
+    case CODEC_INT5: return serve<Int5, INPUTS, WARPS, ROOMY>(a.matmul, job, share);
+    case CODEC_LATTICE: return serve<Lattice, INPUTS, WARPS, INPUTS == 8>(a.matmul, job, share);
+    case CODEC_EXPERT: return serve<Expert, INPUTS, WARPS, false>(a.matmul, job, share);
     }
 }
 
@@ -289,9 +295,14 @@ int cycles(const device_matrix &w, int strips, int inputs) {
            CEIL_DIV(strips, w.strips) * chunks * inputs * 20;
 }
 
+int partial_bytes(Shape shape, const device_queue *q) {
+    return q->shared_limit / shape.blocks >= TABLE_BYTES + (80 << 10) ? 64 << 10 : 32 << 10;
+}
+
 /* Gives each job the blocks that let all finish soonest, and returns when that is: never, with too few warps.
  */
-int share_out(Args *a, int inputs, int partial_bytes, int processors) {
+int share_out(Args *a, Shape shape, const device_queue *q) {
+    const int inputs = shape.inputs, processors = q->processors * shape.blocks;
     const matmul_args &m = a->matmul;
     int strips[MAX_JOBS] = {}, times[MAX_JOBS] = {}, blocks = 0;
     auto give = [&](int j, int count) {
@@ -306,10 +317,11 @@ int share_out(Args *a, int inputs, int partial_bytes, int processors) {
         share.chunks = segment_chunks(w.width);
         share.segments = CEIL_DIV(w.width, share.chunks * CHUNK);
         while (1 << share.segment_bits < share.segments) share.segment_bits++;
-        const int abreast = warps_for(inputs) >> share.segment_bits;
+        const int abreast = shape.warps >> share.segment_bits;
         if (abreast == 0) return INT32_MAX;
-        const int room = partial_bytes / (share.segments * inputs * strip_rows(w.codec) * (int)sizeof(float));
-        share.run = MAX(MIN(room, RUN_BYTES / w.strip_bytes) / abreast, 1) * abreast;
+        const int room =
+            partial_bytes(shape, q) / (share.segments * inputs * strip_rows(w.codec) * (int)sizeof(float));
+        share.run = MAX(MIN(room, RUN_BYTES / shape.blocks / w.strip_bytes) / abreast, 1) * abreast;
         strips[j] = groups.likely * w.strips;
         give(j, CEIL_DIV(groups.most, MAX_VISITS - 1));
     }
@@ -327,28 +339,27 @@ int share_out(Args *a, int inputs, int partial_bytes, int processors) {
     }
 }
 
-template <int INPUTS, int REGISTERS>
-void launch_with(const device_queue *q, const Args &a, int partial_bytes) {
+template <int SHAPE> void launch_as(const device_queue *q, const Args &a) {
+    constexpr Shape shape = SHAPES[SHAPE];
     const int blocks = a.shares[MAX_JOBS - 1].first_block + a.shares[MAX_JOBS - 1].blocks;
-    launch<matmul_few<INPUTS, REGISTERS>>(q, blocks, warps_for(INPUTS) * WARP,
-                                          offsetof(Shared<INPUTS>, partials) + partial_bytes, a);
+    launch<matmul_few<SHAPE>>(q, blocks, shape.warps * WARP,
+                              offsetof(Shared<shape.inputs>, partials) + partial_bytes(shape, q), a);
 }
 
 } // namespace
 
 void launch_matmul_few(const device_queue *q, const matmul_args *a) {
-    const int partial_bytes = q->shared_limit >= TABLE_BYTES + (80 << 10) ? 64 << 10 : 32 << 10;
     const bool dense = a->jobs[0].kind == JOB_DENSE;
-    Args best = {*a, {}}, wider = best;
-    int inputs = dense ? 8 : MAX(a->route.group_size, 8);
-    int time = share_out(&best, inputs, partial_bytes, q->processors);
-    for (int more = 16; dense && more <= 32 && more / 2 < a->rows; more *= 2) {
-        const int other = share_out(&wider, more, partial_bytes, q->processors);
-        if (other < time) best = wider, inputs = more, time = other;
+    Args best = {*a, {}}, other = best;
+    int shape = !dense && a->route.group_size > 8 ? WIDE : SHORT, time = share_out(&best, SHAPES[shape], q);
+    for (int wider = WIDE; dense && wider <= WIDEST && SHAPES[wider].inputs / 2 < a->rows; wider++) {
+        const int other_time = share_out(&other, SHAPES[wider], q);
+        if (other_time < time) best = other, shape = wider, time = other_time;
     }
-    if (inputs == 32) return launch_with<32, 255>(q, best, partial_bytes);
-    if (inputs == 16) return launch_with<16, 128>(q, best, partial_bytes);
-    /* A short product leaves a quarter of the registers, so that the small kernels on either side can overlap
-     * it. */
-    (time < 20000 ? launch_with<8, 96> : launch_with<8, 128>)(q, best, partial_bytes);
+    if (shape == SHORT && time > LONG_CYCLES && q->shared_limit > 2 * (TABLE_BYTES + (36 << 10)) &&
+        share_out(&other, SHAPES[LONG], q) < INT32_MAX)
+        best = other, shape = LONG;
+    static void (*const launchers[])(const device_queue *, const Args &) = {
+        launch_as<SHORT>, launch_as<LONG>, launch_as<WIDE>, launch_as<WIDEST>};
+    launchers[shape](q, best);
 }

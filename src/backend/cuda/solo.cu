@@ -27,6 +27,11 @@ struct alignas(16) Task {
     int n, m, choice, first; /* the last counts 16 rows */
 };
 
+/* A warp's first unit in a task. The task's sums go by 16 rows, then by chunk. */
+struct alignas(8) Place {
+    uint16_t data, gamma, chunk, sum;
+};
+
 using Relay = uint4[SLICE_THREADS];
 
 struct Shared {
@@ -36,6 +41,7 @@ struct Shared {
     alignas(16) float2 partials[8][MAX_UNITS + 2]; /* by pair of rows */
     SquareSums squares;
     Task tasks[PHASES];
+    Place places[PHASES][WARPS];
     float scales[PHASES];
     int chosen[MAX_TERMS]; /* of each term: the shared expert, then the routed ones */
     float weights[MAX_TERMS];
@@ -109,21 +115,21 @@ DEVICE void prefetch_weights(const Task &task) {
     if (task.units) warp_prefetch(task.data, task.units * unit_bytes(task.codec));
 }
 
-/* Where a warp's units lie. Two neighbouring warps share a chunk of the experts' code, a pair of rows each.
- */
-struct Place {
-    Cursor at;
-    int chunk, sum; /* the task's sums go by 16 rows, then by chunk */
+/* Where the lane's share of its warp's first unit lies. */
+DEVICE Cursor first_unit(const Task &task, const Place &place) {
+    const int lane = lane_index();
+    return {task.data + (unsigned)(place.data + lane),
+            task.gamma + (unsigned)(place.gamma + lane / 16 + lane % 4)};
+}
 
-    DEVICE Place(const Task &task, int warp) {
-        const int lane = lane_index(), paired = task.codec == CODEC_LATTICE, whole = warp >> paired;
-        const int strip = whole >> task.chunk_bits, loads = paired ? 3 : task.codec == CODEC_SPINE ? 4 : 16;
-        chunk = whole - (strip << task.chunk_bits);
-        sum = paired ? ((strip * 2 + warp % 2) << task.chunk_bits) + chunk : warp;
-        at = {task.data + (unsigned)(whole * loads * WARP + lane),
-              task.gamma + (unsigned)(strip * 2 + chunk * (CHUNK / TILE) + lane / 16 + lane % 4)};
-    }
-};
+/* Two neighbouring warps share a chunk of the experts' code, a pair of rows each. */
+DEVICE Place place_of(const Task &task, int warp) {
+    const int paired = task.codec == CODEC_LATTICE, whole = warp >> paired;
+    const int strip = whole >> task.chunk_bits, chunk = whole - (strip << task.chunk_bits);
+    return {(uint16_t)(whole * (unit_bytes(task.codec) << paired) / 16),
+            (uint16_t)(strip * 2 + chunk * (CHUNK / TILE)), (uint16_t)chunk,
+            (uint16_t)(paired ? ((strip * 2 + warp % 2) << task.chunk_bits) + chunk : warp)};
+}
 
 /* A unit of either code, on its way from memory. Plain weights are loaded when they are used. */
 struct Unit {
@@ -135,7 +141,10 @@ struct Unit {
         UNROLL for (int i = 0; i < 4; i++) words[i] = i < loads ? __ldg(at.data + i * WARP) : uint4{};
         gammas = loads == 3 ? __ldg(at.gamma) : uint2{};
     }
-    DEVICE Unit(const Task &task, int warp) : Unit(task.codec, Place(task, warp).at, warp < task.units) {}
+    DEVICE static Unit first(int phase, int warp, bool wanted = true) {
+        const Task &task = shared().tasks[phase];
+        return Unit(task.codec, first_unit(task, shared().places[phase][warp]), wanted && warp < task.units);
+    }
 };
 
 template <codec_kind KIND, int PAIR = 0> struct Decoder {
@@ -176,26 +185,28 @@ DEVICE void multiply_half(float (&sum)[4], const Fragment (&f)[2], const uint4 *
 }
 
 /* Takes the warp's units in turn. The first half of the first is in `f`. */
-template <class Decoder> DEVICE void multiply(const Task &task, int warp, Unit unit, Fragment (&f)[2]) {
-    Place place(task, warp);
+template <class Decoder>
+DEVICE void multiply(const Task &task, Place place, int warp, Unit unit, Fragment (&f)[2]) {
+    Cursor at = first_unit(task, place);
     const uint4 *input = shared().operand[0] + place.chunk * WARP + lane_index() % 4;
     float2 *partial = &shared().partials[lane_index() / 4][place.sum];
     ROLLED for (int left = task.units - warp - WARPS;; left -= WARPS, partial += WARPS) {
-        Cursor next = place.at;
+        Cursor next = at;
         Decoder::advance(next, task.chunk_bits);
         const Unit coming(Decoder::CODEC, next, left > 0);
         float sum[4] = {};
         multiply_half(sum, f, input);
-        Decoder::decode(unit, place.at, 2, f);
+        Decoder::decode(unit, at, 2, f);
         multiply_half(sum, f, input + WARP / 2);
         if (lane_index() % 4 == 0) *partial = {sum[0], sum[2]};
         if (left <= 0) return;
-        Decoder::decode(unit = coming, place.at = next, 0, f);
+        Decoder::decode(unit = coming, at = next, 0, f);
     }
 }
 
 /* A thread adds up the segments of two rows, once the block has made them. */
-DEVICE void post(const Task &task) {
+DEVICE void post(const Task &task, int warp) {
+    if (warp * 4 << task.chunk_bits >= task.units) return __syncthreads();
     const int strip = threadIdx.x / 8, g = threadIdx.x % 8, first = task.first + strip,
               segments = 1 << task.chunk_bits;
     const bool plain = task.codec == CODEC_PLAIN;
@@ -274,6 +285,7 @@ DEVICE void enter(const Task &task, bool after_experts) {
     const Unrotation from(first, piece, SLICE_THREADS);
     Relay *const relays =
         after_experts ? s.lattice_table : s.scratch; /* each term's values, then its signs */
+    if (half == 0) park(s.operand[0], after_experts ? a.next_norm : a.mlp_norm, a.hidden);
     if (!after_experts) park(s.stream[0], a.stream, a.hidden);
     ROLLED for (int t = half; t < terms; t += 2) {
         const uint4 *sv = (const uint4 *)(t ? a.matrices[SOLO_DOWN].sv + s.chosen[t] * first.m : first.sv);
@@ -281,6 +293,8 @@ DEVICE void enter(const Task &task, bool after_experts) {
                    piece * PIECE < first.m);
     }
     copy_commit();
+    const operand to = operand_of(task);
+    const uint4 su = load_halves(half ? nullptr : to.su, 0, to.n, piece);
 
     if (after_experts) {
         uint4 fetched[CEIL_DIV(MAX_TERMS, 2)];
@@ -294,13 +308,10 @@ DEVICE void enter(const Task &task, bool after_experts) {
         receive(fetched, from.source(0), 0, 1);
         from.stage(relays[0], fetched[0]);
     }
-    const operand to = operand_of(task);
-    const uint4 su = load_halves(half ? nullptr : to.su, 0, to.n, piece);
-    const Piece norm = Piece::load(after_experts ? a.next_norm : a.mlp_norm, half ? 0 : a.hidden, piece);
     copy_wait<0>();
     __syncthreads();
 
-    Piece x = {};
+    Piece x = {}, norm = {};
     if (half == 0) {
         UNROLL_BY(3) for (int t = 0; t < terms; t++) {
             x.add(from.finish_rotated(relays[2 * t], relays[2 * t + 1][piece]),
@@ -308,6 +319,7 @@ DEVICE void enter(const Task &task, bool after_experts) {
         }
         x.add(parked(s.stream[0]), 1);
         s.squares.leave(x);
+        norm = parked(s.operand[0]);
     }
     __syncthreads();
     const Inlet inlet(from, to, piece, SLICE_THREADS);
@@ -345,7 +357,6 @@ DEVICE void route() {
 DEVICE void enter_expert(const Task &task, Unit &unit) {
     Shared &s = shared();
     const bool busy = warp_index() < SLICE_THREADS / WARP;
-    if (warp_index() == WARPS - 1) route();
     const operand to = operand_of(task);
     const Inlet inlet(to, threadIdx.x, SLICE_THREADS);
     Piece x = Piece::load(s.plan.args.mlp_norm, s.plan.args.hidden, threadIdx.x);
@@ -353,7 +364,7 @@ DEVICE void enter_expert(const Task &task, Unit &unit) {
     __syncthreads();
 
     const uint4 su = inlet.signs(s.chosen[1 + task.choice]);
-    unit = Unit(task, warp_index());
+    unit = Unit::first(PHASE_EXPERTS, warp_index());
     if (!busy && warp_index() >= WARPS - 2) prefetch_weights(s.tasks[PHASE_EXPERTS + warp_index() % 2]);
     store_operand(inlet, busy, s.operand[1], x, su);
 }
@@ -400,6 +411,9 @@ DEVICE void settle_in(const Plan &plan) {
     if (threadIdx.x < TABLE_THREADS) Routed::fill_table(s.plan.args.matrices[SOLO_GATE]);
     if (THREADS - 1 - threadIdx.x < SOLO_MATRICES) assign(THREADS - 1 - threadIdx.x);
     __syncthreads();
+    const int warp = warp_index(), phase = lane_index();
+    if (phase < PHASES) s.places[phase][warp] = place_of(s.tasks[phase], warp);
+    __syncwarp();
 }
 
 /* One warp's chores in a phase. They bring into L2 what is needed soon, but never so that it delays what is
@@ -416,6 +430,7 @@ DEVICE void look_ahead(int phase) {
         if (w.su && count > 0) warp_prefetch(w.su + first * w.n, count * w.n * sizeof(f16));
         if (w.su && count > 0 && !stack) warp_prefetch(w.sv, w.m * sizeof(f16));
         if (blockIdx.x < 2) warp_prefetch(blockIdx.x ? a.mlp_norm : a.next_norm, a.hidden * sizeof(float));
+        if (blockIdx.x == 2) warp_prefetch(a.mailbox, MAILBOX_BYTES);
         prefetch_weights(s.tasks[PHASE_ROUTER]);
         if (s.tasks[PHASE_DOWN].codec == CODEC_SPINE) prefetch_weights(s.tasks[PHASE_DOWN]);
     } else if (phase == PHASE_ROUTER) {
@@ -433,11 +448,18 @@ __global__ void __maxnreg__(96) solo(ARGUMENTS(Plan) plan) {
     Shared &s = shared();
     settle_in(plan);
     const int warp = warp_index();
-    Unit unit(s.tasks[PHASE_OUT], warp);
+    Unit unit = Unit::first(PHASE_OUT, warp);
 
     ROLLED for (int phase = 0; phase < PHASES; phase++) {
         const Task &task = s.tasks[phase];
-        if (phase == PHASE_EXPERTS) enter_expert(task, unit);
+        const bool routed =
+            s.tasks[PHASE_EXPERTS].codec == CODEC_LATTICE; /* else the shared expert comes first */
+        if (phase == (routed ? PHASE_EXPERTS : PHASE_NEXT) && warp == WARPS - 1) route();
+        if (phase == PHASE_NEXT && !routed) __syncthreads();
+        if (phase == PHASE_EXPERTS) {
+            if (!routed) continue;
+            enter_expert(task, unit);
+        }
         if (phase == PHASE_DOWN) admit_next_kernel();
         if (warp == WARPS - 1) {
             look_ahead(phase);
@@ -446,7 +468,9 @@ __global__ void __maxnreg__(96) solo(ARGUMENTS(Plan) plan) {
         }
 
         Fragment f[2] = {};
-        with_decoder(task, warp, [&](auto decoder) { decoder.decode(unit, Place(task, warp).at, 0, f); });
+        with_decoder(task, warp, [&](auto decoder) {
+            decoder.decode(unit, first_unit(task, s.places[phase][warp]), 0, f);
+        });
         if (phase == PHASE_OUT) {
             gate(task);
             if (warp == WARPS - 1) empty_next_mailbox();
@@ -457,11 +481,13 @@ __global__ void __maxnreg__(96) solo(ARGUMENTS(Plan) plan) {
         }
         __syncthreads();
 
-        with_decoder(task, warp, [&](auto decoder) { multiply<decltype(decoder)>(task, warp, unit, f); });
-        const bool known = phase + 1 < PHASES && phase + 1 != PHASE_EXPERTS;
-        unit = Unit(s.tasks[phase + known], known ? warp : MAX_UNITS);
+        with_decoder(task, warp, [&](auto decoder) {
+            multiply<decltype(decoder)>(task, s.places[phase][warp], warp, unit, f);
+        });
+        const int next = phase + 1 == PHASE_EXPERTS ? PHASE_DOWN : min(phase + 1, PHASES - 1);
+        unit = Unit::first(next, warp, phase + 1 == PHASE_EXPERTS ? !routed : phase + 1 < PHASES);
         if (warp == WARPS - 1) copy_wait<0>();
-        post(task);
+        post(task, warp);
     }
 }
 
