@@ -47,13 +47,13 @@ static double head(const rig *r, int rows, int turn) {
 }
 
 static double plain(const rig *r, int rows, int turn) {
-    enum { SIDE = 2048, BYTES = SIDE * SIDE * sizeof(bf16) };
+    enum { SIDE = 2048, BYTES = sizeof(bf16[SIDE][SIDE]) };
     const char *data = r->blocks + (size_t)(turn % (ARENA_BYTES / BYTES)) * BYTES;
     return multiply(r, &(matrix){MATRIX_PLAIN, SIDE, SIDE, .plain = {data, FLOAT_BF16}}, rows);
 }
 
 static double attention(const rig *r, int rows, int turn) {
-    enum { PAGES = DEPTH / PAGE_TOKENS, DIM = 256, PART = 2 * PAGE_TOKENS * DIM * sizeof(f16) };
+    enum { PAGES = DEPTH / PAGE_TOKENS, DIM = 256, PART = sizeof(f16[2][PAGE_TOKENS][DIM]) };
     enum { PARTS = ARENA_BYTES / PAGES / PART };
     char *blocks[PAGES];
     int32_t pages[PAGES];

@@ -293,7 +293,7 @@ static void delta_rules_match(void **state) {
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         int key_dim = shapes[i][0], value_dim = shapes[i][1];
         size_t stride = MAX(key_dim, value_dim),
-               state_floats = (size_t)key_dim * ROUND_UP(value_dim, DELTA_STRIP);
+               state_floats = (size_t)key_dim * ROUND_UP((size_t)value_dim, DELTA_STRIP);
         float length = 1 / sqrtf((float)key_dim), *results[TABLES];
         const float *q = random_floats(r, ROWS * stride, 0, 1),
                     *k = random_floats(r, ROWS * stride, 0, length);
