@@ -77,6 +77,9 @@ void cpu_logits(backend *b);
 /* out = weight * x / sqrt(mean(x^2) + epsilon); `out` may be `x`. */
 void rms_norm(const cpu *c, float *out, const float *x, const float *weight, int n);
 
+/* Narrows the row groups to the rows that outputs name. They then have no span or position. */
+void stream_keep_outputs(cpu *c);
+
 /* Fills `normed` from the stream. */
 void stream_normalize(cpu *c, const float *weight);
 

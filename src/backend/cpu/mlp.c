@@ -64,13 +64,16 @@ static void route_task(void *context, int group, int thread) {
 /* A counting sort, which gives each route its slot. */
 static void sort_routes(mlp_pass *pass) {
     cpu *c = pass->c;
-    int count = c->step->rows * pass->routes, *slots = pass->first_slot;
-    for (int i = 0; i < count; i++) slots[c->routes[i].expert]++;
+    int *slots = pass->first_slot;
+    for (const row_group *g = c->groups; g < c->groups + c->group_count; g++)
+        for (int i = 0; i < g->rows * pass->routes; i++) slots[row_routes(pass, g->first)[i].expert]++;
     for (int e = 0; e < pass->experts; e++) slots[e + 1] += slots[e];
-    for (int i = count - 1; i >= 0; i--) {
-        c->routes[i].slot = --slots[c->routes[i].expert];
-        c->routed_rows[c->routes[i].slot] = i / pass->routes;
-    }
+    for (const row_group *g = c->groups; g < c->groups + c->group_count; g++)
+        for (int i = 0; i < g->rows * pass->routes; i++) {
+            route *r = row_routes(pass, g->first) + i;
+            r->slot = --slots[r->expert];
+            c->routed_rows[r->slot] = g->first + i / pass->routes;
+        }
 }
 
 static int batch_slots(const mlp_pass *pass) {
@@ -150,10 +153,16 @@ static void run_experts(mlp_pass *pass) {
     }
 }
 
+/* Only the head reads what the last layer adds, so there the rows without outputs are left out. */
+static void read_stream(cpu *c, int layer) {
+    if (layer == c->config->layers - 1) stream_keep_outputs(c);
+    stream_normalize(c, c->base.weights->layers[layer].mlp_norm);
+}
+
 void cpu_mlp(backend *b, int layer) {
     cpu *c = cpu_of(b);
     const layer_weights *w = &b->weights->layers[layer];
-    stream_normalize(c, w->mlp_norm);
+    read_stream(c, layer);
     for (int row = 0; row < c->step->rows; row++) c->routes[row] = (route){.weight = 1};
     run_experts(&(mlp_pass){.c = c, .common = &w->mlp, .experts = 1, .routes = 1});
 }
@@ -166,7 +175,7 @@ void cpu_experts(backend *b, int layer) {
                      .routed = w->moe.experts,
                      .experts = c->config->experts + 1,
                      .routes = c->config->active_experts + 1};
-    stream_normalize(c, w->mlp_norm);
+    read_stream(c, layer);
     stream_project(c, (const matrix *[]){&w->moe.router, &w->moe.shared_gate}, ROUTER_PROJECTIONS,
                    pass.scores);
     pool_run(c->pool, c->group_count, route_task, &pass);

@@ -23,6 +23,18 @@ void cpu_begin(backend *b, const step *s) {
     }
 }
 
+static bool has_output(const step *s, int row) {
+    for (int i = 0; i < s->output_count; i++)
+        if (s->outputs[i].row == row) return true;
+    return false;
+}
+
+void stream_keep_outputs(cpu *c) {
+    c->group_count = 0;
+    for (int row = 0; row < c->step->rows; row++)
+        if (has_output(c->step, row)) c->groups[c->group_count++] = (row_group){.first = row, .rows = 1};
+}
+
 static void embed_task(void *context, int group, int thread) {
     (void)thread;
     const cpu *c = context;
