@@ -2,6 +2,7 @@
 #ifndef MACH_ERROR_H
 #define MACH_ERROR_H
 
+/* Later versions append statuses. All but MACH_OK are failures. */
 typedef enum mach_status {
     MACH_OK = 0,
     MACH_ERR_ARGUMENT,    /* an option or a request is not valid */

@@ -94,6 +94,7 @@ typedef enum mach_event_kind {
     MACH_EVENT_DONE,         /* every choice has finished */
 } mach_event_kind;
 
+/* Later versions append reasons. Take one that you do not know for a reply that was cut short. */
 typedef enum mach_finish {
     MACH_FINISH_END,    /* the model ended its turn */
     MACH_FINISH_STOP,   /* the answer reached a stop string, which is the event's `text` */

@@ -28,8 +28,8 @@ typedef struct chat_tool {
     json_object *definition; /* in the one shape that templates see, whatever the dialect */
     size_t prefix;           /* the bytes of `name` that are a namespace and a dot */
     bool strict;             /* its schema must be enforced in full */
-    bool deferred;           /* it is left out of the prompt's head, and cannot be called ... */
-    bool revealed;           /* ... until a message shows its definition */
+    bool deferred;           /* it is left out of the prompt's head */
+    bool withheld;           /* it cannot be called: no message has shown it yet, or one withdrew it */
     bool chosen;             /* if any tool is, no other may be called */
 } chat_tool;
 

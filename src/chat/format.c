@@ -83,6 +83,13 @@ static void try_late_system(chat_format *f) {
     conversation_free(&trial);
 }
 
+static void try_system_alone(chat_format *f) {
+    conversation trial = {0};
+    say(&trial, "system", "the-rules");
+    f->needs_question = !writes(f, &trial, (const char *[]){"the-rules", NULL});
+    conversation_free(&trial);
+}
+
 /* A template that writes calls in neither known form is treated like one that has no tools. */
 static void try_tools(chat_format *f) {
     conversation trial = {0};
@@ -110,6 +117,7 @@ static void compile(const buffer *source, chat_format *f) {
         error_prefix(&f->unusable, "this model can only continue a plain prompt");
     if (!f->compiled) return;
     try_late_system(f);
+    try_system_alone(f);
     try_tools(f);
 }
 

@@ -11,6 +11,7 @@ typedef struct chat_format {
     mach_error unusable;     /* ... for this reason */
     json_object *variables;  /* bos_token, eos_token and the like */
     bool late_system;        /* the template writes a system message where it stands */
+    bool needs_question;     /* it refuses a system message alone */
     bool writes_tools;       /* it writes tools, calls and results; if not, they go into the messages' text */
     grammar_form calls;
 } chat_format;

@@ -136,8 +136,8 @@ static void push_results(transcript *t, const chat_message *caller, const chat_m
 }
 
 /* A history that was cut short may have lost the question, which templates insist on. */
-static bool lacks_question(const chat_message *first, const chat_message *end) {
-    if (first == end) return false;
+static bool lacks_question(const transcript *t, const chat_message *first, const chat_message *end) {
+    if (first == end) return t->format->needs_question || !json_object_array_length(t->list);
     if (first->role == ROLE_TOOL) return true;
     while (first < end && first->role != ROLE_USER) first++;
     return first == end;
@@ -146,14 +146,17 @@ static bool lacks_question(const chat_message *first, const chat_message *end) {
 /* A late system message stays where it is, as the user's if need be. */
 static void push_messages(transcript *t, const conversation *c) {
     const chat_message *m = c->messages + push_system(t, c), *end = c->messages + c->count - c->continued;
-    if (lacks_question(m, end)) push(t, ROLE_USER, &(buffer){0});
+    if (t->ok && lacks_question(t, m, end)) push(t, ROLE_USER, &(buffer){0});
+    const chat_message *caller = NULL; /* the last turn of the assistant's, until results follow it */
     while (t->ok && m < end) {
         const chat_message *next = m + 1;
         if (m->role == ROLE_TOOL) {
             while (next < end && next->role == ROLE_TOOL) next++;
-            push_results(t, m > c->messages ? m - 1 : NULL, m, (size_t)(next - m));
+            push_results(t, caller, m, (size_t)(next - m));
+            caller = NULL;
         } else if (m->role == ROLE_ASSISTANT) {
             push_assistant(t, m);
+            caller = m;
         } else {
             push(t, t->format->late_system ? m->role : ROLE_USER, &m->text);
         }

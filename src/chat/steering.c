@@ -12,7 +12,7 @@ static size_t list_tools(const conversation *c, grammar_tool *out, bool *strict)
     for (size_t i = 0; i < c->tool_count; i++) narrowed |= c->tools[i].chosen;
     size_t count = 0;
     for (const chat_tool *t = c->tools; t != c->tools + c->tool_count; t++) {
-        if (narrowed ? !t->chosen : t->deferred && !t->revealed) continue;
+        if (narrowed ? !t->chosen : t->withheld) continue;
         out[count++] = (grammar_tool){t->name, {t->schema, t->strict}};
         *strict |= t->strict || narrowed;
     }
@@ -22,6 +22,9 @@ static size_t list_tools(const conversation *c, grammar_tool *out, bool *strict)
 static mach_status compile(reply_rules *r, const mach_request *request, grammar_tool *tools,
                            mach_error *err) {
     const conversation *c = &request->conversation;
+    if (request->answer.json && c->continued && conversation_last(c)->text.size)
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "a JSON format cannot continue the assistant's message; leave out one or the other");
     bool strict = false;
     size_t count = tools && request->calling != GRAMMAR_NO_CALL ? list_tools(c, tools, &strict) : 0;
     if (!count && request->calling == GRAMMAR_MUST_CALL)

@@ -1,21 +1,36 @@
 /* What the server says about itself: /v1/models, /v1/capabilities and /health. */
+#include <time.h>
+
 #include "server/endpoints.h"
 #include "server/openai.h"
 
-/* Clients look for the context length under either name. */
+static void write_member(buffer *out, const char *name, const char *text) {
+    buffer_printf(out, "\"%s\":", name);
+    json_quote_text(out, text);
+    buffer_puts(out, ",");
+}
+
+/* Both vendors have this route, so it has the members of both. Clients look for the context under any name.
+ */
 static void write_model(exchange *x) {
-    int context = engine_context(x->service->model->engine);
-    buffer_puts(&x->out, "{\"id\":");
-    json_quote_text(&x->out, x->service->model_id);
-    buffer_printf(&x->out,
-                  ",\"object\":\"model\",\"created\":%lld,\"owned_by\":\"mach\",\"context_length\":%d,"
-                  "\"max_model_len\":%d}",
-                  x->service->started, context, context);
+    const service *s = x->service;
+    int context = engine_context(s->model->engine);
+    char date[32];
+    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){s->started}, &(struct tm){0}));
+    buffer_puts(&x->out, "{");
+    write_member(&x->out, "id", s->model_id);
+    write_member(&x->out, "display_name", s->model_id);
+    write_member(&x->out, "created_at", date);
+    buffer_printf(
+        &x->out,
+        "\"object\":\"model\",\"type\":\"model\",\"created\":%lld,\"owned_by\":\"mach\","
+        "\"lifecycle\":\"active\",\"context_length\":%d,\"max_model_len\":%d,\"max_input_tokens\":%d}",
+        s->started, context, context, context);
 }
 
 static mach_status list_models(exchange *x, field body) {
     (void)body;
-    buffer_puts(&x->out, "{\"object\":\"list\",\"data\":[");
+    buffer_puts(&x->out, "{\"object\":\"list\",\"has_more\":false,\"data\":[");
     write_model(x);
     buffer_puts(&x->out, "]}\n");
     return MACH_OK;
@@ -31,12 +46,6 @@ static mach_status show_model(exchange *x, field body) {
     write_model(x);
     buffer_puts(&x->out, "\n");
     return MACH_OK;
-}
-
-static void write_member(buffer *out, const char *name, const char *text) {
-    buffer_printf(out, "\"%s\":", name);
-    json_quote_text(out, text);
-    buffer_puts(out, ",");
 }
 
 static mach_status show_capabilities(exchange *x, field body) {

@@ -6,6 +6,12 @@ static const char SEPARATOR[] = "\n\n"; /* between blocks */
 static const unsupported_field unsupported[] = {
     {"mcp_servers", "tools that the server runs", {"[]"}},
     {"container", "tools that the server runs", {0}},
+    {"thread", "stored conversations; send the whole history as messages", {0}},
+    {"compaction", "compacting on the server", {0}},
+    {"response_format", "it here; use output_config.format", {"{\"type\":\"text\"}"}},
+    {"instructions", "it here; use system", {"\"\""}},
+    {"n", "several choices here, only in completions", {"1"}},
+    {"logprobs", "log-probabilities here, only in completions", {"false"}},
     {0},
 };
 
@@ -101,7 +107,6 @@ mach_status anthropic_read(exchange *x, field body) {
     TRY(refuse_unsupported(body, unsupported));
     TRY(read_request(x, body));
     mach_request *request = x->request;
-    TRY(read_stops(field_member(body, "stop_sequences"), request));
 
     /* A format has no switch for strictness here: it is always a promise. */
     field config = field_member(body, "output_config"), format = field_member(config, "format");

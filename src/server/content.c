@@ -9,18 +9,6 @@ mach_status append_text(field f, buffer *out) {
     return MACH_OK;
 }
 
-/* A deferred tool is defined where it is found, so that the prompt's head stays as it was. */
-static void reveal_tool(field name, conversation *c, buffer *out) {
-    chat_tool *tool = conversation_find_tool(c, "", field_word(name));
-    if (!tool) {
-        buffer_printf(out, "[The tool %s is no longer available.]", field_word(name));
-        return;
-    }
-    tool->revealed = true;
-    buffer_puts(out, "You can now call this tool:\n");
-    json_write(out, tool->definition);
-}
-
 /* Where a part keeps its text; an absent field if it has none. */
 static field text_of(field part) {
     field type = field_member(part, "type"), source = field_member(part, "source");
@@ -34,19 +22,17 @@ mach_status read_part(field part, const char *separator, bool latest, conversati
     TRY(field_require(part, json_type_object));
     field type = field_member(part, "type"), text = text_of(part);
     TRY(field_require(type, json_type_string));
+    if (changes_tools(part)) return read_tool_change(part, c);
     chat_message *m = conversation_last(c);
     if (m->text.size) buffer_puts(&m->text, separator);
     if (text.value || strstr(field_word(type), "text")) return append_text(text, &m->text);
     if (field_equals(type, "search_result"))
         return read_content(field_member(part, "content"), separator, false, c);
 
-    if (field_equals(type, "tool_reference"))
-        reveal_tool(field_member(part, "tool_name"), c, &m->text);
-    else if (latest && m->role == ROLE_USER && !c->tool_count)
+    if (latest && m->role == ROLE_USER && !c->tool_count)
         return REFUSE(type, "must be text: this model reads no images, audio or files");
-    else
-        buffer_printf(&m->text, "[%s was here, but this model reads only text.]",
-                      strstr(field_word(type), "image") ? "An image" : "An attachment");
+    buffer_printf(&m->text, "[%s was here, but this model reads only text.]",
+                  strstr(field_word(type), "image") ? "An image" : "An attachment");
     return MACH_OK;
 }
 

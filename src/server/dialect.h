@@ -14,13 +14,12 @@ typedef struct unsupported_field {
 
 mach_status refuse_unsupported(field body, const unsupported_field *table);
 
-/* Gives the exchange its request and its id, and reads `stream` and the sampling fields. */
+/* Refuses what no dialect can do, gives the exchange its request and its id, and reads `stream` and the
+ * sampling fields. */
 mach_status read_request(exchange *x, field body);
 
 /* Hands a number, if it is there, to mach_request_set. */
 mach_status read_setting(field f, const char *name, mach_request *request);
-
-mach_status read_stops(field stop, mach_request *request);
 
 /* The switches and budgets of thinking, and further variables for the template. */
 mach_status read_thinking(field body, mach_request *request);
@@ -57,3 +56,9 @@ mach_status continue_message(field source, conversation *c);
 
 /* Reads `tools`, `tool_choice` and `parallel_tool_calls`. */
 mach_status read_tools(field body, mach_request *request);
+
+/* Tools may come and go within a conversation. The last message tells the model of each change, so that the
+ * prompt's head stays as it was. */
+bool changes_tools(field part);
+mach_status read_tool_change(field part, conversation *c);
+mach_status read_late_tool(field tool, conversation *c);

@@ -3,29 +3,11 @@
 
 #include "server/openai.h"
 
-/* OpenAI's, and other servers'. */
+/* Other dialects' spellings, which would else be lost in silence. */
 static const unsupported_field unsupported[] = {
-    {"functions", "this older spelling of tools", {"[]"}},
-    {"function_call", "this older spelling of tools", {"\"none\"", "\"auto\""}},
-    {"web_search_options", "web searches", {0}},
-    {"modalities", "replies other than text", {"[\"text\"]", "[]"}},
-    {"audio", "replies other than text", {0}},
-    {"suffix", "insertions before a suffix", {"\"\""}},
-    {"structured_outputs", "constraints other than response_format", {0}},
-    {"guided_json", "constraints other than response_format", {0}},
-    {"guided_regex", "constraints other than response_format", {0}},
-    {"guided_choice", "constraints other than response_format", {0}},
-    {"guided_grammar", "constraints other than response_format", {0}},
-    {"json_schema", "constraints other than response_format", {0}},
-    {"grammar", "constraints other than response_format", {"\"\""}},
-    {"use_beam_search", "beam searches", {"false"}},
-    {"min_tokens", "minimum lengths", {"0"}},
-    {"stop_token_ids", "stops other than strings", {"[]"}},
-    {"include_stop_str_in_output", "stop strings in the reply", {"false"}},
-    {"skip_special_tokens", "control tokens in the text", {"true"}},
-    {"prompt_logprobs", "scores other than by echo and logprobs", {0}},
-    {"truncate_prompt_tokens", "shortened prompts", {0}},
-    {"chat_template", "templates other than the model's", {0}},
+    {"system", "it here; send a system message", {"\"\"", "[]"}},
+    {"instructions", "it here; send a system message", {"\"\""}},
+    {"output_config", "it here; use response_format and reasoning_effort", {"{}"}},
     {0},
 };
 

@@ -9,9 +9,24 @@ static const unsupported_field unsupported[] = {
     {"prompt", "stored prompts", {0}},
     {"background", "responses in the background", {"false"}},
     {"truncation", "shortened prompts", {"\"disabled\""}},
-    {"top_logprobs", "log-probabilities here, only in chat completions", {"0"}},
+    {"response_format", "it here; use text.format", {"{\"type\":\"text\"}"}},
+    {"output_config", "it here; use text.format and reasoning.effort", {"{}"}},
+    {"system", "it here; use instructions", {"\"\"", "[]"}},
+    {"n", "several choices here, only in completions", {"1"}},
+    {"logprobs", "log-probabilities here, only in completions", {"false"}},
+    {"top_logprobs", "log-probabilities here, only in completions", {"0"}},
     {0},
 };
+
+/* All else that it can name belongs to hosted tools or to hidden reasoning. */
+static mach_status check_include(field include) {
+    for (size_t i = 0; i < field_count(include); i++) {
+        field wish = field_item(include, i);
+        if (field_equals(wish, "message.output_text.logprobs"))
+            return REFUSE(wish, "must be left out: Mach gives log-probabilities only in completions");
+    }
+    return MACH_OK;
+}
 
 static mach_status read_message(field message, bool latest, conversation *c) {
     field role = field_member(message, "role");
@@ -37,6 +52,14 @@ static mach_status read_reasoning(field reasoning, conversation *c) {
     return MACH_OK;
 }
 
+static mach_status read_additional_tools(field tools, conversation *c) {
+    chat_message *m;
+    TRY(field_require(tools, json_type_array));
+    TRY(conversation_add(c, "system", &m, &tools.error->cause));
+    for (size_t i = 0; i < field_count(tools); i++) TRY(read_late_tool(field_item(tools, i), c));
+    return MACH_OK;
+}
+
 /* Other items, such as a hosted tool's, come from another model's turns and are left out. */
 static mach_status read_item(field it, bool latest, conversation *c) {
     TRY(field_require(it, json_type_object));
@@ -44,6 +67,7 @@ static mach_status read_item(field it, bool latest, conversation *c) {
     TRY(field_allow(type, json_type_string));
     if (!type.value || field_equals(type, "message")) return read_message(it, latest, c);
     if (field_equals(type, "reasoning")) return read_reasoning(it, c);
+    if (field_equals(type, "additional_tools")) return read_additional_tools(field_member(it, "tools"), c);
     if (field_equals(type, "item_reference"))
         return REFUSE(type, "cannot be item_reference: Mach stores no items, so send the item itself");
     if (field_equals(type, "function_call") || field_equals(type, "custom_tool_call")) {
@@ -73,6 +97,7 @@ static mach_status read_input(field input, conversation *c) {
 
 mach_status responses_read(exchange *x, field body) {
     TRY(refuse_unsupported(body, unsupported));
+    TRY(check_include(field_member(body, "include")));
     TRY(read_request(x, body));
     field text = field_member(body, "text"), instructions = field_member(body, "instructions");
     TRY(field_allow(text, json_type_object));

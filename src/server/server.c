@@ -83,6 +83,13 @@ static const route *route_find(const char *path) {
     return NULL;
 }
 
+/* A path that is no route still gets its refusal in the form that its client reads. */
+static const endpoint *endpoint_of(const route *r, const char *path) {
+    static const char anthropic[] = "/v1/messages";
+    if (r) return r->endpoint;
+    return strncmp(path, anthropic, sizeof anthropic - 1) == 0 ? &messages_endpoint : &chat_endpoint;
+}
+
 static mach_status check_route(const route *r, const char *method, const char *path, api_error *e) {
     if (!r)
         return FAIL(&e->cause, MACH_ERR_NOT_FOUND,
@@ -198,7 +205,7 @@ static enum MHD_Result call_open(server *s, struct MHD_Connection *connection, c
         .connection = connection,
         .socket = info->connect_fd,
         .route = r,
-        .exchange = {.service = &s->service, .endpoint = (r ? r : routes)->endpoint},
+        .exchange = {.service = &s->service, .endpoint = endpoint_of(r, path)},
     };
     snprintf(c->title, sizeof c->title, "%.16s %.128s", method, path);
     for (char *byte = c->title; *byte; byte++)

@@ -8,6 +8,34 @@
 
 #include "server/dialect.h"
 
+/* What no dialect can do, in OpenAI's words and other servers'. */
+static const unsupported_field unsupported[] = {
+    {"functions", "this older spelling of tools", {"[]"}},
+    {"function_call", "this older spelling of tools", {"\"none\"", "\"auto\""}},
+    {"web_search_options", "web searches", {0}},
+    {"modalities", "replies other than text", {"[\"text\"]", "[]"}},
+    {"audio", "replies other than text", {0}},
+    {"suffix", "insertions before a suffix", {"\"\""}},
+    {"structured_outputs", "constraints other than a JSON format", {0}},
+    {"guided_json", "constraints other than a JSON format", {0}},
+    {"guided_regex", "constraints other than a JSON format", {0}},
+    {"guided_choice", "constraints other than a JSON format", {0}},
+    {"guided_grammar", "constraints other than a JSON format", {0}},
+    {"json_schema", "constraints other than a JSON format", {0}},
+    {"grammar", "constraints other than a JSON format", {"\"\""}},
+    {"bad_words", "bans other than by logit_bias", {"[]"}},
+    {"allowed_token_ids", "bans other than by logit_bias", {0}},
+    {"use_beam_search", "beam searches", {"false"}},
+    {"min_tokens", "minimum lengths", {"0"}},
+    {"stop_token_ids", "stops other than strings", {"[]"}},
+    {"include_stop_str_in_output", "stop strings in the reply", {"false"}},
+    {"skip_special_tokens", "control tokens in the text", {"true"}},
+    {"prompt_logprobs", "scores other than by echo and logprobs", {0}},
+    {"truncate_prompt_tokens", "shortened prompts", {0}},
+    {"chat_template", "templates other than the model's", {0}},
+    {0},
+};
+
 static bool is_idle(field f, const char *const idle[2]) {
     if (!f.value) return true;
     const char *text = json_object_to_json_string_ext(f.value, JSON_C_TO_STRING_PLAIN);
@@ -30,7 +58,7 @@ mach_status read_setting(field f, const char *name, mach_request *request) {
     return field_blame(f, mach_request_set(request, name, field_number(f), &f.error->cause));
 }
 
-mach_status read_stops(field stop, mach_request *request) {
+static mach_status read_stops(field stop, mach_request *request) {
     bool single = field_is(stop, json_type_string);
     if (stop.value && !single && !field_is(stop, json_type_array))
         return REFUSE(stop, "must be a string or an array of strings");
@@ -61,8 +89,10 @@ static mach_status read_biases(field biases, mach_request *request) {
     return MACH_OK;
 }
 
-/* A seed may need all 64 bits, which mach_request_set's double lacks. */
+/* A seed may need all 64 bits, which mach_request_set's double lacks. Other servers' clients send -1 for
+ * none. */
 static mach_status read_seed(field seed, mach_request *request) {
+    if (field_number(seed) == -1) return MACH_OK;
     if (!field_is(seed, json_type_int)) return read_setting(seed, "seed", request);
     int64_t value = json_object_get_int64(seed.value);
     request->seed = value < 0 ? (uint64_t)value : json_object_get_uint64(seed.value);
@@ -82,10 +112,12 @@ static mach_status read_sampling(field body, mach_request *request) {
     TRY(read_seed(field_member(body, "seed"), request));
     TRY(field_flag(field_member(body, "ignore_eos"), &request->ignore_eos));
     TRY(read_stops(field_member(body, "stop"), request));
+    TRY(read_stops(field_member(body, "stop_sequences"), request));
     return read_biases(field_member(body, "logit_bias"), request);
 }
 
 mach_status read_request(exchange *x, field body) {
+    TRY(refuse_unsupported(body, unsupported));
     mach_error *err = &x->error.cause;
     uint32_t words[3];
     if (getentropy(words, sizeof words) != 0)

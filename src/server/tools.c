@@ -16,7 +16,22 @@ static mach_status add_function(field function, field space, buffer *description
                                                 described ? description : NULL, schema.value, &tool,
                                                 &name.error->cause)));
     TRY(field_flag(field_member(function, "strict"), &tool->strict));
-    return field_flag(field_member(function, "defer_loading"), &tool->deferred);
+    TRY(field_flag(field_member(function, "defer_loading"), &tool->deferred));
+    tool->withheld = tool->deferred;
+    return MACH_OK;
+}
+
+static bool is_of_kind(field tool, const char *start) {
+    return strncmp(field_word(field_member(tool, "type")), start, strlen(start)) == 0;
+}
+
+/* The client would wait for calls of these, but only the vendor's own models know what they take. */
+static bool is_clients_own(field tool) {
+    static const char *const kinds[] = {"apply_patch", "bash_",   "browser_toolset", "computer",    "custom",
+                                        "local_shell", "memory_", "shell",           "text_editor_"};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (is_of_kind(tool, kinds[i])) return true;
+    return json_member(tool.value, "function") != NULL; /* whose type is misspelled */
 }
 
 /* `preface` is what its namespace says of itself, or absent. Tools that the vendor would host, such as a web
@@ -25,8 +40,8 @@ static mach_status read_tool(field tool, field space, field preface, conversatio
     TRY(field_require(tool, json_type_object));
     field type = field_member(tool, "type");
     bool function = !type.value || field_equals(type, "function") || json_member(tool.value, "input_schema");
-    if (!function && field_equals(type, "custom"))
-        return REFUSE(type, "must be function: Mach does not support tools that take free text");
+    if (!function && is_clients_own(tool))
+        return REFUSE(type, "must be function: Mach supports only tools whose arguments have a JSON Schema");
     if (!function) return field_require(type, json_type_string);
 
     buffer description = {0};
@@ -42,6 +57,67 @@ static mach_status read_namespace(field space, conversation *c) {
     TRY(field_require(members, json_type_array));
     for (size_t i = 0; i < field_count(members); i++)
         TRY(read_tool(field_item(members, i), name, i ? (field){0} : field_member(space, "description"), c));
+    return MACH_OK;
+}
+
+static mach_status read_entry(field tool, conversation *c) {
+    if (field_equals(field_member(tool, "type"), "namespace")) return read_namespace(tool, c);
+    return read_tool(tool, (field){0}, (field){0}, c);
+}
+
+/* A tool search that the vendor would run is ignored, so nothing could find a deferred tool. */
+static mach_status read_entries(field tools, conversation *c) {
+    TRY(field_allow(tools, json_type_array));
+    bool searched = false;
+    for (size_t i = 0; i < field_count(tools); i++) {
+        TRY(read_entry(field_item(tools, i), c));
+        searched |= is_of_kind(field_item(tools, i), "tool_search");
+    }
+    for (size_t i = 0; searched && i < c->tool_count; i++)
+        c->tools[i].deferred = c->tools[i].withheld = false;
+    return MACH_OK;
+}
+
+static buffer *begin_note(conversation *c) {
+    buffer *text = &conversation_last(c)->text;
+    if (text->size) buffer_puts(text, "\n\n");
+    return text;
+}
+
+static void reveal(chat_tool *tool, conversation *c) {
+    buffer *note = begin_note(c);
+    buffer_puts(note, "You can now call this tool:\n");
+    json_write(note, tool->definition);
+    tool->withheld = false;
+}
+
+mach_status read_late_tool(field tool, conversation *c) {
+    size_t first = c->tool_count;
+    TRY(read_entry(tool, c));
+    for (size_t i = first; i < c->tool_count; i++) {
+        c->tools[i].deferred = true;
+        reveal(&c->tools[i], c);
+    }
+    return MACH_OK;
+}
+
+bool changes_tools(field part) {
+    return is_of_kind(part, "tool_reference") || is_of_kind(part, "tool_addition") ||
+           is_of_kind(part, "tool_removal");
+}
+
+mach_status read_tool_change(field part, conversation *c) {
+    field subject = field_member(part, "tool"), definition = field_member(subject, "definition");
+    if (definition.value) return read_late_tool(definition, c);
+    const char *name =
+        field_word(subject.value ? field_member(subject, "name") : field_member(part, "tool_name"));
+    chat_tool *tool = conversation_find_tool(c, "", name);
+    if (tool && !is_of_kind(part, "tool_removal")) {
+        reveal(tool, c);
+        return MACH_OK;
+    }
+    if (tool) tool->withheld = true;
+    buffer_printf(begin_note(c), "[The tool %s is no longer available.]", name);
     return MACH_OK;
 }
 
@@ -89,14 +165,8 @@ static mach_status read_choice(field choice, mach_request *request) {
 
 mach_status read_tools(field body, mach_request *request) {
     conversation *c = &request->conversation;
-    field tools = field_member(body, "tools"), choice = field_member(body, "tool_choice");
-    TRY(field_allow(tools, json_type_array));
-    for (size_t i = 0; i < field_count(tools); i++) {
-        field tool = field_item(tools, i);
-        TRY(field_equals(field_member(tool, "type"), "namespace")
-                ? read_namespace(tool, c)
-                : read_tool(tool, (field){0}, (field){0}, c));
-    }
+    field choice = field_member(body, "tool_choice");
+    TRY(read_entries(field_member(body, "tools"), c));
     TRY(field_flag(field_member(body, "parallel_tool_calls"), &request->parallel_calls));
     TRY(read_choice(choice, request));
     if (request->calling == GRAMMAR_MUST_CALL && !c->tool_count)

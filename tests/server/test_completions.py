@@ -120,12 +120,13 @@ def test_the_official_client_assembles_a_stream(tiny):
 
 
 def test_seeds(tiny):
-    seeds = [0, 1, -1, 2**60, 2**60 + 1, 2**63 + 5]
+    seeds = [0, 1, -2, 2**60, 2**60 + 1, 2**63 + 5]
     replies = [tuple(sample(tiny, seed=seed)[0]) for seed in seeds]
     assert len(set(replies)) == len(seeds)
     three = sample(tiny, seed=1, n=3)
     assert tuple(three[0]) == replies[1] and len(set(map(tuple, three))) == 3
     assert sample(tiny) != sample(tiny)
+    assert sample(tiny, seed=-1) != sample(tiny, seed=-1)
 
 
 def test_sampling_defaults_are_the_models(tiny):

@@ -163,6 +163,8 @@ def test_anthropics_errors(script, scripted):
         body = {"messages": HELLO, "stream": True, name.replace("[", ".").split(".")[0]: value}
         for path in MESSAGES, COUNT:
             assert name in anthropic_refusal(scripted.request("POST", path, body))["message"]
+    unknown = scripted.request("POST", MESSAGES + "/batches", {})
+    assert anthropic_refusal(unknown, 404)["type"] == "not_found_error"
     foreign = scripted.request("POST", MESSAGES, {}, {"Origin": "https://site.example"})
     assert anthropic_refusal(foreign, 403)["type"] == "permission_error"
     with script.serve("--api-key", "k") as server:
@@ -171,6 +173,32 @@ def test_anthropics_errors(script, scripted):
         assert (
             messages.client(server).with_options(api_key="k").messages.count_tokens(model="", messages=HELLO)
         )
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=repr)
+def test_no_field_that_changes_the_reply_is_lost_in_silence(script, scripted, dialect):
+    anywhere = {"guided_regex": "a+", "min_tokens": 5, "stop_token_ids": [1], "bad_words": ["a"]}
+    one_choice = {"response_format": {"type": "json_object"}, "n": 2, "logprobs": True}
+    foreign = {
+        chat: {"system": "Rhyme.", "instructions": "Rhyme.", "output_config": {"effort": "low"}},
+        messages: one_choice | {"instructions": "Rhyme.", "thread": {"type": "create"}, "compaction": {}},
+        responses: one_choice | {"system": "Rhyme.", "include": ["message.output_text.logprobs"]},
+    }
+    for name, value in (anywhere | foreign[dialect]).items():
+        response = dialect.post(scripted, extra={name: value})
+        assert response.status == 400 and json.loads(response.data)["error"]["message"].startswith(name)
+    kinds = "bash_20250124", "text_editor_20250728", "computer_use_preview", "shell", "apply_patch"
+    for unusable in [*({"type": kind} for kind in kinds), {"type": "fucntion", "function": {"name": "f"}}]:
+        response = dialect.post(scripted, extra={"tools": [unusable]})
+        assert response.status == 400 and b"tools[0].type" in response.data
+    script.say(END_THINK, "one two", END)
+    assert dialect.ask(scripted, extra={"stop_sequences": [" two"]}).text == "one"
+
+
+def test_anthropics_client_lists_the_model(scripted):
+    (model,) = messages.client(scripted).models.list()
+    assert (model.id, model.display_name, model.max_input_tokens) == ("thinker", "thinker", 4096)
+    assert messages.client(scripted).models.retrieve("thinker") == model
 
 
 def test_what_responses_cannot_do_is_named(scripted):

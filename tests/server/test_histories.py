@@ -4,7 +4,7 @@ import json
 
 import pytest
 from dialects import DIALECTS, assistant, chat, messages, responses, result, tool, user, xml_call
-from serving import CHAT, END, END_THINK, HELLO, MESSAGES, RESPONSES, TOKENIZER
+from serving import CHAT, END, END_THINK, HELLO, MESSAGES, RESPONSES, TOKENIZER, decode
 
 READ = tool(
     "read", "Reads.", properties={"z": {"$ref": "#/$defs/n"}, "a": {}}, required=["z"], **{"$defs": {"n": {}}}
@@ -127,6 +127,52 @@ def test_a_deferred_tool_is_defined_where_it_is_found(script, scripted):
         assert reply["content"][0]["name"] == name
 
 
+def test_tools_come_and_go_within_a_conversation(script, scripted):
+    def changes(*blocks):
+        return [*HELLO, system([{"type": "tool_" + kind, "tool": subject} for kind, subject in blocks])]
+
+    def called(path, **body):
+        script.say(END_THINK, xml_call("clock"), END)
+        return '"name": "clock"' in json.dumps(scripted.post(path, **body, max_tokens=40))
+
+    clock = {"name": "clock", "description": "Tells the time.", "input_schema": {}}
+    other, named = {"name": "other", "input_schema": {}}, {"type": "tool_reference", "name": "clock"}
+    head = script.prompt(scripted, MESSAGES, messages=HELLO, tools=[other]).split(OPENING)[0]
+    for tools, subject in [
+        ([other, clock | {"defer_loading": True}], named),
+        ([other], {"type": "tool_definition", "definition": clock}),
+    ]:
+        body = {"tools": tools, "thinking": {"type": "adaptive"}}
+        text = script.prompt(scripted, MESSAGES, messages=changes(("addition", subject)), **body)
+        assert text.startswith(head) and "Tells the time." in text
+        assert called(MESSAGES, messages=changes(("addition", subject)), **body)
+        assert not called(MESSAGES, messages=changes(("addition", subject), ("removal", named)), **body)
+
+    late = {"type": "additional_tools", "role": "developer", "tools": [clock | {"type": "function"}]}
+    assert "Tells the time." in script.prompt(scripted, RESPONSES, input=[*HELLO, late])
+    assert called(RESPONSES, input=[*HELLO, late])
+
+
+@pytest.mark.parametrize(
+    ("dialect", "search"),
+    [(messages, "tool_search_tool_regex_20251119"), (responses, "tool_search")],
+    ids=str,
+)
+def test_tools_that_only_a_hosted_search_could_find_are_offered(prompt, dialect, search):
+    (read,) = dialect.body(HELLO, tools=[READ])["tools"]
+    tools = [read | {"defer_loading": True}, {"type": search}]
+    assert prompt(dialect, HELLO, {"tools": tools}) == prompt(dialect, HELLO)
+
+
+@every_dialect
+def test_a_system_message_alone_gets_a_question_if_the_template_insists(prompt, tiny, dialect):
+    assert prompt(dialect, [system("Rhyme.")]) == prompt(dialect, [system("Rhyme."), user("")])
+    ids = tiny.post(CHAT, messages=[system("Rhyme.")], max_tokens=0, return_token_ids=True)[
+        "prompt_token_ids"
+    ]
+    assert "user" not in decode(ids)
+
+
 @every_dialect
 def test_odd_histories_are_accepted(prompt, dialect):
     broken = assistant("", ("1", "write", '{"a":"x'), ("2", "gone", ""), ("3", "read", "[1]"))
@@ -144,11 +190,12 @@ def test_odd_histories_are_accepted(prompt, dialect):
 def test_results_take_the_order_of_their_calls(prompt, dialect):
     calls = assistant("", *((name, "read", "{}") for name in "abc"))
 
-    def results(*names):
-        text = prompt(dialect, [*HELLO, calls, *(result(name, name) for name in names)])
+    def results(*names, between=()):
+        text = prompt(dialect, [*HELLO, calls, *between, *(result(name, name) for name in names)])
         return [part.split("\n")[1] for part in text.split("<tool_response>")[1:]]
 
     assert results("c", "a", "b") == ["a", "b", "c"]
+    assert results("c", "a", "b", between=[system("A reminder.")]) == ["a", "b", "c"]
     assert results("c", "a") == ["a", "[This call has no result.]", "c"]
     assert results("x", "a", "y", "z") == ["a", "x", "y", "z"]
 
@@ -182,6 +229,9 @@ def test_the_assistants_last_words_are_continued(script, scripted):
     assert script.prompt(scripted, CHAT, messages=history, **switches).endswith(expected)
     script.say("\nso", END)
     assert scripted.post(MESSAGES, messages=history)["content"] == [{"type": "text", "text": "\nso"}]
+    assert script.prompt(scripted, MESSAGES, messages=history[1:]).endswith(expected)
+    response = messages.post(scripted, [*HELLO, assistant("{")], schema={"type": "object"})
+    assert response.status == 400 and b"output_config.format" in response.data
 
 
 def test_what_agents_change_between_requests_keeps_the_cache(script):
