@@ -54,8 +54,8 @@ static buffer *add_override(agent_arguments *arguments, const char *start) {
     return argument;
 }
 
-/* The values are TOML, whose strings JSON's are. Codex does not compact by itself after an overflow, so it is
- * told to do so early. */
+/* The values are TOML, whose strings JSON's are. Codex does not compact after an error for an overflow, so
+ * it is told to compact early, and asks for the form that it does heed. */
 static bool configure_codex(const launch_target *t, agent_arguments *arguments) {
     json_quote_text(add_override(arguments, "model="), t->model_id.text);
     buffer_printf(add_override(arguments, "model_context_window="), "%d", t->context);
@@ -64,7 +64,8 @@ static bool configure_codex(const launch_target *t, agent_arguments *arguments) 
     add_override(arguments, "web_search=\"disabled\"");
     add_override(arguments, "model_provider=\"mach\"");
     buffer_printf(add_override(arguments, "model_providers.mach="),
-                  "{name=\"Mach\",base_url=\"%s/v1\",env_key=\"" KEY_VARIABLE "\",wire_api=\"responses\"}",
+                  "{name=\"Mach\",base_url=\"%s/v1\",env_key=\"" KEY_VARIABLE "\",wire_api=\"responses\","
+                  "http_headers={X-Mach-Overflow=\"usage\"}}",
                   t->url);
     return setenv(KEY_VARIABLE, t->key, 1) == 0;
 }

@@ -37,11 +37,12 @@ typedef struct token_usage {
     int prompt, cached, generated, reasoning;
 } token_usage;
 
-/* Set the first three fields, and leave the others zero. */
+/* Set the first four fields, and leave the others zero. */
 struct exchange {
     const service *service;
     const endpoint *endpoint;
-    const char *operand; /* the part of the path after the route's own; valid during `begin` */
+    const char *operand;    /* the part of the path after the route's own; valid during `begin` */
+    bool overflow_as_usage; /* the client compacts on a count of tokens, and not on an error */
 
     /* Set by read_request. */
     mach_request *request;

@@ -1,6 +1,7 @@
 /* POST /v1/responses: its reply and its events. */
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "server/endpoints.h"
 #include "server/items.h"
 #include "server/openai.h"
@@ -186,13 +187,40 @@ static void write_heartbeat(exchange *x) {
     response_event(x, "response.in_progress", "in_progress");
 }
 
+/* Without a turn of the assistant's, compacting has been tried or has nothing to remove. Without tools, this
+ * is the request that compacts, which Codex does shorten on an error. */
+static bool can_compact(const exchange *x) {
+    const conversation *c = &x->request->conversation;
+    bool answered = false;
+    for (size_t i = 0; i < c->count; i++) answered |= c->messages[i].role == ROLE_ASSISTANT;
+    return x->overflow_as_usage && x->streamed && answered && c->tool_count;
+}
+
+/* After an error for an overflow, Codex sends the same history for ever. It compacts and goes on after an
+ * empty response that counts the prompt and leaves the turn open. */
+static mach_status ask_to_compact(exchange *x) {
+    response *r = x->state;
+    log_info("asking the client to compact: %d tokens in a context of %d", x->error.prompt_tokens,
+             x->error.context);
+    int prompt = x->error.prompt_tokens;
+    x->error = (api_error){0};
+    response_event(x, "response.created", "in_progress");
+    buffer_puts(&r->settings, ",\"end_turn\":false");
+    x->usage.prompt = prompt;
+    x->ended = true;
+    response_event(x, "response.completed", "completed");
+    x->usage.prompt = 0; /* none was computed */
+    return r->settings.failed ? FAIL_MEMORY(&x->error.cause) : MACH_OK;
+}
+
 static mach_status begin(exchange *x, field body) {
     TRY(responses_read(x, body));
     response *r = x->state = calloc(1, sizeof *r);
     if (r) repeat_settings(&r->settings, body, &x->request->sampling);
     if (!r || r->settings.failed) return FAIL_MEMORY(&x->error.cause);
-    TRY(exchange_converse(x, x->request, field_member(body, "input"), NULL));
-    if (!x->streamed) return MACH_OK;
+    mach_status status = exchange_converse(x, x->request, field_member(body, "input"), NULL);
+    if (status == MACH_ERR_CONTEXT && can_compact(x)) return ask_to_compact(x);
+    if (status != MACH_OK || !x->streamed) return status;
     r->output.writer = &output_writer;
     response_event(x, "response.created", "in_progress");
     write_heartbeat(x);

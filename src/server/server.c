@@ -210,6 +210,8 @@ static enum MHD_Result call_open(server *s, struct MHD_Connection *connection, c
     snprintf(c->title, sizeof c->title, "%.16s %.128s", method, path);
     for (char *byte = c->title; *byte; byte++)
         if (*byte & 0x80) *byte = '?'; /* the log stays valid text */
+    const char *overflow = header(c, "X-Mach-Overflow");
+    c->exchange.overflow_as_usage = overflow && strcmp(overflow, "usage") == 0;
     *state = c;
     s->calls++;
     if (call_admit(c, method, path) == MACH_OK) return MHD_YES;

@@ -44,13 +44,18 @@ class Launcher:
     def run(self, agent, *arguments, flags=None):
         return self.finish(self.start(agent, *arguments, flags=flags))
 
-    def log(self):
-        """What the server logged, once it has stopped."""
+    def wait_for(self, words):
+        """The server's log file, once it holds these words."""
         file = self.home / f".cache/mach/server-{self.port}.log"
         deadline = time.monotonic() + self.patience
-        while "stopping" not in file.read_text():
+        while not file.exists() or words not in file.read_text():
             assert time.monotonic() < deadline, file.read_text()
             time.sleep(0.02)
+        return file
+
+    def log(self):
+        """What the server logged, once it has stopped."""
+        file = self.wait_for("stopping")
         with open(self.home / ".cache/mach/launch.lock", "r+") as locks:
             fcntl.lockf(locks, fcntl.LOCK_EX)  # which the server holds until it exits
         return file.read_text()

@@ -101,6 +101,20 @@ def test_an_overflow_is_worded_as_agents_expect(script, scripted):
     assert reply["stop_reason"] == "model_context_window_exceeded" and reply["content"][0]["text"]
 
 
+def test_an_overflow_as_usage_only_where_compacting_can_help(scripted):
+    def send(history, tools, wish="usage"):
+        body = responses.body(history, tools=tools, stream=True)
+        return scripted.request("POST", RESPONSES, body, {"X-Mach-Overflow": wish})
+
+    history, tools = [*HELLO, assistant("Hi"), *LONG], [tool("read")]
+    *_, last = send(history, tools).data.decode().split("data: ")
+    response = json.loads(last)["response"]
+    assert (response["status"], response["output"], response["end_turn"]) == ("completed", [], False)
+    assert response["usage"]["total_tokens"] > 5000
+    for refused in send(history, tools, "error"), send(history, []), send(LONG, tools):
+        assert refusal(refused)["code"] == "context_length_exceeded"
+
+
 def test_usage_counts_each_token_once(script):
     script.say("a", END)
     history = [user("Count these words. " * 40)]

@@ -148,3 +148,18 @@ def test_a_tool_round_trip_and_a_warm_next_turn(script, launcher, agent):
     assert result.returncode == 0 and ANSWER in result.stdout, result
     ((_, cached),) = requests(launcher.log())
     assert cached >= with_result - 64
+
+
+def test_codex_compacts_after_an_overflow_that_it_did_not_foresee(script, launcher):
+    file = launcher.work / "a.txt"
+    file.write_text("".join(f"zq{i}xj kv{i}wq\n" for i in range(1500)))  # far more tokens than Codex reckons
+    launcher.env["MACH_CONTEXT"] = "33000"
+    script.say(END_THINK, xml_call("exec_command", cmd=f"cat {file}"), END)
+    codex = launcher.start("codex", *EXEC, "-c", "model_auto_compact_token_limit=29000", "Read a.txt")
+    codex.stdin.close()  # or it would wait for more of the prompt
+    codex.stdin = None
+    launcher.wait_for("asking the client to compact")
+    script.say(END_THINK, ANSWER, END)
+    result = launcher.finish(codex)
+    assert result.returncode == 0 and ANSWER in result.stdout and "compacted" in result.stderr, result
+    assert requests(launcher.log())
