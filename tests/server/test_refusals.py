@@ -1,5 +1,6 @@
 """Bad requests get a 4xx in OpenAI's form that names the field, and the server carries on."""
 
+import gzip
 import json
 import random
 
@@ -124,6 +125,11 @@ def test_harmless_fields_pass(scripted):
 def test_bodies_that_are_no_json_object(scripted):
     for body in b"", b"{", b"[]", b"null", b"{} {}", b'{"a":NaN}', b'{"a":"\xff"}', b"[" * 200 + b"]" * 200:
         assert "request body" in refusal(scripted.request("POST", CHAT, body))["message"]
+
+
+def test_a_body_in_another_encoding_is_named(scripted):
+    for name, body in ("gzip", gzip.compress(b"{}")), ("UTF-16", "{}".encode("utf-16")):
+        assert name in refusal(scripted.request("POST", CHAT, body))["message"]
 
 
 def test_limits_on_the_body(scripted):
