@@ -41,9 +41,10 @@ template <int DIM, int PARTS> struct Shared {
 
 /* Keys from `count` on may be stale, so they become zeros. */
 template <int DIM> DEVICE void stage_page(uint4 (&to)[PAGE_KEYS][DIM / 8], const uint4 *from, int count) {
-    UNROLL for (int turn = 0; turn < PAGE_KEYS * DIM / 8 / THREADS; turn++) {
-        int i = turn * THREADS + threadIdx.x, key = i / (DIM / 8);
-        copy_async(&to[key][i % (DIM / 8) ^ key % 8], from + i, key < count);
+    constexpr int KEYS = THREADS / (DIM / 8); /* at a time: a multiple of 8 */
+    const int first = threadIdx.x / (DIM / 8), slot = threadIdx.x % (DIM / 8) ^ first % 8;
+    UNROLL for (int key = 0; key < PAGE_KEYS; key += KEYS) {
+        copy_async(&to[first + key][slot], from + threadIdx.x + key * (DIM / 8), key < count - first);
     }
     copy_commit();
 }

@@ -112,7 +112,7 @@ struct Spine : Rings<4, SPINE_STRIDE, 8> {
     DEVICE static void fill_table(const device_matrix &w) {
         static_assert(SPINE_ENTRIES == 2 * TABLE_THREADS);
         const uint2 entries = __ldg((const uint2 *)w.table + threadIdx.x);
-        UNROLL for (int i = 0; i < 16; i++) {
+        UNROLL_BY(2) for (int i = 0; i < 16; i++) {
             const uint32_t pair = i < 8 ? entries.x : entries.y;
             ((uint4 *)shared_memory())[threadIdx.x * 16 + (i ^ threadIdx.x % 8)] = {pair, pair, pair, pair};
         }
@@ -157,7 +157,7 @@ constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8
  */
 template <int TABLE_AT> struct LatticeAt : ExpertRings {
     DEVICE static void fill_table(const device_matrix &w) {
-        UNROLL for (int i = 0; i < TABLE_BYTES / 16; i += TABLE_THREADS) {
+        UNROLL_BY(2) for (int i = 0; i < TABLE_BYTES / 16; i += TABLE_THREADS) {
             copy_async((uint4 *)(shared_memory() + TABLE_AT) + i + threadIdx.x,
                        (const uint4 *)w.table + i + threadIdx.x);
         }

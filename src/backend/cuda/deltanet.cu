@@ -61,6 +61,11 @@ struct Convolution {
     }
 };
 
+/* log(1 + e), for e below 0.02. */
+DEVICE float small_softplus(float e) {
+    return e * fmaf(e, fmaf(e, 1.0F / 3, -0.5F), 1.0F);
+}
+
 struct Rates {
     const deltanet_args &a;
     const int head;
@@ -71,7 +76,9 @@ struct Rates {
         return {__ldcg(ab), __ldcg(ab + a.value_heads)};
     }
     DEVICE float4 derive(float2 ab) const {
-        const float x = ab.x + bias, softplus = x > 20 ? x : log1pf(__expf(x));
+        const float x = ab.x + bias, softplus = x > 20   ? x
+                                                : x < -4 ? small_softplus(__expf(x))
+                                                         : __logf(1 + __expf(x));
         return {fmaxf(decay * softplus, -100.0F), sigmoid(ab.y), 0, 0};
     }
 };
@@ -204,7 +211,7 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
 
     Passage passage = {w};
     if (head.warp == 0) coupling.derive(w);
-    UNROLL_BY(4) for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i * THREADS]);
+    UNROLL_BY(2) for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i * THREADS]);
     __syncthreads();
     head.keep(w, position - r);
     if (!head.has_values) return;

@@ -242,7 +242,7 @@ typedef struct activate_args {
 } activate_args;
 void launch_activate(const device_queue *q, int rows, const activate_args *a);
 
-/* ---- A lone row, from one mixer's heads to the next one's products (solo.cu) ---- */
+/* ---- A lone row, from one mixer's heads to the next one's products (solo/) ---- */
 
 enum {
     SOLO_OUT,
@@ -253,10 +253,9 @@ enum {
     SOLO_UP,
     SOLO_DOWN,
     SOLO_SHARED_DOWN,
-    SOLO_NEXT,
-    SOLO_MATRICES = SOLO_NEXT + 3,
+    SOLO_NEXT, /* and two more */
 };
-enum { MAILBOX_BYTES = 128 << 10 };
+enum { SOLO_MATRICES = SOLO_NEXT + 3, MAILBOX_BYTES = 128 << 10 };
 
 typedef struct solo_args {
     gate_args gate;

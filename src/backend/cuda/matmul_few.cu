@@ -68,6 +68,9 @@ template <int INPUTS> struct Shared {
 /* AHEAD: there are registers to fetch the next weights before the work at hand, and not after. */
 template <class Codec, int INPUTS, int WARPS, bool AHEAD> struct Worker {
     static constexpr int PARTS = INPUTS / 8, SUMS = PARTS * Codec::PAIRS;
+    /* The experts' code takes so long to decode that a chunk arrives meanwhile, with no prefetch to hold it
+     * up. */
+    static constexpr bool UNAIDED = AHEAD && Codec::PAIRS == 2;
 
     /* The warp's first weights in one chunk of a run, and the inputs for them. */
     struct Start {
@@ -136,6 +139,7 @@ template <class Codec, int INPUTS, int WARPS, bool AHEAD> struct Worker {
             cursor.move<Codec>(job.w, abreast, 0);
             if (last) cursor = then.weights;
             if (AHEAD && more) fetch_chunk<Codec>(raw, cursor);
+            if (UNAIDED) keep_order();
 
             float4 *partial = partials(strip, segment);
             float sums[SUMS][4];
@@ -221,7 +225,7 @@ DEVICE void serve(const matmul_args &a, const matmul_job &job, const Share &shar
     Worker<Codec, INPUTS, WARPS, AHEAD> worker(job, share);
     auto prefetch_run = [&](Run r) {
         const int expert = worker.shared.visits[r.count ? r.visit : 0].expert;
-        if (r.count) prefetch(strip_data(w, expert, r.first), r.count * w.strip_bytes);
+        if (r.count && !worker.UNAIDED) prefetch(strip_data(w, expert, r.first), r.count * w.strip_bytes);
     };
     auto now = worker.start_of(run, 0);
     if (now.exists) fetch_chunk<Codec>(worker.raw, now.weights);

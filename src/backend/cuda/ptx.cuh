@@ -83,6 +83,11 @@ DEVICE uint4 load_live(const uint4 *from) {
     return x;
 }
 
+/* As __syncthreads, but warps may come from different places in the code. */
+DEVICE void meet() {
+    asm volatile("barrier.sync 0;" ::: "memory");
+}
+
 /* Between two looks at such words. Only the emulator needs telling. */
 DEVICE void let_others_run() {}
 

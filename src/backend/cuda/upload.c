@@ -230,7 +230,7 @@ static void vectors_task(void *context, int index, int thread) {
     const float gamma_gain = t->gamma ? gain_for(t->gamma, down + across, lattice ? 14 : 0) : 1;
     for (int i = 0; i < w->cols; i++) v->su[(size_t)index * t->n + i] = amplify(t->su[i], su_gain);
     for (int i = 0; i < w->rows; i++) v->sv[(size_t)index * t->m + i] = amplify(t->sv[i], sv_gain);
-    for (int i = 0; i < (int)v->gammas; i++) {
+    for (int i = 0; t->gamma && i < (int)v->gammas; i++) {
         const int diagonal = i / CHUNK_QUADS + i % CHUNK_QUADS * (QUAD / TILE);
         if (diagonal < down + across - 1)
             v->gamma[index * v->gammas + i] =

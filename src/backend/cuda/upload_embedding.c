@@ -32,14 +32,16 @@ static void upload_exceptions(uploader *u, const matrix *w, device_embedding *to
     free(first);
 }
 
+static size_t common_divisor(size_t a, size_t b) {
+    return b ? common_divisor(b, a % b) : MAX(a, 1);
+}
+
 /* The runs become one. They may differ in group, so each table is repeated to suit the finest. */
 static void upload_lut4(uploader *u, const matrix *w, device_embedding *to) {
     enum { TABLE = 16 };
     const size_t cols = w->cols;
     size_t group = w->coded.runs[0].group;
-    for (int i = 1; i < w->coded.run_count; i++)
-        for (size_t other = w->coded.runs[i].group, rest; other; group = other, other = rest)
-            rest = group % other;
+    for (int i = 1; i < w->coded.run_count; i++) group = common_divisor(group, w->coded.runs[i].group);
     to->group = (int)group;
     to->codes = device_carve(u->arena, w->rows, cols / 2);
     to->tables = device_carve(u->arena, w->rows * cols / group, sizeof(bf16[TABLE]));

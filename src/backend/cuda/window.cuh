@@ -72,7 +72,7 @@ struct Coupling {
     DEVICE void derive(const Window &w) {
         const int lane = lane_index(), own = lane % WINDOW;
         Square kk, qk;
-        UNROLL for (int i = 0; i < HEAD_PIECES / 2; i++) {
+        UNROLL_BY(2) for (int i = 0; i < HEAD_PIECES / 2; i++) {
             const uint4 k = load_matrices(square_of<false>(w.k, i));
             kk.add_product(load_matrices(square_of<true>(w.k, i)), k);
             qk.add_product(load_matrices(square_of<true>(w.q, i)), k);

@@ -171,6 +171,7 @@ inline void sincospif(float x, float *sine, float *cosine) {
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 #define __expf expf
+#define __logf logf
 #define __fdividef(a, b) ((a) / (b))
 #define rsqrtf(x) (1 / sqrtf(x))
 #define __trap abort

@@ -28,6 +28,7 @@ inline void copy_word_async(void *to, const void *from) {
 inline void warp_prefetch(const void *, int) {}
 
 void let_others_run();
+constexpr auto meet = __syncthreads;
 
 inline void store_live(uint32_t *to, uint32_t x) {
     *to = x;
