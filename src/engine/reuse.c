@@ -36,7 +36,19 @@ static int origin_length(const origin *o) {
     return MAX(o->match.history.length, o->stored);
 }
 
+/* Whether one of them is loading the very snapshot that `q` would. It has a mark there. */
+static bool is_being_loaded(const sequence *q, int stored, sequence *const *running, int count) {
+    for (int i = 0; i < count; i++) {
+        const sequence *p = running[i];
+        if (p->state == SEQUENCE_LOADING && p->history.length == stored &&
+            common_prefix(q->tokens, p->tokens, stored) == stored)
+            return true;
+    }
+    return false;
+}
+
 bool reuse_follow(reuse *r, const sequence *q, const origin *from, sequence *const *running, int count) {
+    if (is_being_loaded(q, from->stored, running, count)) return true;
     sequence *leader = NULL;
     int longest = origin_length(from) + LEAST_GAIN - 1, most = q->generation->request.prompt_count - 1;
     for (int i = 0; i < count && longest < most && takes_part(r, q); i++) {
@@ -178,7 +190,7 @@ static void save_latest(reuse *r) {
         int32_t *tokens = malloc((size_t)latest[i]->history.length * sizeof *tokens);
         if (!tokens) return;
         node_spell(latest[i]->node, tokens);
-        disk_save(r->disk, &latest[i]->history, tokens);
+        disk_save_older(r->disk, &latest[i]->history, tokens);
         free(tokens);
     }
     log_warning("disk cache: not everything could be written within %d s", CLOSING_SECONDS);

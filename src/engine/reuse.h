@@ -21,8 +21,8 @@ typedef struct origin {
 
 origin reuse_find(reuse *r, const sequence *q);
 
-/* Whether one of the running sequences is about to compute much more of this prompt. If so it will leave a
- * snapshot there, which is worth waiting for. */
+/* Whether one of the running sequences is about to compute or load much more of this prompt. If so it will
+ * leave a snapshot there, which is worth waiting for. */
 bool reuse_follow(reuse *r, const sequence *q, const origin *from, sequence *const *running, int count);
 
 /* Gives the sequence the blocks for all its tokens, as history_fork does. If `from->stored`, the disk tier

@@ -1,6 +1,7 @@
 /* A back end whose model is a hash. */
 #include "engine/fake_device.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static fake_device *fake_of(backend *b) {
@@ -161,6 +162,8 @@ fake_device *fake_open(fake_options options) {
         .block_bytes = {FAKE_PAGE_BYTES / shrink, options.stateless ? 0 : FAKE_STATE_BYTES / shrink},
         .memory_for_blocks = options.memory ? options.memory / shrink : SIZE_MAX,
     };
+    if (options.description)
+        snprintf(d->base.description, sizeof d->base.description, "%s", options.description);
     d->real_memory = SIZE_MAX;
     d->poison = -1;
     return d;

@@ -41,7 +41,8 @@ typedef struct fake_device {
 
 typedef struct fake_options {
     int streams, context;
-    size_t memory; /* 0 for plenty */
+    size_t memory;           /* 0 for plenty */
+    const char *description; /* or NULL */
     bool stateless;
     bool small;  /* blocks and `memory` shrink by FAKE_SHRINK, for the disk's sake */
     bool caches; /* with these options: */

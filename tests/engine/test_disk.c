@@ -1,6 +1,7 @@
 /* The disk tier, on the fake device: restarts, bad files, full disks, budgets and shared folders. */
 #include <fcntl.h>
 #include <glob.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -198,6 +199,83 @@ static void other_weights_or_settings_miss(void **state) {
     stop(s);
 }
 
+static void another_kind_of_device_misses_and_another_count_of_threads_does_not(void **state) {
+    (void)state;
+    const struct {
+        const char *description;
+        int cached;
+    } devices[] = {{"NVIDIA H100", 0},
+                   {"NVIDIA H200", 0},
+                   {"AVX2, 1 thread", 0},
+                   {"AVX2, 2 threads", PROMPT - 1},
+                   {"NVIDIA H100", PROMPT - 1}};
+    for (size_t i = 0; i < COUNT_OF(devices); i++) {
+        server s = start_with((fake_options){.description = devices[i].description});
+        assert_int_equal(fake_ask(s.engine, open_chat(chat, 1, 2)), devices[i].cached);
+        stop(s);
+    }
+}
+
+static ino_t inode_of_the_note(void) {
+    struct stat info = {0};
+    glob_t notes = files_in("models");
+    if (notes.gl_pathc) assert_int_equal(stat(notes.gl_pathv[0], &info), 0);
+    globfree(&notes);
+    return info.st_ino;
+}
+
+static void a_model_is_read_once_and_again_if_it_changes_behind_its_date(void **state) {
+    (void)state;
+    const char *file = "model [1]/weights.safetensors";
+    ask_afresh(open_chat(chat, 1, 2));
+    for (int tries = 0; !inode_of_the_note(); tries++) { /* until the file has settled */
+        assert_in_range(tries, 0, 100);
+        poll(NULL, 0, 200);
+        stop(start());
+    }
+    ino_t note = inode_of_the_note();
+    assert_int_equal(ask_afresh(chat), PROMPT - 1);
+    assert_int_equal(inode_of_the_note(), note); /* reading the model would have replaced it */
+
+    glob_t notes = files_in("models");
+    do_harm(FLIPPED_LAST, notes.gl_pathv[0], NULL);
+    globfree(&notes);
+    assert_int_equal(ask_afresh(chat), PROMPT - 1);
+    assert_int_not_equal(inode_of_the_note(), note);
+
+    struct stat before;
+    assert_int_equal(stat(file, &before), 0);
+    flip_byte(file, 3);
+    assert_int_equal(utimensat(AT_FDCWD, file, (struct timespec[]){before.st_mtim, before.st_mtim}, 0), 0);
+    assert_int_equal(ask_afresh(chat), 0);
+}
+
+static void requests_that_arrive_together_load_their_prefix_once(void **state) {
+    (void)state;
+    enum { COUNT = 4 };
+    ask_afresh(open_chat(chat, 1, 2));
+    server s = start();
+    for (int i = 0; i < COUNT; i++) open_chat(&jobs[i], 1, 10 + (uint64_t)i);
+    assert_int_equal(run_together(s.engine, jobs, COUNT).cache.disk_hits, 1);
+    for (int i = 0; i < COUNT; i++) {
+        fake_check(&jobs[i]);
+        assert_int_equal(jobs[i].transcript.cached_tokens, PREAMBLE);
+    }
+    stop(s);
+}
+
+static void stopping_keeps_the_latest_conversations_of_more_than_fit(void **state) {
+    (void)state;
+    enum { BUDGET = 600000, CHATS = 10 };
+    server s = start_with((fake_options){.cache.disk_bytes = BUDGET});
+    for (uint64_t i = 1; i <= CHATS; i++) fake_ask(s.engine, open_chat(chat, i, 2));
+    stop(s);
+    assert_in_range(folder_bytes(), 1, BUDGET);
+    assert_int_equal(ask_afresh(open_chat(chat, CHATS, 2)), PROMPT - 1);
+    assert_int_equal(ask_afresh(open_chat(chat, CHATS - 1, 2)), PROMPT - 1);
+    assert_int_equal(ask_afresh(open_chat(chat, 1, 2)), 0);
+}
+
 static void the_budget_holds_and_spares_what_was_used_and_what_is_not_ours(void **state) {
     (void)state;
     enum { BUDGET = 400000 }; /* about four conversations */
@@ -308,6 +386,10 @@ int main(void) {
         scratch_test(bad_files_are_a_miss_and_are_written_anew),
         scratch_test(a_bad_late_page_leaves_the_snapshots_before_it),
         scratch_test(other_weights_or_settings_miss),
+        scratch_test(another_kind_of_device_misses_and_another_count_of_threads_does_not),
+        scratch_test(a_model_is_read_once_and_again_if_it_changes_behind_its_date),
+        scratch_test(requests_that_arrive_together_load_their_prefix_once),
+        scratch_test(stopping_keeps_the_latest_conversations_of_more_than_fit),
         scratch_test(the_budget_holds_and_spares_what_was_used_and_what_is_not_ours),
         scratch_test(a_disk_that_takes_nothing_costs_only_the_caching),
         scratch_test(a_folder_that_is_removed_comes_back),

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "engine/disk/digest.h"
+#include "engine/disk/folder.h"
 
-/* Reads every .safetensors and .json file under the folder. */
-mach_status fingerprint_make(const backend *b, const char *model_folder, digest *out, mach_error *err);
+/* Reads every .safetensors and .json file under the model's folder, unless the cache's folder has their
+ * digest, in the file that `note` then names. */
+mach_status fingerprint_make(const backend *b, const char *model_folder, const char *cache_folder,
+                             digest *out, record_name *note, mach_error *err);

@@ -10,12 +10,13 @@
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/number.h"
 
-static const char *const subfolders[RECORD_KINDS] = {[RECORD_SNAPSHOT] = "snapshots",
-                                                     [RECORD_PAGE] = "pages"};
+static const char *const subfolders[RECORD_KINDS] = {
+    [RECORD_SNAPSHOT] = "snapshots", [RECORD_PAGE] = "pages", [RECORD_MODEL] = "models"};
 
 #define NAME_FORMAT "%016" PRIx64 "-%d-%016" PRIx64 "%016" PRIx64 ".kv"
 #define TEMPORARY_FORMAT "writing-%s.kv-part"
@@ -49,6 +50,28 @@ mach_status folder_temporary_path(const char *folder, path *out, mach_error *err
     return path_format(out, err, "%s/" TEMPORARY_FORMAT, folder, process);
 }
 
+/* ---- Times ---- */
+
+int64_t folder_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * NANOSECONDS + now.tv_nsec;
+}
+
+static int64_t last_use(const struct stat *info) {
+    struct timespec t = info->st_mtim;
+    if (t.tv_sec < 0 || t.tv_sec > time(NULL) + CLOCK_SLACK_SECONDS) return 0;
+    return t.tv_sec * NANOSECONDS + t.tv_nsec;
+}
+
+static struct timespec timespec_of(int64_t time) {
+    return (struct timespec){.tv_sec = time / NANOSECONDS, .tv_nsec = time % NANOSECONDS};
+}
+
+void folder_date(int file, int64_t used) {
+    futimens(file, (struct timespec[]){timespec_of(used), timespec_of(used)});
+}
+
 /* ---- Listing ---- */
 
 /* The next number of at most `digits` digits, and one separator if that follows. */
@@ -77,12 +100,7 @@ static bool measure(DIR *listing, const char *file, folder_entry *entry) {
     int at = dirfd(listing);
     if (at < 0 || fstatat(at, file, &info, AT_SYMLINK_NOFOLLOW) != 0) return false;
     entry->bytes = (uint64_t)info.st_size;
-#ifdef __APPLE__
-    entry->used = info.st_mtimespec;
-#else
-    entry->used = info.st_mtim;
-#endif
-    if (entry->used.tv_sec > time(NULL) + CLOCK_SLACK_SECONDS) entry->used.tv_sec = 0;
+    entry->used = last_use(&info);
     return true;
 }
 
@@ -106,9 +124,8 @@ void folder_list_snapshots(const char *folder, folder_listing *out) {
 
 static int by_dispensability(const void *a, const void *b) {
     const folder_entry *x = a, *y = b;
-    if (x->used.tv_sec != y->used.tv_sec) return x->used.tv_sec < y->used.tv_sec ? -1 : 1;
-    if (x->used.tv_nsec != y->used.tv_nsec) return x->used.tv_nsec < y->used.tv_nsec ? -1 : 1;
-    if (x->name.kind != y->name.kind) return x->name.kind == RECORD_SNAPSHOT ? -1 : 1;
+    if (x->used != y->used) return x->used < y->used ? -1 : 1;
+    if (x->name.kind != y->name.kind) return x->name.kind < y->name.kind ? -1 : 1;
     return y->name.end - x->name.end;
 }
 
@@ -119,11 +136,12 @@ void folder_survey(const char *folder, folder_listing *out) {
 
 /* ---- Changing ---- */
 
-bool folder_touch(const char *folder, const record_name *name, uint64_t bytes, struct timespec now) {
+bool folder_touch(const char *folder, const record_name *name, uint64_t bytes, int64_t used) {
     path file;
     struct stat info;
     if (folder_path(folder, name, &file, NULL) != MACH_OK || lstat(file.text, &info) != 0) return false;
-    utimensat(AT_FDCWD, file.text, (struct timespec[]){now, now}, AT_SYMLINK_NOFOLLOW);
+    const struct timespec times[] = {timespec_of(used), timespec_of(used)};
+    if (used > last_use(&info)) utimensat(AT_FDCWD, file.text, times, AT_SYMLINK_NOFOLLOW);
     return (uint64_t)info.st_size == bytes;
 }
 

@@ -3,16 +3,22 @@
  *
  *     pages/OWNER-END-KEY.kv       one full page
  *     snapshots/OWNER-END-KEY.kv   a state, and the page that is not yet full
+ *     models/OWNER-END-KEY.kv      the digest of a model's files; see fingerprint.c
  *
  * A file with any other name is never read, counted or removed. */
 #pragma once
 
-#include <time.h>
-
 #include "base/file.h"
 #include "engine/disk/digest.h"
 
-typedef enum { RECORD_SNAPSHOT, RECORD_PAGE, RECORD_KINDS } record_kind;
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+#define NANOSECONDS INT64_C(1000000000) /* in a second */
+
+typedef enum { RECORD_SNAPSHOT, RECORD_PAGE, RECORD_MODEL, RECORD_KINDS } record_kind;
 
 typedef struct record_name {
     record_kind kind;
@@ -24,7 +30,7 @@ typedef struct record_name {
 typedef struct folder_entry {
     record_name name;
     uint64_t bytes; /* these two only from folder_survey */
-    struct timespec used;
+    int64_t used;
 } folder_entry;
 
 /* Starts as {0}; the owner frees `items`. */
@@ -46,8 +52,12 @@ void folder_list_snapshots(const char *folder, folder_listing *out);
  * it. */
 void folder_survey(const char *folder, folder_listing *out);
 
-/* Notes a use of the file, and returns whether it is there with that size. */
-bool folder_touch(const char *folder, const record_name *name, uint64_t bytes, struct timespec now);
+/* Times are nanoseconds since 1970. */
+int64_t folder_now(void);
+void folder_date(int file, int64_t used);
+
+/* Notes a use of the file, unless it has had a later one. Returns whether it is there with that size. */
+bool folder_touch(const char *folder, const record_name *name, uint64_t bytes, int64_t used);
 bool folder_remove(const char *folder, const record_name *name);
 
 /* Takes the writers' lock, and clears away what a killed writer left. Fails with MACH_ERR_BUSY while another

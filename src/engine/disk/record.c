@@ -31,7 +31,7 @@ static header header_of(const record *r) {
                 .size = r->size,
                 .end = r->name.end,
                 .token_count = r->token_count};
-    memcpy(h.tokens, r->tokens, (size_t)r->token_count * sizeof *r->tokens);
+    if (r->token_count) memcpy(h.tokens, r->tokens, (size_t)r->token_count * sizeof *r->tokens);
     return h;
 }
 
@@ -39,7 +39,7 @@ uint64_t record_file_bytes(const record *r) {
     return sizeof(header) + r->size;
 }
 
-mach_status record_write(const char *folder, const record *r, const void *blocks, struct timespec now,
+mach_status record_write(const char *folder, const record *r, const void *blocks, int64_t used,
                          mach_error *err) {
     header h = header_of(r);
     h.checksum = digest_extend(h.key, blocks, r->size);
@@ -50,7 +50,7 @@ mach_status record_write(const char *folder, const record *r, const void *blocks
     if (file < 0) return file_error("write to", folder, err);
     mach_status status = file_append(file, name.text, &h, sizeof h, err);
     if (status == MACH_OK) status = file_append(file, name.text, blocks, r->size, err);
-    futimens(file, (struct timespec[]){now, now});
+    folder_date(file, used);
     if (close(file) != 0 && status == MACH_OK) status = file_error("write", name.text, err);
     if (status == MACH_OK && rename(temporary.text, name.text) != 0)
         status = file_error("write", name.text, err);

@@ -90,14 +90,8 @@ int store_find(const store *s, const int32_t *tokens, int count) {
 
 /* ---- What loading and saving share ---- */
 
-static struct timespec time_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return now;
-}
-
-static bool touch(const chain *c, record r, struct timespec now) {
-    return folder_touch(c->store->folder.text, &r.name, record_file_bytes(&r), now);
+static bool touch(const chain *c, record r, int64_t used) {
+    return folder_touch(c->store->folder.text, &r.name, record_file_bytes(&r), used);
 }
 
 static int pages_in_a_parcel(const store *s) {
@@ -143,9 +137,9 @@ mach_status store_load(const store *s, shipment *what, mach_error *err) {
     mach_status status = load_chain(&c, what, &page, err);
     record last = snapshot_record(&c, c.length);
     if (status == MACH_OK) {
-        struct timespec now = time_now();
-        for (int i = 0; i < c.pages; i++) touch(&c, page_record(&c, i), now);
-        touch(&c, last, now);
+        int64_t used = folder_now();
+        for (int i = 0; i < c.pages; i++) touch(&c, page_record(&c, i), used);
+        touch(&c, last, used);
     } else if (status == MACH_ERR_FORMAT || status == MACH_ERR_NOT_FOUND) {
         /* Damage seldom comes alone, and a page that is left will not be written again. */
         folder_remove(s->folder.text, &last.name);
@@ -161,14 +155,14 @@ mach_status store_load(const store *s, shipment *what, mach_error *err) {
 /* ---- Saving ---- */
 
 /* Keeps the first, which other conversations share, the last two, and ever fewer between. */
-static void thin_out_starts(const chain *c, struct timespec now) {
+static void thin_out_starts(const chain *c, int64_t used) {
     folder_listing starts = list_starts(c);
     int kept = 0;
     for (size_t i = 0; i < starts.count; i++) {
         int end = starts.items[i].name.end;
         if (i == 0 || i + 2 >= starts.count ||
             worth_a_snapshot(kept, end, starts.items[i + 1].name.end, c->length)) {
-            touch(c, snapshot_record(c, end), now);
+            touch(c, snapshot_record(c, end), used);
             kept = end;
         } else {
             folder_remove(c->store->folder.text, &starts.items[i].name);
@@ -178,18 +172,21 @@ static void thin_out_starts(const chain *c, struct timespec now) {
 }
 
 /* `whole` is the size of the history's files, and `missing` of those that are yet to be written. The cache
- * takes no more than half of the room that the disk has left for it. */
-static mach_status make_room(const store *s, uint64_t whole, uint64_t missing, uint64_t *evictions,
-                             mach_error *err) {
+ * takes no more than half of the room that the disk has left for it. A history with a time of use is given up
+ * rather than files that were used since. */
+static mach_status make_room(const store *s, uint64_t whole, uint64_t missing, int64_t used,
+                             uint64_t *evictions, mach_error *err) {
     folder_listing files = {0};
     folder_survey(s->folder.text, &files);
-    uint64_t held = 0, snapshots = 0;
+    uint64_t held = 0, snapshots = 0, later = 0;
     for (size_t i = 0; i < files.count; i++) {
         held += files.items[i].bytes;
         snapshots += files.items[i].name.kind == RECORD_SNAPSHOT;
+        if (used && files.items[i].used >= used) later += files.items[i].bytes;
     }
     uint64_t budget = MIN(s->budget, held / 2 + directory_room(s->folder.text) / 2);
-    for (size_t i = 0; i < files.count && whole <= budget; i++) {
+    bool fits = whole <= budget, outranked = fits && later + missing > budget;
+    for (size_t i = 0; i < files.count && fits && !outranked; i++) {
         const folder_entry *file = &files.items[i];
         if (held + missing <= budget && snapshots < MOST_SNAPSHOTS) break;
         if (!folder_remove(s->folder.text, &file->name)) continue;
@@ -198,15 +195,16 @@ static mach_status make_room(const store *s, uint64_t whole, uint64_t missing, u
         *evictions += file->name.kind == RECORD_SNAPSHOT;
     }
     free(files.items);
-    if (whole <= budget && held + missing <= budget) return MACH_OK;
+    if (outranked) return CANCELLED(err);
+    if (fits && held + missing <= budget) return MACH_OK;
     return FAIL(err, MACH_ERR_IO, "no room for a conversation of %s in %s; %s", bytes_text(whole).text,
                 s->folder.text,
                 whole > s->budget ? "raise --disk-kv-budget-gb"
-                : whole > budget  ? "the disk is nearly full"
-                                  : "check its permissions");
+                : !fits           ? "the disk is nearly full"
+                                  : "old files cannot be removed; check that it is writable");
 }
 
-static mach_status write_pages(const chain *c, shipment *what, const bool *present, struct timespec now,
+static mach_status write_pages(const chain *c, shipment *what, const bool *present, int64_t used,
                                mach_error *err) {
     const store *s = c->store;
     for (int page = 0; page < c->pages;) {
@@ -219,7 +217,7 @@ static mach_status write_pages(const chain *c, shipment *what, const bool *prese
         TRY(carry(what, &p, err));
         for (int i = 0; i < p.pages; i++) {
             record r = page_record(c, p.first_page + i);
-            TRY(record_write(s->folder.text, &r, page_in(s, &p, i), now, err));
+            TRY(record_write(s->folder.text, &r, page_in(s, &p, i), used, err));
         }
     }
     return MACH_OK;
@@ -227,23 +225,25 @@ static mach_status write_pages(const chain *c, shipment *what, const bool *prese
 
 static mach_status save_chain(const chain *c, shipment *what, bool *present, disk_stats *totals,
                               mach_error *err) {
-    struct timespec now = time_now();
+    int64_t used = what->used ? what->used : folder_now();
     record last = snapshot_record(c, c->length);
     uint64_t whole = record_file_bytes(&last), missing = 0;
     for (int i = 0; i < c->pages; i++) {
         record r = page_record(c, i);
-        present[i] = touch(c, r, now);
+        present[i] = touch(c, r, used);
         whole += record_file_bytes(&r);
         missing += present[i] ? 0 : record_file_bytes(&r);
     }
-    if (touch(c, last, now) && missing == 0) return MACH_OK;
+    folder_touch(c->store->folder.text, &c->store->model, 0, used);
+    if (touch(c, last, used) && missing == 0) return MACH_OK;
 
-    thin_out_starts(c, now);
-    TRY(make_room(c->store, whole, missing + record_file_bytes(&last), &totals->held.evictions, err));
-    TRY(write_pages(c, what, present, now, err));
+    thin_out_starts(c, used);
+    TRY(make_room(c->store, whole, missing + record_file_bytes(&last), what->used, &totals->held.evictions,
+                  err));
+    TRY(write_pages(c, what, present, used, err));
     parcel p = last_parcel(c, what);
     TRY(carry(what, &p, err));
-    TRY(record_write(c->store->folder.text, &last, p.bytes, now, err));
+    TRY(record_write(c->store->folder.text, &last, p.bytes, used, err));
     totals->writes++;
     return MACH_OK;
 }

@@ -11,6 +11,7 @@
 typedef struct store {
     path folder;
     digest fingerprint;
+    record_name model; /* which lasts as long as anything that is saved */
     size_t block_bytes[BLOCK_KINDS];
     uint64_t budget;
 } store;
@@ -32,6 +33,7 @@ typedef struct shipment {
     void *carrier;
     void (*carry)(void *carrier,
                   const parcel *p); /* to or from the device; cancels the shipment if it cannot */
+    int64_t used; /* saving: when the history counts as last used, as in folder_now; 0 for now */
 } shipment;
 
 size_t store_staging_bytes(const store *s);
@@ -39,8 +41,9 @@ size_t store_staging_bytes(const store *s);
 /* The length of the longest snapshot that is a start of the `count` tokens, or 0. */
 int store_find(const store *s, const int32_t *tokens, int count);
 
-/* Both fail with MACH_ERR_CANCELLED for a cancelled shipment. Loading removes the files that it cannot use.
- * Saving makes room within the budget first, and adds what it did to `totals`. */
+/* Both fail with MACH_ERR_CANCELLED for a cancelled shipment, or one too old to make room for. Loading
+ * removes the files that it cannot use. Saving makes room within the budget first, and adds what it did to
+ * `totals`. */
 mach_status store_load(const store *s, shipment *what, mach_error *err);
 mach_status store_save(const store *s, shipment *what, disk_stats *totals, mach_error *err);
 

@@ -10,6 +10,8 @@
 #include "engine/disk/fingerprint.h"
 #include "engine/disk/store.h"
 
+enum { FILE_TIME_STEP = 1000 }; /* nanoseconds that most file systems tell apart */
+
 typedef struct job {
     shipment shipment;
     int outcome; /* of a load, as in disk_outcome */
@@ -38,7 +40,8 @@ struct disk_tier {
     block_store *blocks;
     waker waker;
     lane loads, saves;
-    bool failing; /* the last save failed, and said why; the saving thread's */
+    int64_t oldest; /* the time that disk_save_older last gave; the engine's thread's */
+    bool failing;   /* the last save failed, and said why; the saving thread's */
 
     pthread_mutex_t lock;
     disk_stats stats;
@@ -125,10 +128,11 @@ static void hand_over(lane *l) {
     pthread_mutex_unlock(&l->tier->lock);
 }
 
-static bool enqueue(lane *l, const history *h, const int32_t *tokens, int first_page, void *owner) {
+static bool enqueue(lane *l, const history *h, const int32_t *tokens, int first_page, void *owner,
+                    int64_t used) {
     job *j = malloc(sizeof *j + (size_t)(h->length + pages_for(h->length)) * sizeof *tokens);
     if (!j) return false;
-    *j = (job){.shipment = {j->storage, h->length, first_page, false, l->staging, l, ask_for},
+    *j = (job){.shipment = {j->storage, h->length, first_page, false, l->staging, l, ask_for, used},
                .owner = owner,
                .history.pages = j->storage + h->length};
     memcpy(j->storage, tokens, (size_t)h->length * sizeof *tokens);
@@ -173,16 +177,25 @@ static void note_dropped(disk_tier *d, int saves) {
     pthread_mutex_unlock(&d->lock);
 }
 
-bool disk_save(disk_tier *d, const history *h, const int32_t *tokens) {
+static bool save(disk_tier *d, const history *h, const int32_t *tokens, int64_t used) {
     int queued = 0;
     for (const job *j = d->saves.queue; j; j = j->next) queued++;
-    if (queued < MAX_QUEUED_SAVES && enqueue(&d->saves, h, tokens, 0, NULL)) return true;
+    if (queued < MAX_QUEUED_SAVES && enqueue(&d->saves, h, tokens, 0, NULL, used)) return true;
     note_dropped(d, 1);
     return false;
 }
 
+bool disk_save(disk_tier *d, const history *h, const int32_t *tokens) {
+    return save(d, h, tokens, 0);
+}
+
+bool disk_save_older(disk_tier *d, const history *h, const int32_t *tokens) {
+    d->oldest = d->oldest ? d->oldest - FILE_TIME_STEP : folder_now();
+    return save(d, h, tokens, d->oldest);
+}
+
 bool disk_load(disk_tier *d, const history *into, const int32_t *tokens, int first_page, void *owner) {
-    return enqueue(&d->loads, into, tokens, first_page, owner);
+    return enqueue(&d->loads, into, tokens, first_page, owner, 0);
 }
 
 void disk_cancel_load(disk_tier *d, const void *owner) {
@@ -283,11 +296,11 @@ static mach_status tier_start(disk_tier *d, const cache_options *options, mach_e
         *last = '\0';
     s->budget = options->disk_bytes ? options->disk_bytes : (uint64_t)DEFAULT_DISK_GB * 1000000000;
     memcpy(s->block_bytes, b->block_bytes, sizeof s->block_bytes);
-    TRY(fingerprint_make(b, options->model_folder, &s->fingerprint, err));
 
     mach_error trouble;
     d->failing = folder_prepare(s->folder.text, &trouble) != MACH_OK;
     if (d->failing) log_warning("disk cache: %s", trouble.message);
+    TRY(fingerprint_make(b, options->model_folder, s->folder.text, &s->fingerprint, &s->model, err));
     int foreign = store_measure(s, &d->stats.held);
     if (foreign)
         log_warning("disk cache: %d snapshots in %s are of another model, device or build, and will miss",

@@ -25,6 +25,10 @@ void disk_close(disk_tier *d); /* drops what is queued; takes NULL */
 bool disk_save(disk_tier *d, const history *h, const int32_t *tokens);
 bool disk_load(disk_tier *d, const history *into, const int32_t *tokens, int first_page, void *owner);
 
+/* As disk_save, for histories that come the latest first: each counts as older than the one before, and does
+ * not push it out. */
+bool disk_save_older(disk_tier *d, const history *h, const int32_t *tokens);
+
 /* Both unpin the blocks at once. The second returns whether there were any. */
 void disk_cancel_load(disk_tier *d, const void *owner);
 bool disk_drop_saves(disk_tier *d);
