@@ -1,6 +1,6 @@
 add_library(mach_engine STATIC
-  batch.c cache.c capacity.c channel.c engine.c generation.c history.c marks.c penalties.c plan.c reuse.c
-  scheduler.c statistics.c tree.c
+  batch.c cache.c capacity.c channel.c engine.c generation.c history.c marks.c penalties.c plan.c recall.c
+  reuse.c scheduler.c statistics.c tree.c
   disk/digest.c disk/fingerprint.c disk/folder.c disk/record.c disk/store.c disk/tier.c build_digest.c)
 target_link_libraries(mach_engine PUBLIC mach_model mach_backend mach_base Threads::Threads)
 
@@ -14,8 +14,10 @@ endif()
 # Files of the disk cache are valid only for the code that computed them, so its key follows that code.
 file(GLOB_RECURSE arithmetic CONFIGURE_DEPENDS ../backend/* ../checkpoint/* ../model/*)
 list(APPEND arithmetic ${PROJECT_SOURCE_DIR}/src/base/number.h ${PROJECT_SOURCE_DIR}/CMakeLists.txt)
+string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
 set(tools ${CMAKE_SYSTEM_PROCESSOR} ${CMAKE_BUILD_TYPE} ${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}
-  ${CMAKE_C_FLAGS} ${CMAKE_CUDA_COMPILER_VERSION} ${CMAKE_CUDA_FLAGS} ${CMAKE_CUDA_ARCHITECTURES})
+  ${CMAKE_C_FLAGS} ${CMAKE_C_FLAGS_${type}} ${CMAKE_CUDA_COMPILER_VERSION} ${CMAKE_CUDA_FLAGS}
+  ${CMAKE_CUDA_FLAGS_${type}} ${CMAKE_CUDA_ARCHITECTURES})
 add_custom_command(OUTPUT build_digest.c
   COMMAND ${CMAKE_COMMAND} -DOUT=build_digest.c "-DTOOLS=${tools}" "-DSOURCES=${arithmetic}"
           -P ${CMAKE_CURRENT_SOURCE_DIR}/disk/build_digest.cmake

@@ -8,8 +8,9 @@ typedef struct chunk {
     sequence *sequence;
     int rows;
     int first_output;
-    int scores; /* of prompt tokens */
-    int draws;  /* one for each of sequence_choices, if the chunk reaches the sequence's end */
+    int scores;          /* of prompt tokens */
+    int draws;           /* one for each of sequence_choices, if the chunk reaches the sequence's end */
+    int32_t saved_state; /* during a step that may be called off */
 } chunk;
 
 typedef struct batch {

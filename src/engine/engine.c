@@ -14,6 +14,8 @@ struct engine {
     pthread_t thread;
     scheduler scheduler; /* the thread's alone */
 
+    atomic_bool arrival; /* the inbox is not empty; for a step to see */
+
     pthread_mutex_t lock;    /* over all that follows */
     pthread_cond_t asked;    /* the thread waits here ... */
     pthread_cond_t answered; /* ... and others here, for `idle` or for `peak_memory` */
@@ -60,6 +62,7 @@ static void collect(engine *e) {
     }
     e->inbox_end = &e->inbox;
     e->inbox_sequences = 0;
+    e->arrival = false;
     if (e->released) scheduler_sweep(&e->scheduler);
     if (e->forgets) cache_clear(&e->scheduler.reuse.cache);
     if (e->wants_memory) {
@@ -132,6 +135,7 @@ mach_status engine_start(backend *b, const engine_options *options, engine **out
     e->vocab = engine_backend_options(b->weights, options).vocab;
     e->inbox_end = &e->inbox;
     e->horizon = INT_MAX;
+    e->scheduler.recall.arrival = &e->arrival;
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->asked, NULL);
     pthread_cond_init(&e->answered, NULL);
@@ -233,6 +237,7 @@ static mach_status enqueue(engine *e, generation *g, mach_error *err) {
     e->inbox_sequences += g->request.choices;
     *e->inbox_end = g;
     e->inbox_end = &g->next;
+    e->arrival = true;
     wake_and_unlock(e);
     return MACH_OK;
 }

@@ -127,6 +127,20 @@ void history_clear(block_store *store, history *h) {
     h->length = 0;
 }
 
+mach_status history_save_state(block_store *store, const history *h, int32_t *saved, mach_error *err) {
+    block_pool *states = &store->pools[BLOCK_STATE];
+    TRY(blocks_prepare(store, BLOCK_STATE, 1, 0, err));
+    *saved = block_take(states, h);
+    mach_status status = h->length ? block_copy(store->backend, BLOCK_STATE, *saved, h->state, err) : MACH_OK;
+    if (status != MACH_OK) block_drop(states, *saved, h);
+    return status;
+}
+
+void history_settle_state(block_store *store, history *h, int32_t saved, bool undo) {
+    block_drop(&store->pools[BLOCK_STATE], undo ? h->state : saved, h);
+    if (undo) h->state = saved;
+}
+
 /* Whoever holds a page holds those before it, so the pages that few hold are the last. */
 static int last_pages_with(const history *h, const int *counts, int count) {
     int first = h->page_count;

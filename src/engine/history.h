@@ -57,6 +57,11 @@ void history_share(block_store *store, history *h, const history *from);
 
 void history_clear(block_store *store, history *h);
 
+/* Copies the state of a running history into a block of its own, `*saved`. Settling frees that block or, to
+ * `undo` what has happened since, gives it to the history in place of its state. */
+mach_status history_save_state(block_store *store, const history *h, int32_t *saved, mach_error *err);
+void history_settle_state(block_store *store, history *h, int32_t saved, bool undo);
+
 /* How many of its pages would be freed by clearing it, and how many only the cache holds. */
 int history_own_pages(const block_store *store, const history *h);
 int history_unpinned_pages(const block_store *store, const history *h);

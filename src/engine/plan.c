@@ -34,13 +34,14 @@ static int urgent_rows(const planner *p, const sequence *q) {
     return q->awaited > q->history.length ? q->awaited - q->history.length : pending_rows(p, q);
 }
 
-/* Whole steps are the most efficient, so prefill is held to the pace only for somebody's sake: streams that
- * are decoding, unless prompts outnumber them, or a short prompt that would end with a long one's chunk. */
-static int prefill_budget(const planner *p, int decoding, sequence *const *prompts, int count) {
-    int room = p->max_rows - decoding;
-    if (decoding) return MIN(room, p->pace * MAX(1, count / decoding));
-    bool uneven = pending_rows(p, prompts[0]) <= p->pace && pending_rows(p, prompts[count - 1]) > room;
-    return uneven ? MIN(room, p->pace * count) : room;
+/* Whole steps are the most efficient, so prefill is held to the pace only for somebody's sake: the `hurried`
+ * sequences, unless prompts outnumber them, or a short prompt that would end with a long one's chunk. */
+static int prefill_budget(const planner *p, int room, int hurried, sequence *const *prompts, int count) {
+    if (hurried) return MIN(room, p->pace * MAX(1, count / hurried));
+    int shortest = MIN(pending_rows(p, prompts[0]), room), longest = pending_rows(p, prompts[count - 1]);
+    bool uneven = shortest <= MAX(p->pace, room / 2) && longest > MIN(room, 2 * MAX(shortest, p->pace));
+    int to_end_shortest = CEIL_DIV(shortest * OLDEST_SHARE, OLDEST_SHARE - 1);
+    return uneven ? MIN(room, MAX(p->pace * count, to_end_shortest)) : room;
 }
 
 static void insert_by_length(const planner *p, sequence **prompts, int count, sequence *q) {
@@ -51,10 +52,11 @@ static void insert_by_length(const planner *p, sequence **prompts, int count, se
 
 void planner_fill(const planner *p, batch *b, sequence *const *running, int count, sequence **scratch) {
     sequence **prompts = scratch, *oldest = NULL;
-    int prompt_count = 0;
+    int prompt_count = 0, loading = 0;
     batch_clear(b);
     for (int i = 0; i < count; i++) {
         sequence *q = running[i];
+        loading += q->state == SEQUENCE_LOADING;
         if (q->state == SEQUENCE_LOADING || q->generation->events.stalled || pending_rows(p, q) <= 0)
             continue;
         if (q->state == SEQUENCE_DECODING) {
@@ -66,7 +68,8 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
     }
     if (!oldest) return;
 
-    int budget = prefill_budget(p, b->step.rows, prompts, prompt_count);
+    /* A load from disk needs steps to be short as decoding does, since it gets one parcel between two. */
+    int budget = prefill_budget(p, p->max_rows - b->step.rows, b->step.rows + loading, prompts, prompt_count);
     int kept = MIN(rows_to_mark(p, oldest), budget / OLDEST_SHARE);
     for (int i = 0; i < prompt_count; i++) {
         sequence *q = prompts[i];

@@ -242,11 +242,21 @@ static mach_status accept_chunk(scheduler *s, const chunk *c, mach_error *err) {
     return MACH_OK;
 }
 
+/* A GPU's steps are short, and run only once all their layers are queued. */
+static mach_status run_step(scheduler *s, mach_error *err) {
+    batch *b = &s->batch;
+    bool is_long =
+        b->step.rows - b->step.span_count > s->planner.pace && strcmp(s->backend->device, "cpu") == 0;
+    if (is_long) return recall_run(&s->recall, b, !s->waiting.count && has_free_stream(s), err);
+    return decoder_step(s->backend, &b->step, b->results, err);
+}
+
 static void run_batch(scheduler *s) {
     batch *b = &s->batch;
     mach_error err;
     double start = platform_seconds();
-    mach_status status = decoder_step(s->backend, &b->step, b->results, &err);
+    mach_status status = run_step(s, &err);
+    if (status == MACH_ERR_CANCELLED) return;
     double seconds = platform_seconds() - start;
     planner_observe(&s->planner, &b->step, seconds);
     statistics_note_step(&s->totals, b, seconds);
@@ -321,7 +331,7 @@ mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int voca
     s->streams = c->streams;
     s->vocab = vocab;
     s->planner = planner_make(b);
-    s->reuse.cache.blocks = &s->blocks;
+    s->recall.blocks = s->reuse.cache.blocks = &s->blocks;
     s->reuse.cache.budget = c->cache_bytes;
     TRY(block_store_open(&s->blocks, b, c->blocks, err));
     return batch_open(&s->batch, b->max_rows, c->streams, vocab, err);

@@ -3,6 +3,7 @@
 
 #include "engine/capacity.h"
 #include "engine/plan.h"
+#include "engine/recall.h"
 #include "engine/reuse.h"
 
 /* In order of arrival. */
@@ -17,6 +18,7 @@ typedef struct scheduler {
     block_store blocks;
     reuse reuse;
     planner planner;
+    recall recall;
     batch batch;
     sequence_list waiting, running;
     sequence *scratch[MAX_SEQUENCES];
@@ -27,7 +29,7 @@ typedef struct scheduler {
     mach_error fault;    /* its status is MACH_ERR_DEVICE once the device is lost */
 } scheduler;
 
-/* `s` starts as all zero. Close it even if this fails. */
+/* `s` starts as all zero but for `recall.arrival`. Close it even if this fails. */
 mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int vocab, mach_error *err);
 void scheduler_close(scheduler *s); /* fails what is left, and saves what is worth it */
 

@@ -1,7 +1,8 @@
 /* The order of a decoder's sublayers. */
 #include "model/decoder.h"
 
-mach_status decoder_step(backend *b, const step *s, sample_result *results, mach_error *err) {
+mach_status decoder_step_watched(backend *b, const step *s, step_watch watch, sample_result *results,
+                                 mach_error *err) {
     const backend_ops *ops = b->ops;
     const weights *w = b->weights;
     if (s->rows < 1 || s->rows > b->max_rows || s->span_count > b->max_outputs ||
@@ -13,6 +14,8 @@ mach_status decoder_step(backend *b, const step *s, sample_result *results, mach
     ops->begin(b, s);
     ops->embed(b);
     for (int layer = 0; layer < w->config.layers; layer++) {
+        if (layer && watch.stop && watch.stop(watch.self, (double)layer / w->config.layers))
+            return FAIL(err, MACH_ERR_CANCELLED, "the step was called off");
         if (w->layers[layer].mixer == MIXER_DELTANET)
             ops->deltanet(b, layer);
         else

@@ -4,6 +4,7 @@
  *
  * The defaults are cpu and the tiny pack. --long sends more and longer requests. */
 #include <limits.h>
+#include <poll.h>
 #include <stdlib.h>
 
 #include "engine/disk/digest.h"
@@ -108,6 +109,62 @@ static void a_paused_sequence_resumes_with_the_same_bits(void **state) {
     checkpoint_close(c);
 }
 
+/* A device whose first two steps are slow, and on which something happens as the second begins. */
+static struct {
+    backend_ops ops;
+    engine *engine;
+    bool cancels;
+    int begun;
+} slow;
+
+static void begin_slowly(backend *b, const step *s) {
+    if (slow.begun == 1 && slow.cancels) generation_release(jobs[0].generation);
+    if (slow.begun == 1 && !slow.cancels) job_submit(&jobs[1], slow.engine);
+    if (slow.begun++ < 2) poll(NULL, 0, 510);
+    real_ops->begin(b, s);
+}
+
+static void a_long_step_on_the_cpu_gives_way_and_changes_no_bit(void **state) {
+    const subject *s = subject_of(state);
+    enum { FIRST_STEP = 100 };
+    checkpoint *c = open_checkpoint(s->folder);
+    engine *alone = open_engine(s, c, 1, false, NO_CACHE);
+    bool is_cpu = strcmp(engine_backend(alone)->device, "cpu") == 0;
+    for (int cancels = 0; cancels < 2 && is_cpu; cancels++) {
+        engine_options options = {.backend = {.context = CONTEXT, .vocab = TINY_VOCAB}};
+        backend *b =
+            open_backend(s, checkpoint_weights(c), engine_backend_options(checkpoint_weights(c), &options));
+        real_ops = b->ops;
+        slow.ops = *b->ops;
+        slow.ops.begin = begin_slowly;
+        slow.cancels = cancels;
+        slow.begun = 0;
+        b->ops = &slow.ops;
+        MUST(engine_start(b, &options, &slow.engine, &err));
+        job_init(&jobs[0], 0, 3 * FIRST_STEP, 4, TINY_VOCAB);
+        job_init(&jobs[1], cancels ? 0 : 1, cancels ? 3 * FIRST_STEP : 10, 4, TINY_VOCAB);
+        engine_hold(slow.engine, FIRST_STEP);
+        job_submit(&jobs[0], slow.engine);
+        engine_settle(slow.engine);
+        engine_hold(slow.engine, INT_MAX);
+        engine_settle(slow.engine);
+        assert_int_equal(engine_statistics(slow.engine).steps, slow.begun - 1);
+        if (cancels) job_submit(&jobs[1], slow.engine);
+        for (int i = cancels; i < 2; i++) {
+            transcript expected = {0};
+            job_finish(&jobs[i]);
+            expect_alone(alone, &jobs[i].request, &expected);
+            assert_same_transcript(&jobs[i].transcript, &expected);
+        }
+        assert_int_equal(jobs[1].transcript.cached_tokens, cancels ? FIRST_STEP : 0);
+        assert_idle(slow.engine);
+        engine_close(slow.engine);
+    }
+    engine_close(alone);
+    checkpoint_close(c);
+    if (!is_cpu) skip();
+}
+
 static void forks_go_on_as_the_sequence_that_they_copy(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_checkpoint(s->folder);
@@ -165,6 +222,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_mixes_give_the_replies_of_a_cold_and_idle_engine),
         cmocka_unit_test(a_paused_sequence_resumes_with_the_same_bits),
+        cmocka_unit_test(a_long_step_on_the_cpu_gives_way_and_changes_no_bit),
         cmocka_unit_test(forks_go_on_as_the_sequence_that_they_copy),
         cmocka_unit_test(scores_are_the_log_probabilities_that_decoding_gave),
     };

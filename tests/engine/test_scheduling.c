@@ -106,6 +106,39 @@ static void the_pace_follows_the_device(void **state) {
     assert_int_equal(p.pace, 48);
 }
 
+/* The rows of a step with a long prompt, and another in the given state. */
+static int rows_beside(const planner *p, sequence_state state, int prompt_count) {
+    generation *g[2];
+    batch b;
+    MUST(batch_open(&b, p->max_rows, 2, FAKE_VOCAB, &err));
+    for (int i = 0; i < 2; i++)
+        MUST(generation_open(&plain_job(i, i ? prompt_count : 4000, 1)->request, JOB_TOKENS, FAKE_VOCAB,
+                             &g[i], &err));
+    sequence *running[] = {g[0]->sequences, g[1]->sequences}, *scratch[2];
+    running[0]->state = SEQUENCE_PREFILLING;
+    running[1]->state = state;
+    planner_fill(p, &b, running, 2, scratch);
+    int rows = b.step.rows;
+    for (int i = 0; i < 2; i++) generation_free(g[i]);
+    batch_close(&b);
+    return rows;
+}
+
+static void a_load_from_disk_does_not_wait_out_whole_steps(void **state) {
+    (void)state;
+    planner p = planner_make(&(backend){.max_rows = 2048});
+    assert_int_equal(rows_beside(&p, SEQUENCE_PREFILLING, 4000), 2048);
+    assert_int_equal(rows_beside(&p, SEQUENCE_LOADING, 4000), p.pace);
+}
+
+static void a_short_prompt_ends_in_a_short_step_even_on_a_slow_device(void **state) {
+    (void)state;
+    planner p = planner_make(&(backend){.max_rows = 512});
+    planner_observe(&p, &(step){.rows = 512, .span_count = 1}, 10);
+    for (int rows = 2 * p.pace; rows <= 256; rows++)
+        assert_in_range(rows_beside(&p, SEQUENCE_PREFILLING, rows), rows * 4 / 3, rows * 4 / 3 + 1);
+}
+
 static void shorter_prompts_do_not_starve_the_oldest(void **state) {
     (void)state;
     fake_device *d;
@@ -294,6 +327,8 @@ int main(void) {
         cmocka_unit_test(prompts_that_arrive_together_share_steps),
         cmocka_unit_test(a_short_request_neither_waits_behind_a_long_prompt_nor_freezes),
         cmocka_unit_test(the_pace_follows_the_device),
+        cmocka_unit_test(a_load_from_disk_does_not_wait_out_whole_steps),
+        cmocka_unit_test(a_short_prompt_ends_in_a_short_step_even_on_a_slow_device),
         cmocka_unit_test(shorter_prompts_do_not_starve_the_oldest),
         cmocka_unit_test(choices_prefill_once_and_share_full_pages),
         cmocka_unit_test(the_context_is_a_limit_and_not_a_reservation),

@@ -58,7 +58,9 @@ static int32_t speak(voice *v, const uint32_t *mask) {
     return v->last;
 }
 
-mach_status decoder_step(backend *b, const step *s, sample_result *results, mach_error *err) {
+mach_status decoder_step_watched(backend *b, const step *s, step_watch watch, sample_result *results,
+                                 mach_error *err) {
+    (void)watch;
     (void)b;
     int pause = 0;
     for (int i = 0, row = 0; i < s->span_count; row += s->spans[i++].rows) {
