@@ -51,8 +51,9 @@ template <int DIM> DEVICE void stage_page(uint4 (&to)[PAGE_KEYS][DIM / 8], const
 
 /* Over the eight lanes that hold one query's scores. */
 template <class Combine> DEVICE float across_keys(float x, Combine combine) {
-    UNROLL for (int distance = 4; distance < WARP; distance *= 2) x =
-        combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    UNROLL for (int distance = 4; distance < WARP; distance *= 2) {
+        x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    }
     return x;
 }
 
@@ -111,8 +112,9 @@ template <int DIM, int PARTS> struct Summer {
     DEVICE void add_page(const Shared<DIM, PARTS> &shared, int warp, bool ends_split) {
         const int lane = lane_index(), t = lane % 4;
         UNROLL for (int part = 0; part < PARTS; part++) {
-            UNROLL for (int i = 0; i < TILES * 4; i++) split[part][i / 4][i % 4] *=
-                shared.rescale[part * 8 + t * 2 + i % 2];
+            UNROLL for (int i = 0; i < TILES * 4; i++) {
+                split[part][i / 4][i % 4] *= shared.rescale[part * 8 + t * 2 + i % 2];
+            }
         }
         UNROLL for (int key = 0; key < PAGE_KEYS; key += 32) {
             uint4 values[2][TILES];
@@ -176,10 +178,12 @@ DEVICE void run_task(const attention_args &a, const attention_task &task, int kv
     if (scores) {
         const int q = warp * 8 + g;
         const f16 *query = a.queries + ((size_t)(span.first_row + offset_of(q)) * s.heads + head_of(q)) * DIM;
-        UNROLL for (int i = 0; i < DIM / 8; i++) scorer.query[i] =
-            __ldcg((const uint32_t *)query + i * 4 + t);
-        UNROLL for (int i = 0; i < 2; i++) scorer.position[i] =
-            span.position + offset_of(warp * 8 + t * 2 + i);
+        UNROLL for (int i = 0; i < DIM / 8; i++) {
+            scorer.query[i] = __ldcg((const uint32_t *)query + i * 4 + t);
+        }
+        UNROLL for (int i = 0; i < 2; i++) {
+            scorer.position[i] = span.position + offset_of(warp * 8 + t * 2 + i);
+        }
     }
 
     const float scale = rsqrtf((float)s.head_dim) * 1.44269504F;
@@ -239,8 +243,9 @@ __global__ void __launch_bounds__(THREADS, WIDTH == ATTEND_NARROW ? 2 : 1)
 /* The greatest of `floor` and the values of the threads before this one; of all threads in `*all`. */
 DEVICE float running_top(float own, float floor, float *all) {
     __shared__ float tops[WARPS];
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2) own =
-        fmaxf(own, __shfl_up_sync(ALL_LANES, own, distance));
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+        own = fmaxf(own, __shfl_up_sync(ALL_LANES, own, distance));
+    }
     if (lane_index() == WARP - 1) tops[threadIdx.x / WARP] = own;
     own = __shfl_up_sync(ALL_LANES, own, 1);
     __syncthreads();

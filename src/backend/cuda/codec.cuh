@@ -153,8 +153,7 @@ constexpr uint32_t pair_of(uint32_t half) {
 constexpr uint32_t ONE_16TH = pair_of(0x2C00), ONE_32ND = pair_of(0x2800);
 constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8010);
 
-/* With a lattice, an entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. Odd entries are left out.
- */
+/* With a lattice, an even entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. */
 template <int TABLE_AT> struct LatticeAt : ExpertRings {
     DEVICE static void fill_table(const device_matrix &w) {
         UNROLL_BY(2) for (int i = 0; i < TABLE_BYTES / 16; i += TABLE_THREADS) {

@@ -10,8 +10,7 @@ namespace {
 constexpr int THREADS = WINDOW * HEAD_PIECES;
 static_assert(THREADS == SLICE_THREADS && sizeof(Window) - offsetof(Window, k) == OPEN_WINDOW_BYTES);
 
-/* A piece of the channels, with its taps and its last inputs. The state keeps those by position % CONV_TAPS.
- */
+/* A piece of the channels, its taps, and its last inputs, which the state keeps by position % 4. */
 struct Convolution {
     const deltanet_args &a;
     const int piece;
@@ -116,8 +115,7 @@ struct Head {
                PIECE;
     }
 
-    /* Starts loading the window at `first`: from the state, then from `convolved` up to `known`, then zeros.
-     */
+    /* Starts loading the window at `first`: from the state, from `convolved` up to `known`, then zeros. */
     DEVICE void load(Window &w, int first, int known) const {
         if (first + r < span.position) {
             w.q[r][slot] = {};

@@ -1,10 +1,9 @@
 /* What every kernel shares: launching, and sums across a warp.
  *
  * Kernels overlap. Each calls await_previous_kernel before it writes anything or reads what the step
- * computes, and until then fetches its weights. A product admits the next kernel only after that wait, so any
- * kernel may also read, early, whatever was written before the latest product began. What a step computes is
- * read past L1
- * (__ldcg), which kernels that run side by side share. */
+ * computes, and until then fetches its weights. Unless it `admits_early`, a product admits the next kernel
+ * only after that wait, so later kernels may also read, early, whatever was written before it began. Such
+ * reads must go past L1 (__ldcg), which kernels that run side by side share. */
 #pragma once
 
 #include "backend/cuda/kernels.h"
@@ -43,8 +42,9 @@ void launch(const device_queue *q, dim3 grid, int threads, int shared, const Arg
 /* Waits, after touching each line of the kernel's arguments. A first touch takes 300 cycles. */
 template <class Args> DEVICE void await_previous_kernel(const Args &a) {
     uint32_t touched = 0;
-    UNROLL for (size_t at = 0; at < sizeof a + 60; at += 64) touched ^=
-        ((const uint32_t *)&a)[MIN(at, sizeof a - 4) / 4];
+    UNROLL for (size_t at = 0; at < sizeof a + 60; at += 64) {
+        touched ^= ((const uint32_t *)&a)[MIN(at, sizeof a - 4) / 4];
+    }
     await_previous_kernel(touched);
 }
 

@@ -91,8 +91,7 @@ typedef struct device_output {
     int32_t adjustment_count, forced, logprobs;
 } device_output;
 
-/* Queries of one span, counted through its rows and the heads that share a KV head, against a range of keys.
- */
+/* A range of keys against queries of one span, counted through its rows and a KV head's heads. */
 typedef struct attention_task {
     int32_t span, first_query, queries, first_key, end_key;
 } attention_task;
@@ -153,8 +152,7 @@ typedef struct matmul_args {
     bool admits_early; /* the next kernel reads nothing of this step's before it waits */
 } matmul_args;
 
-/* Both give the same bits. For routed jobs, the first takes groups of at most 16, the second of MANY_GROUP.
- */
+/* Both give the same bits. The first takes routed groups of at most 16, the second of MANY_GROUP. */
 void launch_matmul_few(const device_queue *q, const matmul_args *a);
 void launch_matmul_many(const device_queue *q, const matmul_args *a);
 
@@ -168,8 +166,7 @@ typedef struct product {
 } product;
 
 /* Where a vector goes to become a matrix's input. The order within a quad suits the kernel that will read it.
- * For few inputs it is the first half of each tile, then the second. For many, the tiles take turns by pairs.
- */
+ * For few inputs it is each tile's first half, then its second. For many, tiles take turns by pairs. */
 typedef struct operand {
     f16 *values;   /* [rows][width] */
     const f16 *su; /* [n], or NULL for no transform */
@@ -185,12 +182,10 @@ typedef struct embed_args {
 } embed_args;
 void launch_embed(const device_queue *q, int rows, const embed_args *a);
 
-/* With this few rows, each of a row's transforms gets a block of its own; with more, one block does them all.
- */
+/* With this few rows, a row's transforms are spread over several blocks. */
 enum { SPREAD_ROWS = 32 };
 
-/* Ends one sublayer and starts the next: adds the pending result to the stream, normalises, makes operands.
- */
+/* Ends one sublayer and starts the next: adds its result to the stream, normalises, makes operands. */
 typedef struct enter_args {
     const float *stream;
     product pending;             /* none if m is 0 */

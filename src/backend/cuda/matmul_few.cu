@@ -303,8 +303,7 @@ int partial_bytes(Shape shape, const device_queue *q) {
     return q->shared_limit / shape.blocks >= TABLE_BYTES + (80 << 10) ? 64 << 10 : 32 << 10;
 }
 
-/* Gives each job the blocks that let all finish soonest, and returns when that is: never, with too few warps.
- */
+/* Gives each job the blocks that let all finish soonest. Returns when: never, with too few warps. */
 int share_out(Args *a, Shape shape, const device_queue *q) {
     const int inputs = shape.inputs, processors = q->processors * shape.blocks;
     const matmul_args &m = a->matmul;

@@ -9,8 +9,7 @@ typedef struct pass {
     const plan *plan;
     bool replayable; /* launches must suit every later step with these counts */
 
-    /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel of its own.
-     */
+    /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel. */
     product pending, pending_routed;
     int stream; /* which of the two is current */
 

@@ -190,8 +190,7 @@ DEVICE uint2 mma_halves(uint4 a, uint32_t b0, uint32_t b1) {
     return c;
 }
 
-/* Four 8 x 8 matrices from shared memory. Lane 8i + r names row r of matrix i, and gets pair (g, 2t) of each.
- */
+/* Four 8 x 8 matrices in shared memory. Lane 8i + r names row r of the i-th, and gets pairs (g, 2t). */
 DEVICE uint4 load_matrices(const void *row) {
     uint4 m;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

@@ -63,8 +63,9 @@ __global__ void __launch_bounds__(SLICE_THREADS, 4) rope(ARGUMENTS(rope_args) a)
         projected.store(a.gates + ((size_t)blockIdx.x * s.heads + head) * s.head_dim, s.head_dim,
                         dim / PIECE);
     } else {
-        ROLLED for (int d = dim; d < s.padded_dim; d += s.head_dim) * (uint4 *)(to + d) =
-            d == dim ? x.halves() : uint4{};
+        ROLLED for (int d = dim; d < s.padded_dim; d += s.head_dim) {
+            *(uint4 *)(to + d) = d == dim ? x.halves() : uint4{};
+        }
     }
 }
 

@@ -61,8 +61,9 @@ struct Piece {
     /* The sum of squares of the pieces in each aligned group of `lanes` lanes. */
     DEVICE float squares(int lanes = WARP) const {
         float even = v[0] * v[0], odd = v[1] * v[1];
-        UNROLL for (int i = 2; i < PIECE; i += 2) even = fmaf(v[i], v[i], even),
-                                                  odd = fmaf(v[i + 1], v[i + 1], odd);
+        UNROLL for (int i = 2; i < PIECE; i += 2) {
+            even = fmaf(v[i], v[i], even), odd = fmaf(v[i + 1], v[i + 1], odd);
+        }
         return warp_sum(even + odd, lanes);
     }
 

@@ -7,8 +7,7 @@ namespace {
  * L2. */
 enum { PENDING, STREAM, NORM = STREAM + 2, TERMS = NORM + 2 };
 
-/* The outputs of a row's experts on their way in. Two relays hold each one's values and then its signs.
- */
+/* The outputs of a row's experts on their way in. Each has two relays: its values, and its signs. */
 struct ExpertTerms {
     const Unrotation from;
     const int active, first_pair;
@@ -36,8 +35,9 @@ struct ExpertTerms {
     DEVICE void stage() const {
         ROLLED for (int first = 0; first < active; first += 4) {
             uint4 fetched[4];
-            UNROLL for (int i = 0; i < 4; i++) fetched[i] =
-                relay_at(TERMS + 2 * min(first + i, active - 1))[from.across_slot];
+            UNROLL for (int i = 0; i < 4; i++) {
+                fetched[i] = relay_at(TERMS + 2 * min(first + i, active - 1))[from.across_slot];
+            }
             UNROLL for (int i = 0; i < 4; i++)
                 from.stage(relay_at(TERMS + 2 * min(first + i, active - 1)), fetched[i]);
         }

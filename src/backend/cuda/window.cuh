@@ -20,8 +20,7 @@ struct Window {
     float4 rates[WINDOW]; /* the logarithm of the decay, beta, and padding */
 };
 
-/* What a lane hands to load_matrices for 16 x 16 values of a window: by rows first, or else by pieces first.
- */
+/* What a lane hands to load_matrices for 16 x 16 values: by rows first, or else by pieces first. */
 template <bool BY_ROWS> DEVICE const uint4 *square_of(const uint4 (&rows)[WINDOW][HEAD_PIECES], int i) {
     const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
     return &rows[(BY_ROWS ? low : high) * 8 + lane % 8][(i * 2 + (BY_ROWS ? high : low)) ^ lane % 8];

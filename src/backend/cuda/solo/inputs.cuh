@@ -14,8 +14,9 @@ template <int MOST> DEVICE void receive(uint4 (&pieces)[MOST], const uint4 *firs
     auto missing = [&](int i) {
         return max(max(pieces[i].x, pieces[i].y), max(pieces[i].z, pieces[i].w)) == NOT_POSTED;
     };
-    UNROLL for (int i = 0; i < MOST; i++) pieces[i] =
-        first && i < count ? load_live(first + i * stride) : uint4{};
+    UNROLL for (int i = 0; i < MOST; i++) {
+        pieces[i] = first && i < count ? load_live(first + i * stride) : uint4{};
+    }
     ROLLED for (int looks = 0;; looks++) {
         bool waiting = false;
         UNROLL for (int i = 0; i < MOST; i++) waiting |= missing(i);
