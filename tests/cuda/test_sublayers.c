@@ -109,7 +109,7 @@ static void experts_or_the_mlp_match_the_reference(void **state) {
     check_sublayer(state, FEED_FORWARD);
 }
 
-/* A lone row has a kernel of its own for most of a layer. */
+/* A lone row with an output has a kernel of its own for most of a layer. */
 static void lone_rows_give_the_same_bits(void **state) {
     enum { END = 2 * PROBE_EVERY + 1 };
     const subject *s = subject_of(state);

@@ -1,17 +1,18 @@
 /* The CUDA back end's face: the device, its blocks, and steps that are launched or replayed.
  *
- * A decoding step is some 550 short kernels, too many to launch one by one. The first with each number of
+ * A decoding step is hundreds of short kernels, too many to launch one by one. The first with each number of
  * rows is recorded as a graph; later ones only send their plan and replay it, and their operations do
  * nothing. */
 #include "backend/cuda/cuda.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "backend/cuda/pass.h"
 #include "base/buffer.h"
 
-enum { MIN_OUTPUTS = 32 };
+enum { MIN_OUTPUTS = 32, GRAPH_ROWS = 64 };
 enum { DRIVER_RESERVE = 256 << 20 }; /* left free for kernels' code, graphs and plans */
 
 typedef struct cuda_backend {
@@ -25,11 +26,11 @@ typedef struct cuda_backend {
 
     plan plan;
     pass pass;
-    sample_result *results;  /* [max_outputs], host memory that the GPU writes */
-    cudaGraphExec_t *graphs; /* [max_outputs], by rows - 1 */
-    cudaGraphExec_t *graph;  /* this step's, or NULL */
-    bool launching;          /* this step's operations enqueue kernels */
-    mach_status status;      /* of this step so far */
+    sample_result *results;             /* [max_outputs], host memory that the GPU writes */
+    cudaGraphExec_t graphs[GRAPH_ROWS]; /* by rows - 1 */
+    cudaGraphExec_t *graph;             /* this step's, or NULL */
+    bool launching;                     /* this step's operations enqueue kernels */
+    mach_status status;                 /* of this step so far */
     mach_error error;
 } cuda_backend;
 
@@ -38,8 +39,8 @@ static cuda_backend *self(backend *b) {
 }
 
 static mach_status synchronize(cuda_backend *c, cudaError_t enqueued, const char *action, mach_error *err) {
-    return device_check(enqueued == cudaSuccess ? cudaStreamSynchronize(c->queue.stream) : enqueued, action,
-                        err);
+    const cudaError_t ran = cudaStreamSynchronize(c->queue.stream);
+    return device_check(ran == cudaSuccess ? enqueued : ran, action, err);
 }
 
 /* ---- Blocks ---- */
@@ -87,7 +88,7 @@ static mach_status cuda_write(backend *b, block_kind kind, int32_t id, const voi
 /* ---- Steps ---- */
 
 static void drop_graphs(cuda_backend *c) {
-    for (int i = 0; c->graphs && i < c->base.max_outputs; i++) {
+    for (int i = 0; i < GRAPH_ROWS; i++) {
         if (c->graphs[i]) cudaGraphExecDestroy(c->graphs[i]);
         c->graphs[i] = NULL;
     }
@@ -99,7 +100,7 @@ static void cuda_begin(backend *b, const step *s) {
     c->status = plan_step(&c->plan, s, &c->model, c->blocks, c->queue.stream, &c->error);
     if (c->plan.capacity != recorded_capacity) drop_graphs(c);
 
-    const bool decoding = s->rows == s->span_count && s->rows == s->output_count;
+    const bool decoding = s->rows == s->span_count && s->rows == s->output_count && s->rows <= GRAPH_ROWS;
     c->graph = decoding ? &c->graphs[s->rows - 1] : NULL;
     if (c->status == MACH_OK && c->graph && !*c->graph)
         c->status = device_check(cudaStreamBeginCapture(c->queue.stream, cudaStreamCaptureModeThreadLocal),
@@ -152,8 +153,14 @@ static mach_status cuda_finish(backend *b, sample_result *results, mach_error *e
     if (c->status != MACH_OK) return FAIL(err, c->status, "%s", c->error.message);
     cudaError_t result = cudaGetLastError();
     if (c->graph && c->launching) result = end_recording(c, result);
+
+    /* Two models take turns, or their solo kernels could each hold processors that the other waits for. */
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&turn);
     if (c->graph && result == cudaSuccess) result = cudaGraphLaunch(*c->graph, c->queue.stream);
-    TRY(synchronize(c, result, "run a step", err));
+    const mach_status status = synchronize(c, result, "run a step", err);
+    pthread_mutex_unlock(&turn);
+    TRY(status);
     if (c->plan.output_count) memcpy(results, c->results, c->plan.output_count * sizeof *results);
     return MACH_OK;
 }
@@ -165,8 +172,8 @@ static mach_status cuda_read_logits(backend *b, int output, float *logits, mach_
                         "read logits", err);
 }
 
-/* Nothing is freed before closing, so this is what is in use now: the driver's share, and other programs'
- * too. */
+/* Nothing large is freed before closing, so this is what is in use now. CUDA counts the whole device, so it
+ * includes the driver's share and that of other programs. */
 static size_t cuda_peak_memory(backend *b) {
     (void)b;
     size_t unused = 0, total = 0;
@@ -183,7 +190,6 @@ static void cuda_close(backend *b) {
     for (size_t i = 0; i < c->slab_count; i++) cudaFree(c->slabs[i]);
     for (int kind = 0; kind < BLOCK_KINDS; kind++) free((void *)c->blocks[kind].at);
     free((void *)c->slabs);
-    free((void *)c->graphs);
     cudaFreeHost(c->results);
     device_model_free(&c->model);
     if (c->queue.stream) cudaStreamDestroy(c->queue.stream);
@@ -221,6 +227,11 @@ static mach_status find_device(struct cudaDeviceProp *gpu, size_t *memory_free, 
     if (gpu->major < 8)
         return FAIL(err, MACH_ERR_NOT_FOUND, "the %s is older than Ampere; use --device cpu", gpu->name);
 
+    if (kernels_architecture() == 0)
+        return FAIL(err, MACH_ERR_NOT_FOUND,
+                    "this build's kernels do not load on the %s (%s); update its driver, or use --device cpu",
+                    gpu->name, cudaGetErrorString(cudaGetLastError()));
+
     size_t unused, total;
     TRY(device_check(cudaMemGetInfo(&unused, &total), "start", err));
     *memory_free = unused - MIN(unused, DRIVER_RESERVE);
@@ -249,8 +260,6 @@ static mach_status start(cuda_backend *c, const weights *w, backend_options opti
                         .memory_for_blocks = memory_free - c->model.bytes};
     snprintf(c->base.description, sizeof c->base.description, "%.90s", gpu.name);
 
-    c->graphs = (cudaGraphExec_t *)calloc(options.max_outputs, sizeof(cudaGraphExec_t));
-    if (!c->graphs) return FAIL_MEMORY(err);
     TRY(device_check(cudaMallocHost((void **)&c->results, options.max_outputs * sizeof *c->results), "start",
                      err));
     return device_queue_open(&c->queue, err);

@@ -6,6 +6,8 @@
  * reads must go past L1 (__ldcg), which kernels that run side by side share. */
 #pragma once
 
+#include <atomic>
+
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/ptx.cuh"
 
@@ -18,18 +20,20 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
+/* One split of L1 and shared memory for all: a processor must drain before it can change it. */
+template <class Kernel> bool configure(Kernel kernel, const device_queue *q) {
+    cudaFuncAttributes needs = {};
+    if (cudaFuncGetAttributes(&needs, kernel) != cudaSuccess) return false;
+    const int room = q->shared_limit - ROUND_UP((int)needs.sharedSizeBytes, 1024);
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room) == cudaSuccess &&
+           cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100) == cudaSuccess;
+}
+
+/* Whatever fails here leaves its error for cudaGetLastError, every time. */
 template <auto KERNEL, class Args>
 void launch(const device_queue *q, dim3 grid, int threads, int shared, const Args &args) {
-    /* One split of L1 and shared memory for all: a processor must drain before it can change it. */
-    static const bool configured = [q] {
-        cudaFuncAttributes kernel = {};
-        cudaFuncGetAttributes(&kernel, KERNEL);
-        cudaFuncSetAttribute(KERNEL, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             q->shared_limit - ROUND_UP((int)kernel.sharedSizeBytes, 1024));
-        return cudaFuncSetAttribute(KERNEL, cudaFuncAttributePreferredSharedMemoryCarveout, 100) ==
-               cudaSuccess;
-    }();
-    if (!configured) return;
+    static std::atomic<bool> configured;
+    if (!configured && !(configured = configure(KERNEL, q))) return;
 
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

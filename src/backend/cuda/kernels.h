@@ -21,7 +21,8 @@ typedef struct device_queue {
     bool overlap;     /* a kernel may start before the last one ends (Hopper and later) */
 } device_queue;
 
-/* What the kernels that this GPU runs were compiled for: 80 for Ampere, 90 for Hopper. */
+/* What the kernels that this GPU runs were compiled for: 80 for Ampere, 90 for Hopper; 0 if they do not load.
+ */
 int kernels_architecture(void);
 
 /* ---- Weights ---- */

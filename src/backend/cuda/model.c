@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_PARTIAL_SLOTS = 8192 };
+enum { MAX_PARTIAL_SLOTS = 8192, USUAL_OUTPUTS = 80 };
 
 static bool is_head_size(int dim, int most) {
     return dim >= TILE && dim <= most && hadamard_block(dim) == dim;
@@ -181,13 +181,23 @@ static mach_status lay_out(device_model *m, const weights *w, const backend_opti
     return arena.status;
 }
 
-static mach_status allocate(device_model *m, size_t memory_free, mach_error *err) {
-    if (m->bytes > memory_free)
-        return FAIL(
-            err, MACH_ERR_MEMORY,
-            "the model needs %.1f GiB of GPU memory and %.1f GiB is free; close other programs that use "
-            "the GPU, or use --device cpu",
-            (double)m->bytes * 0x1p-30, (double)memory_free * 0x1p-30);
+static mach_status refuse(const device_model *m, int outputs, size_t memory_free, mach_error *err) {
+    const size_t per_output = (size_t)m->head.m * (2 * sizeof(float) + sizeof(uint64_t));
+    const size_t too_many = CEIL_DIV(m->bytes - memory_free, per_output);
+    const double need = (double)m->bytes * 0x1p-30, have = (double)memory_free * 0x1p-30;
+    if (too_many + USUAL_OUTPUTS <= (size_t)outputs)
+        return FAIL(err, MACH_ERR_MEMORY,
+                    "the model needs %.1f GiB of GPU memory for so many streams, and %.1f GiB is free; lower "
+                    "--max-streams by %zu or more",
+                    need, have, too_many);
+    return FAIL(err, MACH_ERR_MEMORY,
+                "the model needs %.1f GiB of GPU memory and %.1f GiB is free; close other programs that use "
+                "the GPU, or use --device cpu",
+                need, have);
+}
+
+static mach_status allocate(device_model *m, int outputs, size_t memory_free, mach_error *err) {
+    if (m->bytes > memory_free) return refuse(m, outputs, memory_free, err);
     TRY(device_check(cudaMalloc((void **)&m->memory, m->bytes), "hold the model", err));
     return device_check(cudaMemset(m->memory, 0, m->bytes), "load the model", err);
 }
@@ -208,7 +218,7 @@ mach_status device_model_load(device_model *m, const weights *w, const backend_o
     pool *threads;
     TRY(pool_open(options->threads, &threads, err));
     mach_status status = lay_out(m, w, options, threads, err);
-    if (status == MACH_OK) status = allocate(m, memory_free, err);
+    if (status == MACH_OK) status = allocate(m, options->max_outputs, memory_free, err);
     if (status == MACH_OK) status = lay_out(m, w, options, threads, err);
     pool_close(threads);
     return status == MACH_OK ? device_check(cudaDeviceSynchronize(), "load the model", err) : status;

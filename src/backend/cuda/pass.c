@@ -12,6 +12,11 @@ static bool has_many_rows(const pass *p) {
     return p->plan->row_count > FEW_ROWS;
 }
 
+/* Only as a graph does the solo kernel have the GPU to itself. */
+static bool is_solo(const pass *p) {
+    return p->replayable && p->plan->row_count == 1;
+}
+
 static operand input_of(const matmul_job *job, bool many) {
     return (operand){(f16 *)job->in, job->w.su, job->w.n, job->w.width, many};
 }
@@ -71,8 +76,7 @@ static void leave(pass *p, const matmul_job *job) {
 void pass_embed(pass *p) {
     const device_model *m = p->model;
     embed_args a = {m->embedding, p->plan->rows, m->work.stream[p->stream], m->config->hidden};
-    if (p->plan->row_count == 1)
-        cudaMemsetAsync(m->work.mailboxes[p->mailbox], 0xFF, MAILBOX_BYTES, p->queue->stream);
+    if (is_solo(p)) cudaMemsetAsync(m->work.mailboxes[p->mailbox], 0xFF, MAILBOX_BYTES, p->queue->stream);
     launch_embed(p->queue, p->plan->row_count, &a);
 }
 
@@ -143,7 +147,7 @@ static bool run_solo(pass *p, const device_layer *next, const matmul_job jobs[3]
     const device_layer *l = p->experts_put_off;
     const workspace *w = &p->model->work;
     const model_config *c = p->model->config;
-    if (p->plan->row_count > 1 || !l || l != p->mixer_put_off) return false;
+    if (!is_solo(p) || !l || l != p->mixer_put_off) return false;
     const solo_args a = {
         .gate = p->gate,
         .matrices = {l->out, l->router, l->dense.gate, l->dense.up, l->routed.gate, l->routed.up,
