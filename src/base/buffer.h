@@ -21,6 +21,10 @@ void buffer_truncate(buffer *b, size_t size);
 void buffer_consume(buffer *b, size_t size); /* drops bytes from the front */
 void buffer_free(buffer *b);
 
+/* `bytes` may be NULL if `size` is 0. */
+bool bytes_start_with(const void *bytes, size_t size, const char *prefix);
+size_t bytes_bom_size(const void *bytes, size_t size); /* of UTF-8's byte-order mark; 0 if there is none */
+
 /* Makes room for `count` items in a malloc'ed array; `items` is the address of its pointer. On failure the
  * array is as it was. */
 bool array_reserve(void *items, size_t *capacity, size_t count, size_t item_size);

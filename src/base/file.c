@@ -115,8 +115,7 @@ mach_status file_read_text(const char *name, size_t limit, buffer *out, mach_err
     buffer_truncate(out, 0);
     mach_status status = read_all(file, name, limit, out, err);
     close(file);
-    if (status == MACH_OK && out->size >= 3 && memcmp(out->data, "\xEF\xBB\xBF", 3) == 0)
-        buffer_consume(out, 3);
+    if (status == MACH_OK) buffer_consume(out, bytes_bom_size(out->data, out->size));
     if (status == MACH_OK && out->size >= 2 &&
         (memcmp(out->data, "\xFF\xFE", 2) == 0 || memcmp(out->data, "\xFE\xFF", 2) == 0))
         status = FAIL(err, MACH_ERR_FORMAT, "%s is in UTF-16; save it as UTF-8", name);

@@ -143,17 +143,13 @@ static mach_status read_entries(safetensors *file, size_t start, json_object *he
     return MACH_OK;
 }
 
-static bool starts_with(const mapping *map, const char *magic) {
-    return map->size >= strlen(magic) && memcmp(map->data, magic, strlen(magic)) == 0;
-}
-
 static mach_status read_header(safetensors *file, mach_error *err) {
     const mapping *map = &file->map;
-    if (starts_with(map, "version https://git-lfs"))
+    if (bytes_start_with(map->data, map->size, "version https://git-lfs"))
         return FAIL(err, MACH_ERR_FORMAT,
                     "%s is a Git LFS pointer, not the weights; run `git lfs pull` there, or use `mach pull`",
                     file->path);
-    if (starts_with(map, "GGUF"))
+    if (bytes_start_with(map->data, map->size, "GGUF"))
         return FAIL(err, MACH_ERR_UNSUPPORTED, "%s is a GGUF file" USE_SAFETENSORS, file->path);
     if (map->size <= LENGTH_BYTES)
         return FAIL(err, MACH_ERR_FORMAT, "%s is cut off: it has only %zu bytes" REPLACE_IT, file->path,

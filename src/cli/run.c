@@ -110,7 +110,7 @@ static mach_status tidy_input(buffer *text, mach_error *err) {
     if (!text->size) return MACH_OK;
     if (strlen(text->data) != text->size || !utf8_is_valid(text->data, text->size))
         return FAIL(err, MACH_ERR_ARGUMENT, "the input is not UTF-8 text; convert it first, as with iconv");
-    if (strncmp(text->data, "\xEF\xBB\xBF", 3) == 0) buffer_consume(text, 3);
+    buffer_consume(text, bytes_bom_size(text->data, text->size));
     size_t size = 0;
     for (const char *c = text->data; *c; c++)
         if (c[0] != '\r' || c[1] != '\n') text->data[size++] = *c;

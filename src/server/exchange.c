@@ -21,16 +21,12 @@ static bool is_within_limits(const char *text, size_t size) {
     return values + containers <= MAX_BODY_VALUES && containers <= MAX_BODY_CONTAINERS;
 }
 
-static bool starts_with(const buffer *body, const char *mark) {
-    return body->size >= strlen(mark) && memcmp(body->data, mark, strlen(mark)) == 0;
-}
-
 /* What these are is a better clue than where they stop being JSON. */
 static mach_status check_encoding(const buffer *body, mach_error *err) {
     static const char *const marks[][2] = {
         {"\xFF\xFE", "UTF-16"}, {"\xFE\xFF", "UTF-16"}, {"\x1F\x8B", "gzip"}, {"\x28\xB5\x2F\xFD", "zstd"}};
     for (size_t i = 0; i < COUNT_OF(marks); i++)
-        if (starts_with(body, marks[i][0]))
+        if (bytes_start_with(body->data, body->size, marks[i][0]))
             return FAIL(err, MACH_ERR_ARGUMENT, "the request body is in %s; send plain JSON in UTF-8",
                         marks[i][1]);
     return MACH_OK;
@@ -39,7 +35,7 @@ static mach_status check_encoding(const buffer *body, mach_error *err) {
 static mach_status parse_body(const buffer *body, json_object **out, api_error *e) {
     if (body->failed) return FAIL_MEMORY(&e->cause);
     TRY(check_encoding(body, &e->cause));
-    size_t mark = starts_with(body, "\xEF\xBB\xBF") ? 3 : 0;
+    size_t mark = bytes_bom_size(body->data, body->size);
     const char *text = body->size ? body->data + mark : "";
     if (!is_within_limits(text, body->size - mark)) {
         e->http_status = 413;
