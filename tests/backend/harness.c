@@ -96,6 +96,13 @@ checkpoint *open_checkpoint(const char *folder) {
     return c;
 }
 
+checkpoint *open_model(const subject *s) {
+    if (s->folder || !s->is_long) return open_checkpoint(s->folder);
+    checkpoint *c;
+    MUST(checkpoint_synthesize(&(synthetic_options){.layers = 4, .experts = 32, .vocab = 1024}, &c, &err));
+    return c;
+}
+
 backend *open_backend(const subject *s, const weights *w, backend_options options) {
     backend *b;
     options.device = s->device;

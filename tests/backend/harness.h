@@ -47,6 +47,10 @@ const subject *subject_of(void **state);
 
 bool subject_is(const subject *s, const char *name);
 checkpoint *open_checkpoint(const char *folder);
+
+/* The subject's model. With --long and no folder, it is four random layers of the real width. */
+checkpoint *open_model(const subject *s);
+
 backend *open_backend(const subject *s, const weights *w, backend_options options);
 
 /* Zeroed; the caller frees it. */

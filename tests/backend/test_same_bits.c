@@ -201,13 +201,6 @@ static char *run_every_chunking(trial *t, bool whole) {
     return saved;
 }
 
-static checkpoint *open_model(const subject *s) {
-    if (s->folder || !s->is_long) return open_checkpoint(s->folder);
-    checkpoint *c;
-    MUST(checkpoint_synthesize(&(synthetic_options){.layers = 4, .experts = 32, .vocab = 1024}, &c, &err));
-    return c;
-}
-
 static void logits_depend_only_on_earlier_tokens(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_model(s);

@@ -58,13 +58,6 @@ static float *run(const subject *s, const weights *w, sublayer kind, int layer, 
     return logits;
 }
 
-static checkpoint *open_model(const subject *s) {
-    if (!s->is_long) return open_checkpoint(s->folder);
-    checkpoint *c;
-    MUST(checkpoint_synthesize(&(synthetic_options){.layers = 4, .experts = 32, .vocab = 1024}, &c, &err));
-    return c;
-}
-
 static void check_sublayer(void **state, sublayer kind) {
     static const int whole[] = {TOKENS}, mixture[] = {1, 2, 11, 1, 1, 1, 5, 33, 1, 100, 3};
     const subject *s = subject_of(state);
