@@ -216,7 +216,6 @@ void pass_deltanet(pass *p, int layer, int mixer_index) {
         .rows = p->plan->rows,
         .spans = p->plan->spans,
         .qkv = in[0],
-
         .ab = in[2],
         .conv = l->conv,
         .decay = l->decay,
@@ -265,7 +264,6 @@ void pass_attention(pass *p, int layer, int mixer_index) {
         .frequency = m->rope_frequency,
         .queries = w->queries,
         .rotary_dim = c->rotary_dim,
-
         .eps = c->norm_eps,
     };
     enter_mixer(p, l, a.qkv);
