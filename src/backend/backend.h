@@ -14,10 +14,10 @@
 #include "base/error.h"
 #include "checkpoint/weights.h"
 
-enum { PAGE_TOKENS = 64 };
+enum { PAGE_TOKENS = 64, MAX_TRIAL = 16 /* rows of one trial or block */ };
 
-/* A sequence is made of blocks: pages of every attention layer's keys and values, and one state with every
- * DeltaNet layer's matrices and convolution history. The caller hands out their ids. */
+/* A sequence is made of blocks: pages of every attention layer's keys and values, the draft's included, and
+ * one state with every DeltaNet layer's matrices and convolution history. The caller hands out their ids. */
 typedef enum { BLOCK_PAGE, BLOCK_STATE, BLOCK_KINDS } block_kind;
 
 /* Consecutive tokens of one sequence. Spans follow each other in the step's rows, and share no state. */
@@ -26,6 +26,7 @@ typedef struct step_span {
     int position;         /* of the first row. At 0 the state starts afresh, whatever it held */
     int32_t state;        /* ignored in a model without DeltaNet */
     const int32_t *pages; /* enough for position + rows tokens */
+    bool trial;           /* its rows after the first are guesses, so its state waits for `keep` */
 } step_span;
 
 /* A token to draw from one row's logits. Several outputs may name one row. */
@@ -45,6 +46,14 @@ typedef struct step {
     const step_span *spans;
     const step_output *outputs;
     int rows, span_count, output_count; /* the last may be 0 */
+
+    /* For images. Both have an item for each row, or are NULL. */
+    const int32_t (*places)[ROPE_AXES]; /* what keys and queries turn by, if not the token's position */
+    const float *const *embeddings;     /* [hidden] in place of the token's, or NULL */
+
+    /* The layers are the draft's. Each span is one block: a token and then mask tokens, two rows or more.
+     * Their keys and values go to the pages, where the target's next steps replace them. */
+    bool drafting;
 } step;
 
 typedef struct backend backend;
@@ -67,9 +76,18 @@ typedef struct backend_ops {
     void (*attention)(backend *b, int layer);
     void (*mlp)(backend *b, int layer);
     void (*experts)(backend *b, int layer);
+    /* With a draft, in the target's steps: `tap` sets the stream aside, and `inform` makes every draft
+     * layer's keys and values from all the taps. */
+    void (*tap)(backend *b, int index);
+    void (*inform)(backend *b);
     void (*logits)(backend *b); /* the final norm and the head, for the outputs' rows */
     void (*sample)(backend *b);
     mach_status (*finish)(backend *b, sample_result *results /* [output_count] */, mach_error *err);
+
+    /* Must follow a step with trials that finished, before any other call but read_logits. Leaves each
+     * trial's state as a span of its first rows[i] rows, at least one, would have. Other spans' items are
+     * ignored. */
+    mach_status (*keep)(backend *b, const int *rows /* [span_count] */, mach_error *err);
 
     /* The unadjusted logits [config.vocab] of one output of the last step. */
     mach_status (*read_logits)(backend *b, int output, float *logits, mach_error *err);
@@ -82,20 +100,24 @@ typedef struct backend_ops {
 struct backend {
     const backend_ops *ops;
     const weights *weights;
-    const char *device;              /* "reference", "cpu" or "cuda" */
-    char description[96];            /* for people: "AVX2, 8 threads" */
-    int max_rows, max_outputs;       /* in one step; there may be as many spans as outputs */
+    const draft_weights *draft; /* or NULL */
+    const char *device;         /* "reference", "cpu" or "cuda" */
+    char description[96];       /* for people: "AVX2, 8 threads" */
+    int max_rows, max_outputs;  /* in one step; there may be as many spans as outputs */
+    int max_trial_rows;         /* of all trials, or all blocks, in one step; max_outputs has room for them */
     size_t block_bytes[BLOCK_KINDS]; /* 0 for a kind that the model does not have */
     size_t memory_for_blocks;        /* what the device has left after weights and scratch */
 };
 
 typedef struct backend_options {
-    const char *device; /* "auto" (or NULL), "cuda", "cpu" or "reference" */
-    const char *isa;    /* cpu: "avx512", "avx2", "i8mm", "neon" or "portable"; NULL for the best */
-    int threads;        /* 0 for the cores */
-    int context;        /* no sequence gets longer */
-    int max_outputs;    /* at least this many outputs, and spans, in a step */
-    int vocab;          /* ids from here up are padding, and never sampled; 0 if there is none */
+    const char *device;         /* "auto" (or NULL), "cuda", "cpu" or "reference" */
+    const char *isa;            /* cpu: "avx512", "avx2", "i8mm", "neon" or "portable"; NULL for the best */
+    int threads;                /* 0 for the cores */
+    int context;                /* no sequence gets longer */
+    int max_outputs;            /* at least this many outputs, and spans, in a step */
+    int vocab;                  /* ids from here up are padding, and never sampled; 0 if there is none */
+    bool trials;                /* leave room for them */
+    const draft_weights *draft; /* or NULL; it needs `trials` */
 } backend_options;
 
 /* Fails with MACH_ERR_NOT_FOUND if this build or machine lacks the device or instruction set, and with

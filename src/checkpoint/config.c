@@ -212,6 +212,7 @@ static void read_rope(const section *s, const family *f, model_config *c) {
     if (c->rotary_dim == 0 || c->rotary_dim % 2 != 0)
         reject(s, "head_dim", "such that an even number of dimensions rotate, with partial_rotary_factor");
 
+    c->rope_gain = 1;
     float base = read_number(first_with("rope_theta", &rope, s), "rope_theta", 10000, 1, 1e30);
     for (int i = 0; i < c->rotary_dim / 2; i++) {
         double exponent = (float)(2 * i) / (float)c->rotary_dim;

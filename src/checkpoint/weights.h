@@ -87,6 +87,9 @@ typedef struct deltanet_weights {
 typedef struct attention_weights {
     matrix q, k, v, out;          /* with attention_gate, each head of q is its query and then its gate */
     const float *q_norm, *k_norm; /* [head_dim], or both NULL */
+    /* Only in a draft: */
+    int window;         /* if not 0, a query sees only the keys that are fewer positions away than this */
+    bool bidirectional; /* it also sees the later rows of its span */
 } attention_weights;
 
 typedef struct mlp_weights {
@@ -113,6 +116,7 @@ typedef struct layer_weights {
 } layer_weights;
 
 enum { CONV_TAPS = 4, MAX_HEAD_DIM = 256, MAX_EXPERTS = 512, MAX_ACTIVE_EXPERTS = 16 };
+enum { ROPE_AXES = 3, MAX_TAPS = 16 };
 enum { MAX_LAYERS = 512, MAX_HEADS = 256, MAX_WIDTH = 1 << 16, MAX_VOCAB = 1 << 21, MAX_POSITIONS = 1 << 24 };
 
 /* What a kernel may trust:
@@ -141,6 +145,8 @@ typedef struct model_config {
     bool attention_gate;
     int rotary_dim; /* dimension i < rotary_dim / 2 turns with i + rotary_dim / 2 ... */
     float rope_frequency[MAX_HEAD_DIM / 2]; /* ... by the FP32 product position * rope_frequency[i] */
+    float rope_gain;                        /* on the cosine and the sine: 1, but for a draft's YaRN */
+    uint8_t rope_axis[MAX_HEAD_DIM / 2];    /* which of an image token's positions that is */
 
     int key_heads, value_heads, key_dim, value_dim; /* DeltaNet */
     int experts, active_experts;                    /* 0 in a dense model */
@@ -157,6 +163,18 @@ typedef struct weights {
      * scales, low and high, and the su, sv and gamma of the experts' code. Never on any other array. */
     bool mapped;
 } weights;
+
+/* A DFlash draft: a dense decoder of plain matrices, with the target's hidden size, embedding and head. The
+ * keys and values of its context come from the target's residual stream, and not from its own. */
+typedef struct draft_weights {
+    weights decoder;
+    int block; /* the most rows that it was trained for */
+    int32_t mask_token;
+    int tap_count;
+    int taps[MAX_TAPS];        /* the target's layers after which the stream is read, ascending */
+    matrix fuse;               /* [hidden][tap_count * hidden] */
+    const float *context_norm; /* [hidden] */
+} draft_weights;
 
 bool weights_tied(const weights *w); /* the embedding is the head */
 
