@@ -6,9 +6,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "checkpoint/fault.h"
-
-#define CORRECT_IT "; correct the file, or download it again"
+#include "checkpoint/section.h"
 
 /* What sets an architecture apart, and the defaults of its transformers class. */
 typedef struct family {
@@ -27,89 +25,10 @@ static const family families[] = {
     {"llama", .positions = 2048},
 };
 
-/* One JSON object of settings. A null counts as absent. */
-typedef struct section {
-    json_object *object;
-    const char *file;
-    mach_error *fault;
-} section;
-
-enum { REQUIRED = INT_MIN }; /* as a fallback */
-
-static const char *spelling(json_object *value) {
-    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
-}
-
-static void reject(const section *s, const char *key, const char *expected) {
-    json_object *value = json_member(s->object, key);
-    FAULT(s->fault, MACH_ERR_FORMAT, "%s: %s is %.60s, but must be %s" CORRECT_IT, s->file, key,
-          value ? spelling(value) : "missing", expected);
-}
-
-static void refuse(const section *s, const char *key, const char *supported) {
-    FAULT(s->fault, MACH_ERR_UNSUPPORTED, "%s: %s is %.60s, but Mach supports only %s" USE_ANOTHER, s->file,
-          key, spelling(json_member(s->object, key)), supported);
-}
-
-/* Refuses any value but the one that is spelled `only`. */
-static void require(const section *s, const char *key, const char *only) {
-    json_object *value = json_member(s->object, key);
-    if (value && strcmp(spelling(value), only) != 0) refuse(s, key, only);
-}
-
-static double number_or_nan(json_object *value) {
-    bool numeric = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
-    return numeric ? json_object_get_double(value) : NAN;
-}
-
-/* These two return a value in range even after a fault, so that arithmetic on it is safe. */
-static double read_number(const section *s, const char *key, double fallback, double low, double high) {
-    json_object *value = json_member(s->object, key);
-    double x = value ? number_or_nan(value) : fallback;
-    if (x >= low && x <= high) return x;
-    char expected[64];
-    snprintf(expected, sizeof expected, "a number from %g to %g", low, high);
-    reject(s, key, expected);
-    return high;
-}
-
-static int read_size(const section *s, const char *key, int fallback, int limit) {
-    json_object *value = json_member(s->object, key);
-    double x = value ? number_or_nan(value) : fallback;
-    if (!(x >= 1) || x != floor(x)) {
-        reject(s, key, "a whole number above 0");
-        return 1;
-    }
-    if (x <= limit) return (int)x;
-    FAULT(s->fault, MACH_ERR_UNSUPPORTED, "%s: %s is %.15g, but Mach supports at most %d" USE_ANOTHER,
-          s->file, key, x, limit);
-    return 1;
-}
-
-static bool read_flag(const section *s, const char *key, bool fallback) {
-    json_object *value = json_member(s->object, key);
-    if (value && !json_object_is_type(value, json_type_boolean)) reject(s, key, "true or false");
-    return value ? json_object_get_boolean(value) : fallback;
-}
-
-/* The object under `key`; `s` itself if that is absent or empty. */
-static section read_section(const section *s, const char *key) {
-    json_object *value = json_member(s->object, key);
-    if (!json_object_is_type(value, json_type_object)) {
-        if (value) reject(s, key, "an object");
-        return *s;
-    }
-    return json_object_object_length(value) > 0 ? (section){value, s->file, s->fault} : *s;
-}
-
-static const section *first_with(const char *key, const section *a, const section *b) {
-    return json_member(a->object, key) ? a : b;
-}
-
 static const family *read_family(const section *s) {
     const char *type = json_string(s->object, "model_type");
     if (!type) {
-        reject(s, "model_type", "the name of an architecture");
+        section_reject(s, "model_type", "the name of an architecture");
         return NULL;
     }
     for (const family *f = families; f < families + COUNT_OF(families); f++) {
@@ -117,7 +36,7 @@ static const family *read_family(const section *s) {
         if (strncmp(type, f->name, length) != 0) continue;
         if (type[length] == '\0' || strcmp(type + length, "_text") == 0) return f;
     }
-    refuse(s, "model_type", "qwen3_5_moe, qwen3_5, qwen3 and llama");
+    section_refuse(s, "model_type", "qwen3_5_moe, qwen3_5, qwen3 and llama");
     return NULL;
 }
 
@@ -131,11 +50,11 @@ static void refuse_quantization(const section *s, const char *key) {
 }
 
 static void refuse_variants(const section *s) {
-    require(s, "attention_bias", "false");
-    require(s, "mlp_bias", "false");
-    require(s, "use_sliding_window", "false");
+    section_require(s, "attention_bias", "false");
+    section_require(s, "mlp_bias", "false");
+    section_require(s, "use_sliding_window", "false");
     const char *activation = json_string(s->object, "hidden_act");
-    if (!activation || strcmp(activation, "swish") != 0) require(s, "hidden_act", "\"silu\"");
+    if (!activation || strcmp(activation, "swish") != 0) section_require(s, "hidden_act", "\"silu\"");
 }
 
 static void check_width(const section *s, const char *what, int64_t width) {
@@ -150,14 +69,14 @@ static void read_mixers(const section *s, const family *f, model_plan *plan) {
     json_object *types = json_member(s->object, "layer_types");
     if (types && (!json_object_is_type(types, json_type_array) ||
                   json_object_array_length(types) != (size_t)c->layers)) {
-        reject(s, "layer_types", "a list of num_hidden_layers names");
+        section_reject(s, "layer_types", "a list of num_hidden_layers names");
         return;
     }
-    int interval = f->hybrid && !types ? read_size(s, "full_attention_interval", 4, INT_MAX) : 1;
+    int interval = f->hybrid && !types ? section_size(s, "full_attention_interval", 4, INT_MAX) : 1;
     for (int i = 0; i < c->layers; i++) {
         bool linear = (i + 1) % interval != 0;
         if (types) {
-            const char *type = spelling(json_object_array_get_idx(types, (size_t)i));
+            const char *type = section_spelling(json_object_array_get_idx(types, (size_t)i));
             linear = f->hybrid && strcmp(type, "\"linear_attention\"") == 0;
             if (!linear && strcmp(type, "\"full_attention\"") != 0)
                 FAULT(s->fault, MACH_ERR_UNSUPPORTED,
@@ -171,24 +90,25 @@ static void read_mixers(const section *s, const family *f, model_plan *plan) {
 }
 
 static void read_attention(const section *s, const family *f, model_config *c) {
-    c->heads = read_size(s, "num_attention_heads", REQUIRED, MAX_HEADS);
+    c->heads = section_size(s, "num_attention_heads", REQUIRED, MAX_HEADS);
     /* An explicit null means one for each query head, whatever the class's default. */
     bool stated = json_object_object_get_ex(s->object, "num_key_value_heads", NULL);
     c->kv_heads =
-        read_size(s, "num_key_value_heads", f->kv_heads && !stated ? f->kv_heads : c->heads, MAX_HEADS);
-    if (c->heads % c->kv_heads != 0) reject(s, "num_key_value_heads", "a divisor of num_attention_heads");
-    c->head_dim = read_size(s, "head_dim", f->head_dim ? f->head_dim : c->hidden / c->heads, MAX_HEAD_DIM);
-    c->attention_gate = f->hybrid && read_flag(s, "attn_output_gate", true);
+        section_size(s, "num_key_value_heads", f->kv_heads && !stated ? f->kv_heads : c->heads, MAX_HEADS);
+    if (c->heads % c->kv_heads != 0)
+        section_reject(s, "num_key_value_heads", "a divisor of num_attention_heads");
+    c->head_dim = section_size(s, "head_dim", f->head_dim ? f->head_dim : c->hidden / c->heads, MAX_HEAD_DIM);
+    c->attention_gate = f->hybrid && section_flag(s, "attn_output_gate", true);
     check_width(s, "query projection", (int64_t)c->heads * c->head_dim * (c->attention_gate ? 2 : 1));
 }
 
 /* Llama 3.1 slows the long waves by `factor`, keeps the short ones, and blends those between. */
 static void scale_rope_llama3(const section *s, const section *rope, model_config *c) {
-    float factor = read_number(rope, "factor", REQUIRED, 1, 1e9);
-    float low = read_number(rope, "low_freq_factor", REQUIRED, 1e-9, 1e9);
-    float high = read_number(rope, "high_freq_factor", REQUIRED, low, 1e9);
+    float factor = section_number(rope, "factor", REQUIRED, 1, 1e9);
+    float low = section_number(rope, "low_freq_factor", REQUIRED, 1e-9, 1e9);
+    float high = section_number(rope, "high_freq_factor", REQUIRED, low, 1e9);
     const char *key = "original_max_position_embeddings";
-    float trained = (float)read_size(first_with(key, s, rope), key, c->max_positions, INT_MAX);
+    float trained = (float)section_size(section_with(key, s, rope), key, c->max_positions, INT_MAX);
     for (int i = 0; i < c->rotary_dim / 2; i++) {
         float frequency = c->rope_frequency[i];
         float turns = trained / ((float)(2 * M_PI) / frequency);
@@ -197,23 +117,39 @@ static void scale_rope_llama3(const section *s, const section *rope, model_confi
     }
 }
 
+/* An image token has three positions. The pairs take turns among them, until a later one has had its share.
+ */
+static void read_rope_axes(const section *rope, model_config *c) {
+    int shares[ROPE_AXES] = {11, 11, 10};
+    json_object *list = json_member(rope->object, "mrope_section");
+    if (json_object_is_type(list, json_type_array) && json_object_array_length(list) == ROPE_AXES)
+        for (int i = 0; i < ROPE_AXES; i++)
+            shares[i] = json_object_get_int(json_object_array_get_idx(list, i));
+    else if (list)
+        section_reject(rope, "mrope_section", "a list of three numbers");
+    for (int i = 0; i < c->rotary_dim / 2; i++)
+        c->rope_axis[i] = i / ROPE_AXES < shares[i % ROPE_AXES] ? i % ROPE_AXES : 0;
+}
+
 /* transformers 5 keeps everything in rope_parameters. Before it, the base and the share stood outside, and
  * the rest in rope_scaling, which still wins where a file has both. */
 static void read_rope(const section *s, const family *f, model_config *c) {
-    section rope = read_section(s, "rope_scaling");
-    if (rope.object == s->object) rope = read_section(s, "rope_parameters");
-    if (rope.object != s->object) rope = read_section(&rope, "full_attention"); /* if set by layer type */
+    section rope = section_member(s, "rope_scaling");
+    if (rope.object == s->object) rope = section_member(s, "rope_parameters");
+    if (rope.object != s->object) rope = section_member(&rope, "full_attention"); /* if set by layer type */
 
     const char *share_key = "partial_rotary_factor";
-    const section *owner = first_with(share_key, &rope, s);
-    double share = read_number(owner, share_key, f->hybrid ? 0.25 : 1, 0, 1);
-    if (!f->hybrid && share != 1) refuse(owner, share_key, "1 in this architecture");
+    const section *owner = section_with(share_key, &rope, s);
+    double share = section_number(owner, share_key, f->hybrid ? 0.25 : 1, 0, 1);
+    if (!f->hybrid && share != 1) section_refuse(owner, share_key, "1 in this architecture");
     c->rotary_dim = (int)(c->head_dim * share);
     if (c->rotary_dim == 0 || c->rotary_dim % 2 != 0)
-        reject(s, "head_dim", "such that an even number of dimensions rotate, with partial_rotary_factor");
+        section_reject(s, "head_dim",
+                       "such that an even number of dimensions rotate, with partial_rotary_factor");
 
+    if (f->hybrid) read_rope_axes(&rope, c);
     c->rope_gain = 1;
-    float base = read_number(first_with("rope_theta", &rope, s), "rope_theta", 10000, 1, 1e30);
+    float base = section_number(section_with("rope_theta", &rope, s), "rope_theta", 10000, 1, 1e30);
     for (int i = 0; i < c->rotary_dim / 2; i++) {
         double exponent = (float)(2 * i) / (float)c->rotary_dim;
         c->rope_frequency[i] = 1 / (float)pow(base, exponent);
@@ -223,43 +159,43 @@ static void read_rope(const section *s, const family *f, model_config *c) {
     json_object *value = rope.object == s->object ? NULL : json_member(rope.object, type_key);
     const char *type = value ? json_object_get_string(value) : "default";
     if (strcmp(type, "linear") == 0) {
-        float factor = read_number(&rope, "factor", REQUIRED, 1, 1e9);
+        float factor = section_number(&rope, "factor", REQUIRED, 1, 1e9);
         for (int i = 0; i < c->rotary_dim / 2; i++) c->rope_frequency[i] /= factor;
     } else if (strcmp(type, "llama3") == 0) {
         scale_rope_llama3(s, &rope, c);
     } else if (strcmp(type, "default") != 0) {
-        refuse(&rope, type_key, "the rope types default, linear and llama3");
+        section_refuse(&rope, type_key, "the rope types default, linear and llama3");
     }
 }
 
 static void read_deltanet(const section *s, model_config *c) {
-    require(s, "linear_conv_kernel_dim", "4");
-    c->key_heads = read_size(s, "linear_num_key_heads", 16, MAX_HEADS);
-    c->value_heads = read_size(s, "linear_num_value_heads", 32, MAX_HEADS);
+    section_require(s, "linear_conv_kernel_dim", "4");
+    c->key_heads = section_size(s, "linear_num_key_heads", 16, MAX_HEADS);
+    c->value_heads = section_size(s, "linear_num_value_heads", 32, MAX_HEADS);
     if (c->value_heads % c->key_heads != 0)
-        reject(s, "linear_num_key_heads", "a divisor of linear_num_value_heads");
-    c->key_dim = read_size(s, "linear_key_head_dim", 128, MAX_HEAD_DIM);
-    c->value_dim = read_size(s, "linear_value_head_dim", 128, MAX_HEAD_DIM);
+        section_reject(s, "linear_num_key_heads", "a divisor of linear_num_value_heads");
+    c->key_dim = section_size(s, "linear_key_head_dim", 128, MAX_HEAD_DIM);
+    c->value_dim = section_size(s, "linear_value_head_dim", 128, MAX_HEAD_DIM);
     check_width(s, "DeltaNet projection",
                 (int64_t)2 * c->key_heads * c->key_dim + (int64_t)c->value_heads * c->value_dim);
 }
 
 static void read_experts(const section *s, model_plan *plan) {
     model_config *c = &plan->config;
-    require(s, "mlp_only_layers", "[]");
-    require(s, "decoder_sparse_step", "1");
-    require(s, "norm_topk_prob", "true");
-    c->experts = read_size(s, "num_experts", 256, MAX_EXPERTS);
-    c->active_experts = read_size(s, "num_experts_per_tok", 8, MAX_ACTIVE_EXPERTS);
-    if (c->active_experts > c->experts) reject(s, "num_experts_per_tok", "at most num_experts");
-    plan->expert_width = read_size(s, "moe_intermediate_size", 512, MAX_WIDTH);
-    plan->mlp_width = read_size(s, "shared_expert_intermediate_size", 512, MAX_WIDTH);
+    section_require(s, "mlp_only_layers", "[]");
+    section_require(s, "decoder_sparse_step", "1");
+    section_require(s, "norm_topk_prob", "true");
+    c->experts = section_size(s, "num_experts", 256, MAX_EXPERTS);
+    c->active_experts = section_size(s, "num_experts_per_tok", 8, MAX_ACTIVE_EXPERTS);
+    if (c->active_experts > c->experts) section_reject(s, "num_experts_per_tok", "at most num_experts");
+    plan->expert_width = section_size(s, "moe_intermediate_size", 512, MAX_WIDTH);
+    plan->mlp_width = section_size(s, "shared_expert_intermediate_size", 512, MAX_WIDTH);
 }
 
 void config_read(const settings_file *config, model_plan *out, mach_error *fault) {
     section top = {config->root, config->name, fault};
-    section text = read_section(&top, "text_config");
-    const family *f = read_family(first_with("model_type", &top, &text));
+    section text = section_member(&top, "text_config");
+    const family *f = read_family(section_with("model_type", &top, &text));
     if (!f) return;
     refuse_quantization(&top, "quantization_config");
     refuse_quantization(&text, "quantization_config");
@@ -268,14 +204,14 @@ void config_read(const settings_file *config, model_plan *out, mach_error *fault
 
     *out =
         (model_plan){.config.architecture = f->name, .head_norms = f->head_norms, .centred_norm = f->hybrid};
-    out->tied = read_flag(first_with("tie_word_embeddings", &top, &text), "tie_word_embeddings", false);
+    out->tied = section_flag(section_with("tie_word_embeddings", &top, &text), "tie_word_embeddings", false);
     model_config *c = &out->config;
-    c->hidden = read_size(&text, "hidden_size", REQUIRED, MAX_WIDTH);
-    c->vocab = read_size(&text, "vocab_size", REQUIRED, MAX_VOCAB);
-    c->layers = read_size(&text, "num_hidden_layers", REQUIRED, MAX_LAYERS);
-    int positions = read_size(&text, "max_position_embeddings", f->positions, INT_MAX);
+    c->hidden = section_size(&text, "hidden_size", REQUIRED, MAX_WIDTH);
+    c->vocab = section_size(&text, "vocab_size", REQUIRED, MAX_VOCAB);
+    c->layers = section_size(&text, "num_hidden_layers", REQUIRED, MAX_LAYERS);
+    int positions = section_size(&text, "max_position_embeddings", f->positions, INT_MAX);
     c->max_positions = MIN(positions, MAX_POSITIONS);
-    c->norm_eps = read_number(&text, "rms_norm_eps", 1e-6, FLT_MIN, 1);
+    c->norm_eps = section_number(&text, "rms_norm_eps", 1e-6, FLT_MIN, 1);
     read_mixers(&text, f, out);
     read_attention(&text, f, c);
     read_rope(&text, f, c);
@@ -283,13 +219,13 @@ void config_read(const settings_file *config, model_plan *out, mach_error *fault
     if (f->sparse)
         read_experts(&text, out);
     else
-        out->mlp_width = read_size(&text, "intermediate_size", REQUIRED, MAX_WIDTH);
+        out->mlp_width = section_size(&text, "intermediate_size", REQUIRED, MAX_WIDTH);
 }
 
 /* An id that the model cannot produce ends nothing, so it is left out. */
 static void add_end_token(const section *s, json_object *value, int vocab, generation_defaults *out) {
     if (!json_object_is_type(value, json_type_int)) {
-        reject(s, "eos_token_id", "a token id or a list of them");
+        section_reject(s, "eos_token_id", "a token id or a list of them");
         return;
     }
     int64_t id = json_object_get_int64(value);
@@ -317,18 +253,18 @@ void config_read_defaults(const settings_file *config, const settings_file *gene
                           generation_defaults *out, mach_error *fault) {
     section advice = {generation->root, generation->name, fault};
     *out = (generation_defaults){0};
-    out->temperature = read_number(&advice, "temperature", 1, 0, 100);
-    if (!read_flag(&advice, "do_sample", true)) out->temperature = 0;
-    int top_k = (int)read_number(&advice, "top_k", 0, -1, 1e9); /* vLLM writes -1 for "all" */
+    out->temperature = section_number(&advice, "temperature", 1, 0, 100);
+    if (!section_flag(&advice, "do_sample", true)) out->temperature = 0;
+    int top_k = (int)section_number(&advice, "top_k", 0, -1, 1e9); /* vLLM writes -1 for "all" */
     out->top_k = top_k < 0 || top_k >= vocab ? 0 : top_k;
-    out->top_p = read_number(&advice, "top_p", 1, 0, 1);
-    out->min_p = read_number(&advice, "min_p", 0, 0, 1);
-    out->repetition_penalty = read_number(&advice, "repetition_penalty", 1, 0.01, 100);
-    out->presence_penalty = read_number(&advice, "presence_penalty", 0, -2, 2);
-    out->frequency_penalty = read_number(&advice, "frequency_penalty", 0, -2, 2);
+    out->top_p = section_number(&advice, "top_p", 1, 0, 1);
+    out->min_p = section_number(&advice, "min_p", 0, 0, 1);
+    out->repetition_penalty = section_number(&advice, "repetition_penalty", 1, 0.01, 100);
+    out->presence_penalty = section_number(&advice, "presence_penalty", 0, -2, 2);
+    out->frequency_penalty = section_number(&advice, "frequency_penalty", 0, -2, 2);
 
     section top = {config->root, config->name, fault};
-    section text = read_section(&top, "text_config");
+    section text = section_member(&top, "text_config");
     read_end_tokens(&advice, vocab, out);
     read_end_tokens(&top, vocab, out);
     read_end_tokens(&text, vocab, out);
