@@ -59,8 +59,9 @@ static double attention(const rig *r, int rows, int turn) {
     int32_t pages[PAGES];
     for (int i = 0; i < PAGES; i++) blocks[pages[i] = i] = r->blocks + (size_t)i * PARTS * PART;
     memcpy(r->y, r->x, (size_t)rows * STRIDE * sizeof(float));
-    r->m.kernels->attend(&(attention_job){r->y, STRIDE, rows, ATTENTION_HEADS, DIM, DEPTH - rows, blocks,
-                                          pages, (size_t)(turn % PARTS) * PART, r->m.scratch});
+    r->m.kernels->attend(&(attention_job){r->y, STRIDE, rows, ATTENTION_HEADS, DIM, DEPTH - rows,
+                                          .blocks = blocks, pages, (size_t)(turn % PARTS) * PART,
+                                          r->m.scratch});
     return 2.0 * rows * ATTENTION_HEADS * DIM * DEPTH;
 }
 

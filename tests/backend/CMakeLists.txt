@@ -8,7 +8,7 @@ mach_test(test_kernels SOURCES test_kernels.c LIBRARIES backend_harness)
 if(MACH_SANITIZE)
   set(devices cpu)
 endif()
-foreach(name agreement fixture same_bits sampling)
+foreach(name agreement fixture image_rows same_bits sampling trials)
   mach_test(test_${name} SOURCES test_${name}.c LIBRARIES backend_harness ARGUMENTS ${devices})
 endforeach()
 

@@ -90,6 +90,10 @@ bool subject_is(const subject *s, const char *name) {
     return strcmp(s->name, name) == 0;
 }
 
+bool subject_is_slow(const subject *s) {
+    return subject_is(s, "reference") || subject_is(s, "portable");
+}
+
 checkpoint *open_checkpoint(const char *folder) {
     checkpoint *c;
     MUST(checkpoint_open(folder ? folder : TINY_PACK, &c, &err));
@@ -125,6 +129,33 @@ float random_between(uint64_t *seed, float low, float high) {
     return low + (high - low) * random_unit(random_word(0, (*seed)++));
 }
 
+/* All ones is a NaN in every floating-point type. */
+void poison_blocks(backend *b, block_kind kind, int count) {
+    if (b->block_bytes[kind] == 0) return;
+    void *ones = memset(allocate(b->block_bytes[kind], 1), 0xFF, b->block_bytes[kind]);
+    MUST(b->ops->reserve(b, kind, count, &err));
+    for (int id = 0; id < count; id++) MUST(b->ops->write(b, kind, id, ones, &err));
+    free(ones);
+}
+
+void step_greedily(backend *b, step s, int32_t *tokens, float *logits) {
+    step_output *outputs = allocate(s.rows, sizeof *outputs);
+    sample_result *drawn = allocate(s.rows, sizeof *drawn);
+    for (int r = 0; r < s.rows; r++) {
+        outputs[r] = GREEDY_OUTPUT;
+        outputs[r].row = r;
+    }
+    s.outputs = outputs;
+    s.output_count = s.rows;
+    MUST(decoder_step(b, &s, drawn, &err));
+    for (int r = 0; r < s.rows; r++) {
+        if (tokens) tokens[r] = drawn[r].token;
+        if (logits) MUST(b->ops->read_logits(b, r, logits + (size_t)r * b->weights->config.vocab, &err));
+    }
+    free(drawn);
+    free(outputs);
+}
+
 void feed(backend *b, const int32_t *tokens, int from, int to, step_output output, sample_result *results,
           float *logits) {
     int page_count = CEIL_DIV(to, PAGE_TOKENS), chunk = MIN(b->max_rows, b->max_outputs);
@@ -144,7 +175,7 @@ void feed(backend *b, const int32_t *tokens, int from, int to, step_output outpu
             if (output.forced >= 0) outputs[r].forced = tokens[position + r + 1];
         }
         step_span span = {.rows = rows, .position = position, .pages = pages};
-        step s = {tokens + position, &span, outputs, rows, 1, rows};
+        step s = {tokens + position, &span, outputs, rows, 1, .output_count = rows};
         MUST(decoder_step(b, &s, drawn, &err));
         for (int r = 0, i = position - from; r < rows; r++, i++) {
             if (results) results[i] = drawn[r];

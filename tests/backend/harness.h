@@ -46,6 +46,7 @@ _Noreturn void harness_fail(const char *what, const char *why);
 const subject *subject_of(void **state);
 
 bool subject_is(const subject *s, const char *name);
+bool subject_is_slow(const subject *s);
 checkpoint *open_checkpoint(const char *folder);
 
 /* The subject's model. With --long and no folder, it is four random layers of the real width. */
@@ -59,6 +60,13 @@ void *allocate(size_t count, size_t item_size);
 /* Seeded random numbers. */
 int random_below(uint64_t *seed, int limit);
 float random_between(uint64_t *seed, float low, float high);
+
+/* Reserves blocks, if the model has their kind, and fills them with NaN. */
+void poison_blocks(backend *b, block_kind kind, int count);
+
+/* Runs a step with a greedy output for each row. Either of tokens[rows] and logits[rows][config.vocab] may be
+ * NULL. */
+void step_greedily(backend *b, step s, int32_t *tokens, float *logits);
 
 /* Feeds tokens[from..to) to the one sequence that lives in state 0 and the pages from 0 up. Each position
  * gets an output like `output`, whose forced token, if it has one, is the next token. Either of results[to -

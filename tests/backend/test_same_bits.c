@@ -56,20 +56,11 @@ static void shuffle(int32_t *ids, int count, uint64_t *seed) {
     }
 }
 
-/* All ones is a NaN in every floating-point type. */
-static void poison(backend *b, block_kind kind, int count) {
-    if (b->block_bytes[kind] == 0) return;
-    void *ones = memset(allocate(b->block_bytes[kind], 1), 0xFF, b->block_bytes[kind]);
-    MUST(b->ops->reserve(b, kind, count, &err));
-    for (int id = 0; id < count; id++) MUST(b->ops->write(b, kind, id, ones, &err));
-    free(ones);
-}
-
 static void start_afresh(trial *t) {
     shuffle(t->pages, t->page_count, &t->seed);
     shuffle(t->states, STATES, &t->seed);
-    poison(t->b, BLOCK_PAGE, t->page_count);
-    poison(t->b, BLOCK_STATE, STATES);
+    poison_blocks(t->b, BLOCK_PAGE, t->page_count);
+    poison_blocks(t->b, BLOCK_STATE, STATES);
     memset(t->neighbour_position, 0, sizeof t->neighbour_position);
 }
 
@@ -127,7 +118,7 @@ static void add_neighbour(trial *t, step_draft *batch, int n) {
     int rows = 1 + random_below(&t->seed, NEIGHBOUR_ROWS), *position = &t->neighbour_position[n];
     if (*position + rows > NEIGHBOUR_PAGES * PAGE_TOKENS) *position = 0;
     const int32_t *pages = t->pages + t->own_pages + (size_t)n * NEIGHBOUR_PAGES;
-    batch->spans[batch->step.span_count++] = (step_span){rows, *position, t->states[1 + n], pages};
+    batch->spans[batch->step.span_count++] = (step_span){rows, *position, t->states[1 + n], .pages = pages};
     for (int r = 0; r < rows; r++)
         batch->tokens[batch->step.rows++] = random_below(&t->seed, t->b->weights->config.vocab);
     if (random_below(&t->seed, 2)) add_output(batch, batch->step.rows - 1, -1);
@@ -135,7 +126,7 @@ static void add_neighbour(trial *t, step_draft *batch, int n) {
 }
 
 static void add_own(const trial *t, step_draft *batch, int position, int rows) {
-    batch->spans[batch->step.span_count++] = (step_span){rows, position, t->states[0], t->pages};
+    batch->spans[batch->step.span_count++] = (step_span){rows, position, t->states[0], .pages = t->pages};
     for (int p = position; p < position + rows; p++) {
         if (is_probe(t, p)) add_output(batch, batch->step.rows, p);
         batch->tokens[batch->step.rows++] = t->tokens[p];
@@ -205,9 +196,8 @@ static void logits_depend_only_on_earlier_tokens(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_model(s);
     const weights *w = checkpoint_weights(c);
-    bool slow = subject_is(s, "reference") || subject_is(s, "portable");
     bool whole = s->whole || subject_is(s, "cuda");
-    int length = s->is_long ? LONG_LENGTH : slow ? 2 * WINDOW : SHORT_LENGTH;
+    int length = s->is_long ? LONG_LENGTH : subject_is_slow(s) ? 2 * WINDOW : SHORT_LENGTH;
 
     if (s->is_brief) length = BRIEF_LENGTH;
 

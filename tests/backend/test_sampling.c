@@ -63,7 +63,8 @@ static void bench_close(bench *t) {
 
 static void bench_step(bench *t, const int32_t *tokens) {
     step_span span = {.rows = ROWS, .pages = (int32_t[]){0}};
-    MUST(decoder_step(t->b, &(step){tokens, &span, t->outputs, ROWS, 1, OUTPUTS}, t->results, &err));
+    MUST(decoder_step(t->b, &(step){tokens, &span, t->outputs, ROWS, 1, .output_count = OUTPUTS}, t->results,
+                      &err));
 }
 
 static int compare_ranked(const void *a, const void *b) {

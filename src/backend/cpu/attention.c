@@ -1,9 +1,10 @@
-/* The attention sublayer. A page is [attention layer][key-value head], and kernels lay out each part. */
+/* The attention sublayer. A page is [attention layer][key-value head] for the target and then for its draft,
+ * and kernels lay out each part. */
 #include <math.h>
 
 #include "backend/cpu/device.h"
 
-enum { QUERY, KEY, VALUE, ATTENTION_PROJECTIONS };
+enum { KEY, VALUE, QUERY, ATTENTION_PROJECTIONS };
 
 typedef struct attention_pass {
     cpu *c;
@@ -16,13 +17,15 @@ static size_t part_bytes(const model_config *config, const kernels *k) {
     return ROUND_UP((size_t)config->head_dim, LANES) * 2 * PAGE_TOKENS * k->cache_number_bytes;
 }
 
-size_t attention_page_bytes(const model_config *config, const kernels *k) {
-    return part_bytes(config, k) * config->attention_layers * config->kv_heads;
+size_t attention_page_bytes(const weights *w, const kernels *k) {
+    return part_bytes(&w->config, k) * w->config.attention_layers * w->config.kv_heads;
 }
 
 static size_t part_offset(const attention_pass *pass, int kv_head) {
     const cpu *c = pass->c;
-    return part_bytes(c->config, c->kernels) * (pass->layer->mixer_index * c->config->kv_heads + kv_head);
+    size_t first = c->network == c->base.weights ? 0 : attention_page_bytes(c->base.weights, c->kernels);
+    return first +
+           part_bytes(c->config, c->kernels) * (pass->layer->mixer_index * c->config->kv_heads + kv_head);
 }
 
 /* A head's query, which its gate follows if it has one. */
@@ -44,36 +47,46 @@ static void place_head(const cpu *c, float *x, const float *norm, int row) {
     }
 }
 
-/* Puts a group's queries in `mixed`, and its keys and values in their pages. */
-static void place_task(void *context, int group, int thread) {
+/* Puts a group's keys and values in their pages. */
+static void remember_task(void *context, int group, int thread) {
     (void)thread;
     const attention_pass *pass = context;
     const cpu *c = pass->c;
-    const attention_weights *w = &pass->layer->attention;
     const row_group *g = &c->groups[group];
     int dim = c->config->head_dim;
-    float scale = 1 / sqrtf((float)dim);
     for (int r = 0; r < g->rows; r++) {
         int row = g->first + r, position = g->position + r;
-        for (int h = 0; h < c->config->heads; h++) {
-            float *query = projected_query(pass, row, h), *out = row_at(c->mixed, row) + (size_t)h * dim;
-            place_head(c, query, w->q_norm, row);
-            for (int i = 0; i < dim; i++) out[i] = query[i] * scale;
-        }
         char *page = c->stores[BLOCK_PAGE].blocks[g->span->pages[position / PAGE_TOKENS]];
         for (int h = 0; h < c->config->kv_heads; h++) {
             float *key = row_at(pass->projected[KEY], row) + (size_t)h * dim;
             const float *value = row_at(pass->projected[VALUE], row) + (size_t)h * dim;
-            place_head(c, key, w->k_norm, row);
+            place_head(c, key, pass->layer->attention.k_norm, row);
             c->kernels->cache(page + part_offset(pass, h), position % PAGE_TOKENS, key, value, dim);
         }
     }
+}
+
+/* The same, and puts its queries in `mixed`. */
+static void place_task(void *context, int group, int thread) {
+    const attention_pass *pass = context;
+    const cpu *c = pass->c;
+    const row_group *g = &c->groups[group];
+    int dim = c->config->head_dim;
+    float scale = 1 / sqrtf((float)dim);
+    remember_task(context, group, thread);
+    for (int row = g->first; row < g->first + g->rows; row++)
+        for (int h = 0; h < c->config->heads; h++) {
+            float *query = projected_query(pass, row, h), *out = row_at(c->mixed, row) + (size_t)h * dim;
+            place_head(c, query, pass->layer->attention.q_norm, row);
+            for (int i = 0; i < dim; i++) out[i] = query[i] * scale;
+        }
 }
 
 static void attend_task(void *context, int task, int thread) {
     const attention_pass *pass = context;
     const cpu *c = pass->c;
     const model_config *config = c->config;
+    const attention_weights *w = &pass->layer->attention;
     int sharers = config->heads / config->kv_heads, dim = config->head_dim;
     int part = task % pass->jobs_per_kv_head * pass->heads_per_job, unit = task / pass->jobs_per_kv_head;
     int kv_head = unit / c->group_count, head = kv_head * sharers + part;
@@ -84,6 +97,8 @@ static void attend_task(void *context, int task, int thread) {
                          .heads = MIN(pass->heads_per_job, sharers - part),
                          .dim = dim,
                          .position = g->position,
+                         .window = w->window,
+                         .end = w->bidirectional ? g->span->position + g->span->rows : 0,
                          .blocks = c->stores[BLOCK_PAGE].blocks,
                          .pages = g->span->pages,
                          .offset = part_offset(pass, kv_head),
@@ -96,12 +111,19 @@ static void attend_task(void *context, int task, int thread) {
                              projected_query(pass, g->first + r, head + h) + dim, dim);
 }
 
+void attention_remember(cpu *c, int layer) {
+    attention_pass pass = {.c = c, .layer = &c->network->layers[layer]};
+    const attention_weights *w = &pass.layer->attention;
+    stream_project(c, (const matrix *[]){&w->k, &w->v}, QUERY, pass.projected);
+    pool_run(c->pool, c->group_count, remember_task, &pass);
+}
+
 void cpu_attention(backend *b, int layer) {
     cpu *c = cpu_of(b);
-    attention_pass pass = {.c = c, .layer = &b->weights->layers[layer]};
+    attention_pass pass = {.c = c, .layer = &c->network->layers[layer]};
     const attention_weights *w = &pass.layer->attention;
     stream_normalize(c, pass.layer->mixer_norm);
-    stream_project(c, (const matrix *[]){&w->q, &w->k, &w->v}, ATTENTION_PROJECTIONS, pass.projected);
+    stream_project(c, (const matrix *[]){&w->k, &w->v, &w->q}, ATTENTION_PROJECTIONS, pass.projected);
     pool_run(c->pool, c->group_count, place_task, &pass);
 
     /* Heads that share keys go together, unless that would leave threads idle. */

@@ -8,7 +8,7 @@
 #include "base/platform.h"
 
 /* A step decodes each expert once, so prefill gains from many rows; but running streams wait for the step. */
-enum { STEP_ROWS = 512, STEP_OUTPUTS = 16 };
+enum { STEP_ROWS = 512, STEP_OUTPUTS = 16, TRIAL_ROWS = 4 * MAX_TRIAL };
 
 /* The blocks that one call of `reserve` added. */
 typedef struct slab {
@@ -68,11 +68,13 @@ static float_rows carve_rows(cpu *c, size_t rows, size_t cols) {
 /* Run once to measure the workspace, and again to divide it. */
 static void lay_out(cpu *c, int context) {
     const weights *w = c->base.weights;
-    const model_config *config = c->config;
+    const draft_weights *draft = c->base.draft;
+    const model_config *config = &w->config;
     size_t rows = c->base.max_rows, outputs = c->base.max_outputs, experts = (size_t)config->experts + 1;
     size_t routes = rows * (config->active_experts + 1);
     extents e = {0};
     visit_layers(w, extend, &e);
+    if (draft) visit_layers(&draft->decoder, extend, &e);
     c->workspace_bytes = 0;
 
     multiplier *m = &c->multiplier;
@@ -80,8 +82,10 @@ static void lay_out(cpu *c, int context) {
     if (tables) visit_layers(w, add_lattice, tables);
     m->tables = tables;
     size_t layer_inputs = MAX_PROJECTIONS * (experts * e.input_bytes + rows * e.row_input_bytes);
+    if (draft) layer_inputs = MAX(layer_inputs, product_input_bytes(&draft->fuse, (int)rows));
     m->inputs = carve(c, 1, MAX(layer_inputs, product_input_bytes(&w->head, (int)outputs)));
     m->scratch_bytes = MAX(e.scratch_bytes, product_scratch_bytes(&w->head));
+    if (draft) m->scratch_bytes = MAX(m->scratch_bytes, product_scratch_bytes(&draft->fuse));
     m->scratch_bytes = MAX(m->scratch_bytes, context * sizeof(float));
     m->scratch_bytes = ROUND_UP(MAX(m->scratch_bytes, sample_scratch_bytes(c->vocab)), 64);
     m->scratch = carve(c, pool_threads(c->pool), m->scratch_bytes);
@@ -94,13 +98,17 @@ static void lay_out(cpu *c, int context) {
     c->output_rows = carve(c, outputs, sizeof *c->output_rows);
     c->output_index = carve(c, outputs, sizeof *c->output_index);
     c->results = carve(c, outputs, sizeof *c->results);
+    c->trials = carve(c, outputs, sizeof *c->trials);
 
-    c->turns = carve_rows(c, rows, config->rotary_dim);
+    c->turns = carve_rows(c, rows, MAX(config->rotary_dim, draft ? draft->decoder.config.rotary_dim : 0));
     c->stream = carve_rows(c, rows, config->hidden);
     c->normed = carve_rows(c, rows, config->hidden);
     c->mixed = carve_rows(c, rows, e.cols);
     for (int i = 0; i < MAX_PROJECTIONS; i++) c->projected[i] = carve(c, rows * e.stride, sizeof(float));
     c->logits = carve_rows(c, outputs, config->vocab);
+    c->records = carve_rows(c, (size_t)config->deltanet_layers * c->base.max_trial_rows,
+                            deltanet_record_floats(config));
+    if (draft) c->taps = carve_rows(c, rows, draft->fuse.cols);
 }
 
 static void cpu_close(backend *b) {
@@ -192,17 +200,25 @@ static const backend_ops cpu_ops = {
     .attention = cpu_attention,
     .mlp = cpu_mlp,
     .experts = cpu_experts,
+    .tap = cpu_tap,
+    .inform = cpu_inform,
     .logits = cpu_logits,
     .sample = cpu_sample,
     .finish = cpu_finish,
+    .keep = cpu_keep,
     .read_logits = cpu_read_logits,
     .peak_memory = cpu_peak_memory,
 };
 
 /* Mapped weights have yet to take their share of the available memory. Others already have. */
+static size_t untaken_bytes(const weights *w) {
+    return w->mapped ? w->bytes : 0;
+}
+
 static mach_status budget_memory(cpu *c, mach_error *err) {
-    const weights *w = c->base.weights;
-    size_t available = platform_memory_available(), needed = c->workspace_bytes + (w->mapped ? w->bytes : 0);
+    size_t available = platform_memory_available(),
+           needed = c->workspace_bytes + untaken_bytes(c->base.weights);
+    if (c->base.draft) needed += untaken_bytes(&c->base.draft->decoder);
     if (needed > available)
         return FAIL(err, MACH_ERR_MEMORY,
                     "the model needs %.2f GB of memory and %.2f GB is available; close other programs or "
@@ -214,7 +230,8 @@ static mach_status budget_memory(cpu *c, mach_error *err) {
 
 static mach_status cpu_init(cpu *c, const weights *w, const backend_options *options, mach_error *err) {
     bool reference = strcmp(options->device, "reference") == 0;
-    c->config = &w->config;
+    int trial_rows = options->trials ? TRIAL_ROWS : 0;
+    cpu_take_up(c, w);
     c->vocab = options->vocab;
     c->kernels = &reference_kernels;
     if (!reference) TRY(kernels_find(options->isa, &c->kernels, err));
@@ -222,11 +239,15 @@ static mach_status cpu_init(cpu *c, const weights *w, const backend_options *opt
     c->multiplier = (multiplier){.kernels = c->kernels, .pool = c->pool};
     c->base = (backend){.ops = &cpu_ops,
                         .weights = w,
+                        .draft = options->draft,
                         .device = reference ? "reference" : "cpu",
-                        .max_rows = MAX(options->max_outputs, STEP_ROWS),
-                        .max_outputs = MAX(options->max_outputs, STEP_OUTPUTS),
-                        .block_bytes = {[BLOCK_PAGE] = attention_page_bytes(c->config, c->kernels),
+                        .max_rows = MAX(options->max_outputs + trial_rows, STEP_ROWS),
+                        .max_outputs = MAX(options->max_outputs, STEP_OUTPUTS) + trial_rows,
+                        .max_trial_rows = trial_rows,
+                        .block_bytes = {[BLOCK_PAGE] = attention_page_bytes(w, c->kernels),
                                         [BLOCK_STATE] = deltanet_state_bytes(c->config)}};
+    if (options->draft)
+        c->base.block_bytes[BLOCK_PAGE] += attention_page_bytes(&options->draft->decoder, c->kernels);
     snprintf(c->base.description, sizeof c->base.description, "%s, %d thread%s", c->kernels->name,
              options->threads, options->threads == 1 ? "" : "s");
 

@@ -1,5 +1,8 @@
 /* The gated DeltaNet sublayer. For each such layer, a state holds every value head's matrix and then the
- * convolution's history, [HISTORY][channels], oldest first. */
+ * convolution's history, [HISTORY][channels], oldest first.
+ *
+ * A trial works on copies of its state, and records what its rows gave each layer: q, k and v before the
+ * convolution, and the two rates. `keep` takes the rows that stay through the same code again. */
 #include <math.h>
 
 #include "backend/cpu/device.h"
@@ -11,12 +14,13 @@ typedef struct deltanet_pass {
     cpu *c;
     const layer_weights *layer;
     float_rows projected[DELTANET_PROJECTIONS];
+    const int *kept; /* in a replay, as `keep` has them. Its spans are the trials, and its rows the records */
 } deltanet_pass;
 
 /* The rows of one span, and its state for this layer. */
 typedef struct span_view {
     int first, rows;
-    bool fresh;
+    bool fresh, trial;
     float *matrices, *history;
 } span_view;
 
@@ -36,13 +40,33 @@ size_t deltanet_state_bytes(const model_config *config) {
     return config->deltanet_layers * layer_floats(config) * sizeof(float);
 }
 
+size_t deltanet_record_floats(const model_config *config) {
+    return channels(config) + (size_t)2 * config->value_heads;
+}
+
 static span_view view_span(const deltanet_pass *pass, int index) {
     const cpu *c = pass->c;
-    const step_span *span = &c->step->spans[index];
-    float *state = (float *)c->stores[BLOCK_STATE].blocks[span->state];
-    state += pass->layer->mixer_index * layer_floats(c->config);
-    return (span_view){c->span_first[index], span->rows, span->position == 0, state,
-                       state + c->config->value_heads * matrix_floats(c->config)};
+    span_view view;
+    int32_t state;
+    if (pass->kept) {
+        const trial *t = &c->trials[index];
+        view = (span_view){.first = t->first, .rows = pass->kept[t->span], .fresh = t->fresh};
+        state = t->state;
+    } else {
+        const step_span *span = &c->step->spans[index];
+        view = (span_view){c->span_first[index], span->rows, span->position == 0, .trial = span->trial};
+        state = span->state;
+    }
+    view.matrices =
+        (float *)c->stores[BLOCK_STATE].blocks[state] + pass->layer->mixer_index * layer_floats(c->config);
+    view.history = view.matrices + c->config->value_heads * matrix_floats(c->config);
+    return view;
+}
+
+/* Where a span works on n floats of its state. */
+static float *working_state(const span_view *span, float *state, size_t n, float *spare) {
+    if (span->fresh) return memset(span->trial ? spare : state, 0, n * sizeof *state);
+    return span->trial ? memcpy(spare, state, n * sizeof *state) : state;
 }
 
 /* Replaces n channels of one row by their convolution over time, and moves their history on. */
@@ -70,11 +94,9 @@ static void convolve_task(void *context, int task, int thread) {
     float length = head < config->key_heads ? 1 / sqrtf((float)n) : 1;
 
     span_view span = view_span(pass, task / heads);
-    float *history[HISTORY];
-    for (int i = 0; i < HISTORY; i++) {
-        history[i] = span.history + i * channels(config) + channel;
-        if (span.fresh) memset(history[i], 0, n * sizeof(float));
-    }
+    float *history[HISTORY], spare[HISTORY][MAX_HEAD_DIM];
+    for (int i = 0; i < HISTORY; i++)
+        history[i] = working_state(&span, span.history + i * channels(config) + channel, n, spare[i]);
     for (int row = span.first; row < span.first + span.rows; row++) {
         float *x = row_at(pass->projected[QKV], row) + channel;
         convolve(x, pass->layer->deltanet.conv + channel * CONV_TAPS, history[0], history[1], history[2], n);
@@ -106,7 +128,8 @@ static void rates_task(void *context, int group, int thread) {
 
 /* One value head over one span: the recurrence, its norm, and the gate SiLU(z). */
 static void recur_task(void *context, int task, int thread) {
-    (void)thread;
+    _Static_assert(sizeof(float[MAX_HEAD_DIM][MAX_HEAD_DIM]) <= KERNEL_SCRATCH,
+                   "no room for a trial's matrix");
     const deltanet_pass *pass = context;
     const cpu *c = pass->c;
     const model_config *config = c->config;
@@ -116,7 +139,9 @@ static void recur_task(void *context, int task, int thread) {
 
     span_view span = view_span(pass, task / config->value_heads);
     const float *qkv = row_at(pass->projected[QKV], span.first);
-    delta_job job = {.state = span.matrices + head * matrix_floats(config),
+    size_t floats = matrix_floats(config);
+    delta_job job = {.state =
+                         working_state(&span, span.matrices + head * floats, floats, cpu_scratch(c, thread)),
                      .rows = span.rows,
                      .key_dim = config->key_dim,
                      .value_dim = n,
@@ -129,8 +154,8 @@ static void recur_task(void *context, int task, int thread) {
                      .qkv_stride = pass->projected[QKV].stride,
                      .gate_stride = pass->projected[A].stride,
                      .out_stride = c->mixed.stride};
-    if (span.fresh) memset(job.state, 0, matrix_floats(config) * sizeof(float));
     c->kernels->delta_rule(&job);
+    if (pass->kept) return;
 
     for (int row = span.first; row < span.first + span.rows; row++) {
         float *out = row_at(c->mixed, row) + value_channel,
@@ -141,15 +166,59 @@ static void recur_task(void *context, int task, int thread) {
     }
 }
 
+static void advance(deltanet_pass *pass, int spans) {
+    const cpu *c = pass->c;
+    int value_heads = c->config->value_heads;
+    pool_run(c->pool, spans * (2 * c->config->key_heads + value_heads), convolve_task, pass);
+    pool_run(c->pool, spans * value_heads, recur_task, pass);
+}
+
+/* A pass whose rows are a layer's records. */
+static deltanet_pass recorded_pass(cpu *c, const layer_weights *layer, const int *kept) {
+    float *qkv = row_at(c->records, layer->mixer_index * c->base.max_trial_rows),
+          *a = qkv + channels(c->config);
+    size_t stride = c->records.stride;
+    return (deltanet_pass){
+        c,
+        layer,
+        {[QKV] = {qkv, stride}, [A] = {a, stride}, [B] = {a + c->config->value_heads, stride}},
+        kept};
+}
+
+static void record_task(void *context, int index, int thread) {
+    (void)thread;
+    const deltanet_pass *pass = context;
+    cpu *c = pass->c;
+    const trial *t = &c->trials[index];
+    deltanet_pass records = recorded_pass(c, pass->layer, NULL);
+    size_t floats[] = {
+        [QKV] = channels(c->config), [A] = c->config->value_heads, [B] = c->config->value_heads};
+    for (int i = 0; i < DELTANET_PROJECTIONS; i++)
+        for (int r = 0; i != Z && r < c->step->spans[t->span].rows; r++)
+            memcpy(row_at(records.projected[i], t->first + r),
+                   row_at(pass->projected[i], c->span_first[t->span] + r), floats[i] * sizeof(float));
+}
+
 void cpu_deltanet(backend *b, int layer) {
     cpu *c = cpu_of(b);
-    deltanet_pass pass = {.c = c, .layer = &b->weights->layers[layer]};
+    deltanet_pass pass = {.c = c, .layer = &c->network->layers[layer]};
     const deltanet_weights *w = &pass.layer->deltanet;
-    int spans = c->step->span_count, value_heads = c->config->value_heads;
     stream_normalize(c, pass.layer->mixer_norm);
     stream_project(c, (const matrix *[]){&w->qkv, &w->z, &w->a, &w->b}, DELTANET_PROJECTIONS, pass.projected);
     pool_run(c->pool, c->group_count, rates_task, &pass);
-    pool_run(c->pool, spans * (2 * c->config->key_heads + value_heads), convolve_task, &pass);
-    pool_run(c->pool, spans * value_heads, recur_task, &pass);
+    pool_run(c->pool, c->trial_count, record_task, &pass);
+    advance(&pass, c->step->span_count);
     stream_add_mixed(c, &w->out);
+}
+
+mach_status cpu_keep(backend *b, const int *rows, mach_error *err) {
+    (void)err;
+    cpu *c = cpu_of(b);
+    for (const layer_weights *l = c->network->layers; l < c->network->layers + c->config->layers; l++) {
+        if (l->mixer != MIXER_DELTANET) continue;
+        deltanet_pass pass = recorded_pass(c, l, rows);
+        advance(&pass, c->trial_count);
+    }
+    c->trial_count = 0;
+    return MACH_OK;
 }

@@ -25,11 +25,20 @@ typedef struct block_store {
     struct slab *slabs;
 } block_store;
 
+/* A span of the last step whose state waits for `keep`. */
+typedef struct trial {
+    int span;
+    int32_t state;
+    bool fresh;
+    int first; /* of its rows in a layer's records */
+} trial;
+
 enum { MAX_PROJECTIONS = 4 }; /* matrices that read a sublayer's input */
 
 typedef struct cpu {
     backend base;
-    const model_config *config;
+    const weights *network;     /* whose layers are in hand: the target, or its draft */
+    const model_config *config; /* the network's */
     const kernels *kernels;
     pool *pool;
     multiplier multiplier;
@@ -51,6 +60,13 @@ typedef struct cpu {
     float_rows mixed;                  /* what a mixer hands to its output matrix */
     float_rows turns;                  /* [rows][rotary_dim]: RoPE's cosines, then its sines */
 
+    float_rows taps; /* [rows][tap_count * hidden] */
+
+    /* These last until `keep`. */
+    trial *trials;
+    int trial_count;
+    float_rows records; /* [deltanet_layers][max_trial_rows]: what the trials' rows gave each layer */
+
     route *routes;     /* [rows][active_experts + 1] */
     int *routed_rows;  /* the same number of rows, sorted by expert */
     product *products; /* for a batch of experts */
@@ -69,9 +85,16 @@ static inline void *cpu_scratch(const cpu *c, int thread) {
     return c->multiplier.scratch + thread * c->multiplier.scratch_bytes;
 }
 
+static inline void cpu_take_up(cpu *c, const weights *network) {
+    c->network = network;
+    c->config = &network->config;
+}
+
 /* stream.c */
 void cpu_begin(backend *b, const step *s);
 void cpu_embed(backend *b);
+void cpu_tap(backend *b, int index);
+void cpu_inform(backend *b);
 void cpu_logits(backend *b);
 
 /* out = weight * x / sqrt(mean(x^2) + epsilon); `out` may be `x`. */
@@ -90,12 +113,17 @@ void stream_project(cpu *c, const matrix *const *matrices, int count, float_rows
 void stream_add_mixed(cpu *c, const matrix *w);
 
 /* attention.c */
-size_t attention_page_bytes(const model_config *config, const kernels *k);
+size_t attention_page_bytes(const weights *w, const kernels *k);
 void cpu_attention(backend *b, int layer);
+
+/* Makes a layer's keys and values from `normed`, and puts them in their pages. */
+void attention_remember(cpu *c, int layer);
 
 /* deltanet.c */
 size_t deltanet_state_bytes(const model_config *config);
+size_t deltanet_record_floats(const model_config *config); /* for one row in one layer */
 void cpu_deltanet(backend *b, int layer);
+mach_status cpu_keep(backend *b, const int *rows, mach_error *err);
 
 /* mlp.c */
 void cpu_mlp(backend *b, int layer);

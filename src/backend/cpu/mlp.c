@@ -153,15 +153,17 @@ static void run_experts(mlp_pass *pass) {
     }
 }
 
-/* Only the head reads what the last layer adds, so there the rows without outputs are left out. */
+/* Unless a draft taps it, only the head reads what the last layer adds: rows without outputs are left out. */
 static void read_stream(cpu *c, int layer) {
-    if (layer == c->config->layers - 1) stream_keep_outputs(c);
-    stream_normalize(c, c->base.weights->layers[layer].mlp_norm);
+    const draft_weights *draft = c->step->drafting ? NULL : c->base.draft;
+    bool tapped = draft && draft->taps[draft->tap_count - 1] == layer;
+    if (layer == c->config->layers - 1 && !tapped) stream_keep_outputs(c);
+    stream_normalize(c, c->network->layers[layer].mlp_norm);
 }
 
 void cpu_mlp(backend *b, int layer) {
     cpu *c = cpu_of(b);
-    const layer_weights *w = &b->weights->layers[layer];
+    const layer_weights *w = &c->network->layers[layer];
     read_stream(c, layer);
     for (int row = 0; row < c->step->rows; row++) c->routes[row] = (route){.weight = 1};
     run_experts(&(mlp_pass){.c = c, .common = &w->mlp, .experts = 1, .routes = 1});
@@ -169,7 +171,7 @@ void cpu_mlp(backend *b, int layer) {
 
 void cpu_experts(backend *b, int layer) {
     cpu *c = cpu_of(b);
-    const layer_weights *w = &b->weights->layers[layer];
+    const layer_weights *w = &c->network->layers[layer];
     mlp_pass pass = {.c = c,
                      .common = &w->moe.shared,
                      .routed = w->moe.experts,

@@ -10,9 +10,8 @@ typedef struct stream_loop {
     float_rows change;
 } stream_loop;
 
-void cpu_begin(backend *b, const step *s) {
-    cpu *c = cpu_of(b);
-    c->step = s;
+static void group_all_rows(cpu *c) {
+    const step *s = c->step;
     c->group_count = 0;
     for (int i = 0, first = 0; i < s->span_count; first += s->spans[i++].rows) {
         const step_span *span = &s->spans[i];
@@ -20,6 +19,20 @@ void cpu_begin(backend *b, const step *s) {
         for (int r = 0; r < span->rows; r += ROW_GROUP)
             c->groups[c->group_count++] =
                 (row_group){span, first + r, MIN(ROW_GROUP, span->rows - r), span->position + r};
+    }
+}
+
+void cpu_begin(backend *b, const step *s) {
+    cpu *c = cpu_of(b);
+    c->step = s;
+    cpu_take_up(c, s->drafting ? &b->draft->decoder : b->weights);
+    group_all_rows(c);
+    c->trial_count = 0;
+    for (int i = 0, first = 0; i < s->span_count; i++) {
+        const step_span *span = &s->spans[i];
+        if (!span->trial) continue;
+        c->trials[c->trial_count++] = (trial){i, span->state, span->position == 0, first};
+        first += span->rows;
     }
 }
 
@@ -35,20 +48,30 @@ void stream_keep_outputs(cpu *c) {
         if (has_output(c->step, row)) c->groups[c->group_count++] = (row_group){.first = row, .rows = 1};
 }
 
+/* A draft goes by a token's position even inside an image. */
+static void find_turns(const cpu *c, int row, int position) {
+    const model_config *config = c->config;
+    const int32_t *place = c->step->places && c->network == c->base.weights ? c->step->places[row] : NULL;
+    int pairs = config->rotary_dim / 2;
+    float *turn = row_at(c->turns, row);
+    for (int i = 0; i < pairs; i++) {
+        float angle = (float)(place ? place[config->rope_axis[i]] : position) * config->rope_frequency[i];
+        turn[i] = config->rope_gain * cosf(angle);
+        turn[pairs + i] = config->rope_gain * sinf(angle);
+    }
+}
+
 static void embed_task(void *context, int group, int thread) {
     (void)thread;
     const cpu *c = context;
+    const step *s = c->step;
     const row_group *g = &c->groups[group];
-    int pairs = c->config->rotary_dim / 2;
-    for (int r = 0; r < g->rows; r++) {
-        int row = g->first + r;
-        matrix_row(&c->base.weights->embedding, c->step->tokens[row], row_at(c->stream, row));
-        float *turn = row_at(c->turns, row);
-        for (int i = 0; i < pairs; i++) {
-            float angle = (float)(g->position + r) * c->config->rope_frequency[i];
-            turn[i] = cosf(angle);
-            turn[pairs + i] = sinf(angle);
-        }
+    for (int r = 0, row = g->first; r < g->rows; r++, row++) {
+        if (s->embeddings && s->embeddings[row])
+            memcpy(row_at(c->stream, row), s->embeddings[row], c->config->hidden * sizeof(float));
+        else
+            matrix_row(&c->network->embedding, s->tokens[row], row_at(c->stream, row));
+        find_turns(c, row, g->position + r);
     }
 }
 
@@ -102,6 +125,36 @@ void stream_add_mixed(cpu *c, const matrix *w) {
     pool_run(c->pool, c->group_count, add_task, &(stream_loop){.c = c, .change = p.y});
 }
 
+void cpu_tap(backend *b, int index) {
+    cpu *c = cpu_of(b);
+    size_t hidden = c->config->hidden;
+    for (int row = 0; row < c->step->rows; row++)
+        memcpy(row_at(c->taps, row) + index * hidden, row_at(c->stream, row), hidden * sizeof(float));
+}
+
+static void context_task(void *context, int group, int thread) {
+    (void)thread;
+    const stream_loop *loop = context;
+    const cpu *c = loop->c;
+    const row_group *g = &c->groups[group];
+    for (int r = 0, row = g->first; r < g->rows; r++, row++) {
+        rms_norm(c, row_at(c->normed, row), row_at(loop->change, row), loop->weight, c->config->hidden);
+        find_turns(c, row, g->position + r);
+    }
+}
+
+void cpu_inform(backend *b) {
+    cpu *c = cpu_of(b);
+    const matrix *w = &b->draft->fuse;
+    cpu_take_up(c, &b->draft->decoder);
+    group_all_rows(c);
+    product p = {.w = w, .rows = c->step->rows, .x = c->taps, .y = {c->projected[0], product_stride(w)}};
+    products_run(&c->multiplier, &p, 1);
+    pool_run(c->pool, c->group_count, context_task, &(stream_loop){c, b->draft->context_norm, p.y});
+    for (int layer = 0; layer < c->config->layers; layer++) attention_remember(c, layer);
+    cpu_take_up(c, b->weights);
+}
+
 void cpu_logits(backend *b) {
     cpu *c = cpu_of(b);
     int rows = 0;
@@ -109,12 +162,12 @@ void cpu_logits(backend *b) {
         int row = c->step->outputs[i].row;
         if (rows == 0 || c->output_rows[rows - 1] != row) {
             c->output_rows[rows++] = row;
-            rms_norm(c, row_at(c->normed, row), row_at(c->stream, row), b->weights->final_norm,
+            rms_norm(c, row_at(c->normed, row), row_at(c->stream, row), c->network->final_norm,
                      c->config->hidden);
         }
         c->output_index[i] = rows - 1;
     }
     product p = {
-        .w = &b->weights->head, .rows = rows, .x = c->normed, .y = c->logits, .pick = c->output_rows};
+        .w = &c->network->head, .rows = rows, .x = c->normed, .y = c->logits, .pick = c->output_rows};
     if (rows > 0) products_run(&c->multiplier, &p, 1);
 }

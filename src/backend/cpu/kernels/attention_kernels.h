@@ -69,12 +69,13 @@ INLINE void accumulate_all(float *out, const float *a, size_t a_stride, int quer
     for (; i < width; i += LANES) accumulate(out + i, a, a_stride, queries, b + i, b_stride, 1, depth, u);
 }
 
-/* Turns the scores of a page's first `count` tokens into weights, and rescales the sums if one is a new best.
+/* Turns the scores of a page's `seen` slots into weights, and rescales the sums if one is a new best.
  */
-static void softmax_advance(running_softmax *s, int count, int dim) {
+static void softmax_advance(running_softmax *s, key_range seen, int dim) {
     float tops[LANES], best = s->best;
     vec top = vec_splat(best);
-    for (int t = count; t < PAGE_TOKENS; t++) s->weights[t] = -INFINITY;
+    for (int t = 0; t < seen.first; t++) s->weights[t] = -INFINITY;
+    for (int t = seen.end; t < PAGE_TOKENS; t++) s->weights[t] = -INFINITY;
     for (int t = 0; t < PAGE_TOKENS; t += LANES) top = vec_max(top, vec_load(s->weights + t));
     vec_store(tops, top);
     for (int i = 0; i < LANES; i++) best = MAX(best, tops[i]);
@@ -94,14 +95,15 @@ static void softmax_advance(running_softmax *s, int count, int dim) {
     vec_store(s->totals, totals);
 }
 
-INLINE void attend_page(running_softmax *s, const float *query, int queries, const f16 *keys, int count,
+INLINE void attend_page(running_softmax *s, const float *query, int queries, const f16 *keys, key_range seen,
                         int dim, upcoming *u) {
     int padded = ROUND_UP(dim, LANES);
-    const f16 *values = keys + (size_t)padded * PAGE_TOKENS;
+    const f16 *values = keys + (size_t)padded * (PAGE_TOKENS + seen.first);
     for (int q = 0; q < queries; q++) memset(s[q].weights, 0, sizeof s[q].weights);
-    accumulate_all(s->weights, query, dim, queries, keys, PAGE_TOKENS, count, dim, u);
-    for (int q = 0; q < queries; q++) softmax_advance(&s[q], count, dim);
-    accumulate_all(s->sum, s->weights, sizeof *s / sizeof(float), queries, values, padded, padded, count, u);
+    accumulate_all(s->weights, query, dim, queries, keys, PAGE_TOKENS, seen.end, dim, u);
+    for (int q = 0; q < queries; q++) softmax_advance(&s[q], seen, dim);
+    accumulate_all(s->sum, s->weights + seen.first, sizeof *s / sizeof(float), queries, values, padded,
+                   padded, seen.end - seen.first, u);
 }
 
 INLINE const f16 *page_part(const attention_job *job, int position) {
@@ -114,20 +116,22 @@ static void fast_attend(const attention_job *job) {
     size_t pace = sizeof(f16) * ATTENTION_VECS * LANES / passes;
     for (int i = 0; i < job->rows * heads; i++) all[i] = (running_softmax){.best = -INFINITY};
 
-    for (int start = 0; start < job->position + job->rows; start += PAGE_TOKENS) {
+    int first = visible_keys(job, 0).first, end = visible_keys(job, job->rows - 1).end;
+    for (int start = first - first % PAGE_TOKENS; start < end; start += PAGE_TOKENS) {
         const f16 *keys = page_part(job, start);
-        upcoming u = {(const char *)page_part(job, MIN(start + PAGE_TOKENS, job->position + job->rows - 1)),
-                      pace};
-        for (int r = MAX(start - job->position, 0); r < job->rows; r++) {
-            int count = MIN(job->position + r + 1 - start, PAGE_TOKENS);
+        upcoming u = {(const char *)page_part(job, MIN(start + PAGE_TOKENS, end - 1)), pace};
+        for (int r = 0; r < job->rows; r++) {
+            key_range seen = visible_keys(job, r);
+            seen = (key_range){MAX(seen.first - start, 0), MIN(seen.end - start, PAGE_TOKENS)};
+            if (seen.first >= seen.end) continue;
             for (int h = 0; h < heads; h += QUERY_BLOCK) {
                 running_softmax *s = &all[r * heads + h];
                 const float *query = job->queries + r * job->stride + (size_t)h * dim;
                 switch (heads - h) {
-                case 1: attend_page(s, query, 1, keys, count, dim, &u); break;
-                case 2: attend_page(s, query, 2, keys, count, dim, &u); break;
-                case 3: attend_page(s, query, 3, keys, count, dim, &u); break;
-                default: attend_page(s, query, QUERY_BLOCK, keys, count, dim, &u);
+                case 1: attend_page(s, query, 1, keys, seen, dim, &u); break;
+                case 2: attend_page(s, query, 2, keys, seen, dim, &u); break;
+                case 3: attend_page(s, query, 3, keys, seen, dim, &u); break;
+                default: attend_page(s, query, QUERY_BLOCK, keys, seen, dim, &u);
                 }
             }
         }

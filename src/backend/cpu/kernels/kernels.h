@@ -67,17 +67,30 @@ typedef struct slice {
 
 typedef void multiply_kernel(const slice *s);
 
-/* Causal attention of consecutive rows of one sequence, for query heads that share their keys and values. */
+/* Attention of consecutive rows of one sequence, for query heads that share their keys and values. */
 enum { ATTENTION_ROWS = 8, ATTENTION_HEADS = 8 }; /* at most */
 typedef struct attention_job {
     float *queries; /* [rows][heads][dim], already scaled; replaced by the results */
     size_t stride;
     int rows, heads, dim, position;
+    int window;           /* as in attention_weights */
+    int end;              /* if not 0, a query also sees the later positions below this */
     char *const *blocks;  /* by page id */
     const int32_t *pages; /* the sequence's ids */
     size_t offset;        /* of this layer's and head's part of a page */
     void *scratch;        /* KERNEL_SCRATCH bytes, and no less than a float for each key */
 } attention_job;
+
+/* The positions that one row of a job sees. */
+typedef struct key_range {
+    int first, end;
+} key_range;
+
+static inline key_range visible_keys(const attention_job *job, int row) {
+    int position = job->position + row, end = MAX(job->end, position + 1);
+    if (job->window == 0) return (key_range){0, end};
+    return (key_range){MAX(position - job->window + 1, 0), MIN(end, position + job->window)};
+}
 
 enum { KERNEL_SCRATCH = 256 << 10 };
 

@@ -46,15 +46,15 @@ static const float *key_at(const attention_job *job, int position) {
     return cached_key(page + job->offset, position % PAGE_TOKENS, job->dim);
 }
 
-/* query = softmax(query . keys) . values, over the first `count` tokens. */
-static void attend_query(const attention_job *job, float *query, int count) {
+/* query = softmax(query . keys) . values. */
+static void attend_query(const attention_job *job, float *query, key_range seen) {
     float *scores = job->scratch, best = -INFINITY, total = 0;
-    for (int t = 0; t < count; t++) {
+    for (int t = seen.first; t < seen.end; t++) {
         scores[t] = dot(query, key_at(job, t), job->dim);
         best = MAX(best, scores[t]);
     }
     float sum[MAX_HEAD_DIM] = {0};
-    for (int t = 0; t < count; t++) {
+    for (int t = seen.first; t < seen.end; t++) {
         const float *value = key_at(job, t) + job->dim;
         float weight = expf(scores[t] - best);
         for (int i = 0; i < job->dim; i++) sum[i] += weight * value[i];
@@ -66,7 +66,7 @@ static void attend_query(const attention_job *job, float *query, int count) {
 static void attend(const attention_job *job) {
     for (int r = 0; r < job->rows; r++)
         for (int h = 0; h < job->heads; h++)
-            attend_query(job, job->queries + r * job->stride + (size_t)h * job->dim, job->position + r + 1);
+            attend_query(job, job->queries + r * job->stride + (size_t)h * job->dim, visible_keys(job, r));
 }
 
 /* The state is [value_dim][key_dim]: a memory that maps keys to values. For each token it fades, moves what
