@@ -12,6 +12,7 @@
 
 #include "backend/sampling.h"
 #include "base/error.h"
+#include "checkpoint/vision.h"
 #include "checkpoint/weights.h"
 
 enum { PAGE_TOKENS = 64, MAX_TRIAL = 16 /* rows of one trial or block */ };
@@ -57,6 +58,7 @@ typedef struct step {
 } step;
 
 typedef struct backend backend;
+typedef struct tower tower; /* see tower.h */
 
 typedef struct backend_ops {
     void (*close)(backend *b);
@@ -94,6 +96,9 @@ typedef struct backend_ops {
 
     /* The most memory that the device has held for this process. */
     size_t (*peak_memory)(backend *b);
+
+    /* Loads a vision tower for images of up to `patches`. NULL if the device has none. */
+    mach_status (*open_tower)(backend *b, const vision_weights *v, int patches, tower **out, mach_error *err);
 } backend_ops;
 
 /* The head of each back end's own struct. Constant once open. */

@@ -6,6 +6,7 @@
 #include "checkpoint/pack.h"
 #include "checkpoint/stored.h"
 #include "checkpoint/synthetic.h"
+#include "checkpoint/vision_reader.h"
 
 struct checkpoint {
     weights weights;
@@ -15,6 +16,8 @@ struct checkpoint {
     folder files;         /* of a stored model */
     random_array *arrays; /* of a synthetic one */
     mach_error fault;
+    vision_weights vision;
+    mach_error vision_fault;
 };
 
 static void check_directory(folder *f) {
@@ -64,6 +67,9 @@ mach_status checkpoint_open(const char *directory, checkpoint **out, mach_error 
     check_directory(&c->files);
     read_settings(&c->files, &plan, &c->defaults);
     if (!failed(&c->fault)) c->packing = stored_read(&c->files, &plan, &c->weights);
+    c->files.fault = &c->vision_fault;
+    if (!failed(&c->fault)) vision_read(&c->files, &plan.config, &c->vision);
+    c->files.fault = &c->fault;
     return conclude(c, out, err);
 }
 
@@ -109,4 +115,10 @@ const folder *checkpoint_files(const checkpoint *c) {
 
 const char *checkpoint_packing(const checkpoint *c) {
     return c->packing;
+}
+
+mach_status checkpoint_vision(const checkpoint *c, const vision_weights **out, mach_error *err) {
+    TRY(fault_status(&c->vision_fault, err));
+    *out = &c->vision;
+    return c->vision.blocks ? MACH_OK : FAIL(err, MACH_ERR_NOT_FOUND, "a synthetic model reads only text");
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "checkpoint/vision.h"
 #include "checkpoint/weights.h"
 
 typedef struct checkpoint checkpoint;
@@ -36,3 +37,7 @@ const weights *checkpoint_weights(const checkpoint *c);
 const generation_defaults *checkpoint_defaults(const checkpoint *c);
 const struct folder *checkpoint_files(const checkpoint *c); /* see folder.h; of a stored model */
 const char *checkpoint_packing(const checkpoint *c);        /* for people: "Mach-1 pack", "BF16" */
+
+/* Fails with MACH_ERR_NOT_FOUND if the model has no vision tower, or else with what is wrong with it. Neither
+ * keeps the model from reading text. */
+mach_status checkpoint_vision(const checkpoint *c, const vision_weights **out, mach_error *err);

@@ -35,7 +35,7 @@ const tensor *folder_need(folder *f, const safetensors *file, const char *stem, 
 /* An expected shape. Dimensions of 1 do not count, on either side. */
 typedef struct shape {
     int rank;
-    int64_t sizes[3];
+    int64_t sizes[5];
 } shape;
 #define SHAPE(...) ((shape){(int)COUNT_OF(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 

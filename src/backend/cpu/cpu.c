@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backend/cpu/device.h"
+#include "backend/cpu/tower.h"
 #include "base/platform.h"
 
 /* A step decodes each expert once, so prefill gains from many rows; but running streams wait for the step. */
@@ -208,6 +209,7 @@ static const backend_ops cpu_ops = {
     .keep = cpu_keep,
     .read_logits = cpu_read_logits,
     .peak_memory = cpu_peak_memory,
+    .open_tower = cpu_open_tower,
 };
 
 /* Mapped weights have yet to take their share of the available memory. Others already have. */

@@ -1,0 +1,10 @@
+/* The vision tower in a model's folder. Faults follow fault.h. */
+#pragma once
+
+#include "checkpoint/folder.h"
+#include "checkpoint/vision.h"
+
+#define VISION_FILE "vision.safetensors"
+
+/* The decoder's files must be open. The fault is MACH_ERR_NOT_FOUND if the model has no tower. */
+void vision_read(folder *f, const model_config *decoder, vision_weights *out);

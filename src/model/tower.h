@@ -1,0 +1,17 @@
+/* The vision tower, written once against the device's interface: pixels in, an embedding for each cell out.
+ * An image goes through in short stages, so that the caller can do other work between them. */
+#pragma once
+
+#include "backend/tower.h"
+
+typedef struct tower_pass {
+    const uint8_t *pixels; /* [rows * CELL_SIDE][cols * CELL_SIDE][COLOURS] */
+    int rows, cols;        /* of cells */
+    float *embeddings;     /* [rows * cols][the decoder's hidden size] */
+    int stage;             /* starts at 0 */
+} tower_pass;
+
+/* Runs the next stage. A pass that fails is over, and one that starts ends any earlier one. */
+mach_status tower_advance(tower *t, tower_pass *pass, mach_error *err);
+
+bool tower_finished(const tower *t, const tower_pass *pass);
