@@ -1,4 +1,4 @@
-/* Causal attention over paged keys and values, on tensor cores.
+/* Attention over paged keys and values, on tensor cores.
  *
  * Within a split, pages are taken in order with a running softmax. The splits' results are then folded
  * together in order: by the same block if its task covers them all, or else by `merge`, with the same
@@ -39,6 +39,15 @@ template <int DIM, int PARTS> struct Shared {
     float rescale[PARTS * 8], denominator[PARTS * 8];
 };
 
+DEVICE int first_key_seen(const attention_args &a, int position) {
+    return max(position - (a.window - 1), 0);
+}
+
+DEVICE int last_key_seen(const attention_args &a, const device_span &span, int position) {
+    return a.bidirectional ? position + min(span.position + span.rows - 1 - position, a.window - 1)
+                           : position;
+}
+
 /* Keys from `count` on may be stale, so they become zeros. */
 template <int DIM> DEVICE void stage_page(uint4 (&to)[PAGE_KEYS][DIM / 8], const uint4 *from, int count) {
     constexpr int KEYS = THREADS / (DIM / 8); /* at a time: a multiple of 8 */
@@ -60,7 +69,8 @@ template <class Combine> DEVICE float across_keys(float x, Combine combine) {
 /* A warp's eight queries. A lane keeps the softmax of queries 2t and 2t + 1. */
 template <int DIM, int PARTS> struct Scorer {
     uint32_t query[DIM / 8];
-    int position[2];
+    int first_seen[2];
+    unsigned seen[2]; /* keys */
     Norm split[2], total[2];
 
     DEVICE void score_page(Shared<DIM, PARTS> &shared, int part, int first_key, float scale,
@@ -77,7 +87,8 @@ template <int DIM, int PARTS> struct Scorer {
             float top = split[i].top, sum = 0;
             UNROLL for (int k = 0; k < KEY_TILES * 2; k++) {
                 float &score = scores[k / 2][k % 2 * 2 + i];
-                score = first_key + k * 8 + g <= position[i] ? score * scale : -INFINITY;
+                score =
+                    (unsigned)(first_key + k * 8 + g - first_seen[i]) < seen[i] ? score * scale : -INFINITY;
                 top = fmaxf(top, score);
             }
             top = across_keys(top, [](float x, float y) { return fmaxf(x, y); });
@@ -158,21 +169,23 @@ DEVICE void run_task(const attention_args &a, const attention_task &task, int kv
     };
     auto page_of = [&](int key, int values) {
         const uint8_t *page = span.pages[key / PAGE_KEYS] + s.page_offset;
-        return (const uint4 *)page + (values * s.kv_heads + kv_head) * PAGE_KEYS * DIM / 8;
+        return (const uint4 *)page + (values * s.page_heads + kv_head) * PAGE_KEYS * DIM / 8;
     };
     const int first_slot = a.rows[span.first_row].partial,
               slots_per_row = split_index(span.position + span.rows - 1) + 1;
-    const uint4 *first_keys = page_of(task.first_key, 0);
-    auto prefetch_page =
-        [&](int key) { /* a narrow task is alone with its pages, so they come from afar */
-                       const int bytes = min(task.end_key - key, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
-                       if (PARTS == 1 && bytes > 0)
-                           prefetch(page_of(key, 0), bytes), prefetch(page_of(key, 1), bytes);
-        };
-    prefetch_page(task.first_key);
+    const int first_key = max(task.first_key, first_key_seen(a, span.position) & -PAGE_KEYS);
+    if (first_key >= task.end_key) return;
+    const uint4 *first_keys = page_of(first_key, 0);
+    /* A task with one split is alone with its pages, so they come from afar. */
+    auto prefetch_page = [&](int key) {
+        const int bytes = min(task.end_key - key, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
+        if ((PARTS == 1 || first_slot >= 0) && bytes > 0)
+            prefetch(page_of(key, 0), bytes), prefetch(page_of(key, 1), bytes);
+    };
+    prefetch_page(first_key);
     await_previous_kernel(a);
 
-    stage_page<DIM>(shared.keys, first_keys, task.end_key - task.first_key);
+    stage_page<DIM>(shared.keys, first_keys, task.end_key - first_key);
     Scorer<DIM, PARTS> scorer;
     Summer<DIM, PARTS> summer;
     if (scores) {
@@ -182,12 +195,14 @@ DEVICE void run_task(const attention_args &a, const attention_task &task, int kv
             scorer.query[i] = __ldcg((const uint32_t *)query + i * 4 + t);
         }
         UNROLL for (int i = 0; i < 2; i++) {
-            scorer.position[i] = span.position + offset_of(warp * 8 + t * 2 + i);
+            const int position = span.position + offset_of(warp * 8 + t * 2 + i);
+            scorer.first_seen[i] = first_key_seen(a, position);
+            scorer.seen[i] = last_key_seen(a, span, position) + 1 - scorer.first_seen[i];
         }
     }
 
     const float scale = rsqrtf((float)s.head_dim) * 1.44269504F;
-    for (int key = task.first_key; key < task.end_key; key += PAGE_KEYS) {
+    for (int key = first_key; key < task.end_key; key += PAGE_KEYS) {
         const int next = key + PAGE_KEYS;
         const bool ends_split = next >= task.end_key || (next & (split_length(key) - 1)) == 0;
         stage_page<DIM>(shared.values, page_of(key, 1), task.end_key - key);
@@ -266,16 +281,18 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) merge(ARGUMENTS(a
     admit_next_kernel();
     const attention_shape &s = a.shape;
     const device_row row = a.rows[blockIdx.x];
-    const int splits = split_index(row.position) + 1, first_dim = blockIdx.z * DIMS, own = threadIdx.x;
+    const int first_split = settled(split_index(first_key_seen(a, row.position))),
+              splits = settled(split_index(last_key_seen(a, a.spans[row.span], row.position)) + 1);
+    const int first_dim = blockIdx.z * DIMS, own = threadIdx.x;
     await_previous_kernel(a);
     if (row.partial < 0) return;
 
     Norm norm;
     float total = 0;
-    for (int first = 0; first < splits; first += BATCH) {
+    for (int first = first_split; first < splits; first += BATCH) {
         const int count = min(splits - first, BATCH);
         auto partial_of = [&](int i) { return (size_t)(row.partial + first + i) * s.heads + blockIdx.y; };
-        if (first) __syncthreads();
+        if (first > first_split) __syncthreads();
         for (int i = own / (DIMS / 4), d = own % (DIMS / 4) * 4; i < count; i += THREADS / (DIMS / 4))
             copy_async(&sums[i][d],
                        a.partial_sums + partial_of(i) * s.padded_dim + min(first_dim + d, s.padded_dim - 4));

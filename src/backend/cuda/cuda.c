@@ -1,18 +1,15 @@
-/* The CUDA back end's face: the device, its blocks, and steps that are launched or replayed.
- *
- * A decoding step is hundreds of short kernels, too many to launch one by one. The first with each number of
- * rows is recorded as a graph; later ones only send their plan and replay it, and their operations do
- * nothing. */
+/* The CUDA back end's face: the device, its blocks, and steps that are launched or replayed. A step that is
+ * replayed only sends its plan, and its operations do nothing. */
 #include "backend/cuda/cuda.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backend/cuda/graphs.h"
 #include "backend/cuda/pass.h"
 #include "base/buffer.h"
 
-enum { MIN_OUTPUTS = 32, GRAPH_ROWS = 64 };
 enum { DRIVER_RESERVE = 256 << 20 }; /* left free for kernels' code, graphs and plans */
 
 typedef struct cuda_backend {
@@ -26,11 +23,12 @@ typedef struct cuda_backend {
 
     plan plan;
     pass pass;
-    sample_result *results;             /* [max_outputs], host memory that the GPU writes */
-    cudaGraphExec_t graphs[GRAPH_ROWS]; /* by rows - 1 */
-    cudaGraphExec_t *graph;             /* this step's, or NULL */
-    bool launching;                     /* this step's operations enqueue kernels */
-    mach_status status;                 /* of this step so far */
+    sample_result *results; /* [max_outputs], host memory that the GPU writes */
+    graphs graphs;
+    graph *graph;       /* this step's, or NULL */
+    bool launching;     /* this step's operations enqueue kernels */
+    bool informing;     /* it ends with the draft's context */
+    mach_status status; /* of this step so far */
     mach_error error;
 } cuda_backend;
 
@@ -61,52 +59,46 @@ static mach_status cuda_reserve(backend *b, block_kind kind, int count, mach_err
     return MACH_OK;
 }
 
+/* Waits, unless both ends are on the device. */
+static mach_status move_block(backend *b, block_kind kind, void *to, const void *from,
+                              enum cudaMemcpyKind way, mach_error *err) {
+    const cudaError_t result = cudaMemcpyAsync(to, from, b->block_bytes[kind], way, self(b)->queue.stream);
+    return way == cudaMemcpyDeviceToDevice ? device_check(result, "copy a block", err)
+                                           : synchronize(self(b), result, "copy a block", err);
+}
+
 static mach_status cuda_copy(backend *b, block_kind kind, int32_t to, int32_t from, mach_error *err) {
-    if (b->block_bytes[kind] == 0) return MACH_OK;
     uint8_t **at = self(b)->blocks[kind].at;
-    cudaError_t result = cudaMemcpyAsync(at[to], at[from], b->block_bytes[kind], cudaMemcpyDeviceToDevice,
-                                         self(b)->queue.stream);
-    return device_check(result, "copy a block", err);
+    return b->block_bytes[kind] ? move_block(b, kind, at[to], at[from], cudaMemcpyDeviceToDevice, err)
+                                : MACH_OK;
 }
 
 static mach_status cuda_read(backend *b, block_kind kind, int32_t id, void *bytes, mach_error *err) {
-    cuda_backend *c = self(b);
-    if (b->block_bytes[kind] == 0) return MACH_OK;
-    cudaError_t result = cudaMemcpyAsync(bytes, c->blocks[kind].at[id], b->block_bytes[kind],
-                                         cudaMemcpyDeviceToHost, c->queue.stream);
-    return synchronize(c, result, "read a block", err);
+    uint8_t **at = self(b)->blocks[kind].at;
+    return b->block_bytes[kind] ? move_block(b, kind, bytes, at[id], cudaMemcpyDeviceToHost, err) : MACH_OK;
 }
 
 static mach_status cuda_write(backend *b, block_kind kind, int32_t id, const void *bytes, mach_error *err) {
-    cuda_backend *c = self(b);
-    if (b->block_bytes[kind] == 0) return MACH_OK;
-    cudaError_t result = cudaMemcpyAsync(c->blocks[kind].at[id], bytes, b->block_bytes[kind],
-                                         cudaMemcpyHostToDevice, c->queue.stream);
-    return synchronize(c, result, "write a block", err);
+    uint8_t **at = self(b)->blocks[kind].at;
+    return b->block_bytes[kind] ? move_block(b, kind, at[id], bytes, cudaMemcpyHostToDevice, err) : MACH_OK;
 }
 
 /* ---- Steps ---- */
-
-static void drop_graphs(cuda_backend *c) {
-    for (int i = 0; i < GRAPH_ROWS; i++) {
-        if (c->graphs[i]) cudaGraphExecDestroy(c->graphs[i]);
-        c->graphs[i] = NULL;
-    }
-}
 
 static void cuda_begin(backend *b, const step *s) {
     cuda_backend *c = self(b);
     const size_t recorded_capacity = c->plan.capacity;
     c->status = plan_step(&c->plan, s, &c->model, c->blocks, c->queue.stream, &c->error);
-    if (c->plan.capacity != recorded_capacity) drop_graphs(c);
+    if (c->plan.capacity != recorded_capacity) graphs_clear(&c->graphs);
 
-    const bool decoding = s->rows == s->span_count && s->rows == s->output_count && s->rows <= GRAPH_ROWS;
-    c->graph = decoding ? &c->graphs[s->rows - 1] : NULL;
-    if (c->status == MACH_OK && c->graph && !*c->graph)
+    c->graph =
+        c->status == MACH_OK && c->plan.shape.replayable ? graphs_find(&c->graphs, &c->plan.shape) : NULL;
+    if (c->graph && !c->graph->recording)
         c->status = device_check(cudaStreamBeginCapture(c->queue.stream, cudaStreamCaptureModeThreadLocal),
                                  "record a step", &c->error);
-    c->launching = c->status == MACH_OK && !(c->graph && *c->graph);
-    c->pass = (pass){.queue = &c->queue, .model = &c->model, .plan = &c->plan, .replayable = decoding};
+    c->launching = c->status == MACH_OK && !(c->graph && c->graph->recording);
+    c->informing = false;
+    c->pass = (pass){.queue = &c->queue, .model = &c->model, .plan = &c->plan};
 }
 
 static void cuda_embed(backend *b) {
@@ -114,11 +106,11 @@ static void cuda_embed(backend *b) {
 }
 
 static void cuda_deltanet(backend *b, int layer) {
-    if (self(b)->launching) pass_deltanet(&self(b)->pass, layer, b->weights->layers[layer].mixer_index);
+    if (self(b)->launching) pass_deltanet(&self(b)->pass, layer);
 }
 
 static void cuda_attention(backend *b, int layer) {
-    if (self(b)->launching) pass_attention(&self(b)->pass, layer, b->weights->layers[layer].mixer_index);
+    if (self(b)->launching) pass_attention(&self(b)->pass, layer);
 }
 
 static void cuda_mlp(backend *b, int layer) {
@@ -129,6 +121,14 @@ static void cuda_experts(backend *b, int layer) {
     if (self(b)->launching) pass_experts(&self(b)->pass, layer);
 }
 
+static void cuda_tap(backend *b, int index) {
+    if (self(b)->launching) pass_tap(&self(b)->pass, index);
+}
+
+static void cuda_inform(backend *b) {
+    self(b)->informing = self(b)->launching;
+}
+
 static void cuda_logits(backend *b) {
     if (self(b)->launching) pass_logits(&self(b)->pass);
 }
@@ -137,32 +137,27 @@ static void cuda_sample(backend *b) {
     if (self(b)->launching) pass_sample(&self(b)->pass, self(b)->results);
 }
 
-/* `launched` is how the recorded launches went: a graph with a kernel missing must not be kept. */
-static cudaError_t end_recording(cuda_backend *c, cudaError_t launched) {
-    cudaGraph_t recording = NULL;
-    cudaError_t result = cudaStreamEndCapture(c->queue.stream, &recording);
-    if (launched != cudaSuccess) result = launched;
-    if (result == cudaSuccess) result = cudaGraphInstantiate(c->graph, recording, 0);
-    if (result != cudaSuccess) *c->graph = NULL;
-    if (recording) cudaGraphDestroy(recording);
-    return result;
-}
-
 static mach_status cuda_finish(backend *b, sample_result *results, mach_error *err) {
     cuda_backend *c = self(b);
     if (c->status != MACH_OK) return FAIL(err, c->status, "%s", c->error.message);
+    if (c->informing) pass_inform(&c->pass);
     cudaError_t result = cudaGetLastError();
-    if (c->graph && c->launching) result = end_recording(c, result);
+    if (c->graph && c->launching) result = graph_end_recording(c->graph, c->queue.stream, result);
 
     /* Two models take turns, or their solo kernels could each hold processors that the other waits for. */
     static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&turn);
-    if (c->graph && result == cudaSuccess) result = cudaGraphLaunch(*c->graph, c->queue.stream);
+    if (c->graph && result == cudaSuccess) result = cudaGraphLaunch(c->graph->recording, c->queue.stream);
     const mach_status status = synchronize(c, result, "run a step", err);
     pthread_mutex_unlock(&turn);
     TRY(status);
-    if (c->plan.output_count) memcpy(results, c->results, c->plan.output_count * sizeof *results);
+    if (c->plan.shape.outputs) memcpy(results, c->results, c->plan.shape.outputs * sizeof *results);
     return MACH_OK;
+}
+
+static mach_status cuda_keep(backend *b, const int *rows, mach_error *err) {
+    pass_keep(&self(b)->pass, rows);
+    return device_check(cudaGetLastError(), "keep a trial", err);
 }
 
 static mach_status cuda_read_logits(backend *b, int output, float *logits, mach_error *err) {
@@ -185,7 +180,7 @@ static size_t cuda_peak_memory(backend *b) {
 
 static void cuda_close(backend *b) {
     cuda_backend *c = self(b);
-    drop_graphs(c);
+    graphs_clear(&c->graphs);
     plan_free(&c->plan);
     for (size_t i = 0; i < c->slab_count; i++) cudaFree(c->slabs[i]);
     for (int kind = 0; kind < BLOCK_KINDS; kind++) free((void *)c->blocks[kind].at);
@@ -208,9 +203,12 @@ static const backend_ops cuda_ops = {
     .attention = cuda_attention,
     .mlp = cuda_mlp,
     .experts = cuda_experts,
+    .tap = cuda_tap,
+    .inform = cuda_inform,
     .logits = cuda_logits,
     .sample = cuda_sample,
     .finish = cuda_finish,
+    .keep = cuda_keep,
     .read_logits = cuda_read_logits,
     .peak_memory = cuda_peak_memory,
 };
@@ -247,20 +245,23 @@ static mach_status start(cuda_backend *c, const weights *w, backend_options opti
     struct cudaDeviceProp gpu;
     size_t memory_free;
     TRY(find_device(&gpu, &memory_free, err));
-    options.max_outputs = MAX(options.max_outputs, MIN_OUTPUTS);
-    TRY(device_model_load(&c->model, w, &options, memory_free, err));
+    device_model *m = &c->model;
+    TRY(device_model_measure(m, w, &options, memory_free, err));
+    TRY(device_model_load(m, options.threads, err));
 
     c->base = (backend){.ops = &cuda_ops,
                         .weights = w,
+                        .draft = options.draft,
                         .device = "cuda",
                         .max_rows = STEP_ROWS,
-                        .max_outputs = options.max_outputs,
-                        .block_bytes = {c->model.layer_page_bytes * w->config.attention_layers,
-                                        c->model.layer_state_bytes * w->config.deltanet_layers},
-                        .memory_for_blocks = memory_free - c->model.bytes};
+                        .max_outputs = m->max_outputs,
+                        .max_trial_rows = m->max_trial_rows,
+                        .block_bytes = {m->target.page_bytes + m->draft.decoder.page_bytes,
+                                        m->layer_state_bytes * w->config.deltanet_layers},
+                        .memory_for_blocks = memory_free - m->bytes};
     snprintf(c->base.description, sizeof c->base.description, "%.90s", gpu.name);
 
-    TRY(device_check(cudaMallocHost((void **)&c->results, options.max_outputs * sizeof *c->results), "start",
+    TRY(device_check(cudaMallocHost((void **)&c->results, m->max_outputs * sizeof *c->results), "start",
                      err));
     return device_queue_open(&c->queue, err);
 }

@@ -1,7 +1,8 @@
 /* Gated DeltaNet: the short convolution, and each head's way through its windows.
  *
  * A sequence's state holds, for each head, the matrix as of the last full window and the inputs since. So a
- * decoded token reads the matrix, but only every sixteenth writes it. */
+ * decoded token reads the matrix, but only every sixteenth writes it. A trial writes nothing there: its
+ * inputs are recorded, and those that are kept take the same way again. */
 #include "backend/cuda/transform.cuh"
 #include "backend/cuda/window.cuh"
 
@@ -10,29 +11,40 @@ namespace {
 constexpr int THREADS = WINDOW * HEAD_PIECES;
 static_assert(THREADS == SLICE_THREADS && sizeof(Window) - offsetof(Window, k) == OPEN_WINDOW_BYTES);
 
-/* A piece of the channels, its taps, and its last inputs, which the state keeps by position % 4. */
+/* Where a span's rows start in `convolved` and `rates`. */
+DEVICE int first_input(const deltanet_args &a, const device_span &span) {
+    return span.record < 0 ? span.first_row : a.first_record + span.record;
+}
+
+/* Where a state keeps a piece of the convolution's input at a position. */
+DEVICE uint4 *remembered(const deltanet_args &a, const device_span &span, int position, int piece) {
+    uint4 *history = (uint4 *)(span.state + a.state_offset + a.value_heads * head_state_bytes(a.value_dim));
+    return history + (position % CONV_TAPS * (a.channels / PIECE) + piece);
+}
+
+DEVICE uint4 *recorded(const deltanet_args &a, const device_span &span, int row, int piece) {
+    return (uint4 *)(a.unconvolved + (size_t)(span.record + row) * a.channels) + piece;
+}
+
+/* A piece of the channels, its taps, and its last inputs. */
 struct Convolution {
     const deltanet_args &a;
+    const device_span &span;
     const int piece;
-    uint4 *const history;
     uint4 taps[CONV_TAPS], past[CONV_TAPS - 1] = {};
 
     DEVICE Convolution(const deltanet_args &a, const device_span &span, int piece)
-        : a(a), piece(piece),
-          history((uint4 *)(span.state + a.state_offset + a.value_heads * head_state_bytes(a.value_dim)) +
-                  piece) {
+        : a(a), span(span), piece(piece) {
         UNROLL for (int i = 0; i < CONV_TAPS; i++) taps[i] = load_halves(a.conv, i, a.channels, piece);
     }
 
     DEVICE bool present() const {
         return piece * PIECE < a.channels;
     }
-    DEVICE uint4 *remembered(int position) const {
-        return history + position % CONV_TAPS * (a.channels / PIECE);
-    }
     DEVICE void recall(int position) {
         UNROLL for (int i = 1; i < CONV_TAPS; i++) {
-            if (present() && position >= i) past[CONV_TAPS - 1 - i] = __ldcg(remembered(position - i));
+            if (present() && position >= i)
+                past[CONV_TAPS - 1 - i] = __ldcg(remembered(a, span, position - i, piece));
         }
     }
     DEVICE void push(uint4 x) {
@@ -125,7 +137,7 @@ struct Head {
             return;
         }
         const bool fresh = first + r < known, keys = fresh && p * PIECE < a.key_dim;
-        const unsigned row = fresh ? span.first_row + first + r - span.position : 0,
+        const unsigned row = fresh ? first_input(a, span) + first + r - span.position : 0,
                        piece = row * (a.channels / PIECE) + p;
         const uint4 *channels = (const uint4 *)a.convolved;
         copy_async(&w.q[r][slot], channels + (piece + first_piece(0)), keys);
@@ -140,6 +152,16 @@ struct Head {
         *kept(w, &w.k[r][slot]) = w.k[r][slot];
         *kept(w, &w.v[r][slot]) = w.v[r][slot];
         if (p == 0) *(float4 *)kept(w, &w.rates[r]) = w.rates[r];
+    }
+
+    /* The warp's outputs in the window at `first`. If the span fills it, the state moves past it. */
+    DEVICE Square pass(const Window &w, const Coupling &coupling, Square (&state)[KEY_SQUARES],
+                       int first) const {
+        Passage passage = {w};
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i].left());
+        passage.solve(coupling, warp);
+        if (first + WINDOW <= end) passage.advance(coupling, state, 0, KEY_SQUARES);
+        return passage.out;
     }
 
     /* Where the lane's outputs go, for the span's first row. */
@@ -190,6 +212,7 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     Convolution convolution(a, head.span, piece);
     convolution.recall(position);
     const uint4 echo = settled(convolution.echo());
+    uint4 *const history = remembered(a, head.span, position, piece);
     copy_wait<0>();
     await_previous_kernel(a);
 
@@ -202,7 +225,7 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     if (which < 3) {
         const uint4 x = from.finish(relay_at(0), row, sv).halves(), y = convolution.apply(echo, x);
         if (in_head) (which == 0 ? w.q : which == 1 ? w.k : w.v)[r][p ^ r % 8] = y;
-        if (in_head && remembers) *convolution.remembered(position) = x;
+        if (in_head && remembers) *history = x;
     }
     if (threadIdx.x == 3 * WARP) w.rates[r] = rates.derive(ab);
     __syncthreads();
@@ -226,30 +249,34 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
 
 /* ---- Longer spans ---- */
 
+constexpr int HISTORY = CONV_TAPS - 1;
+
 /* Grid: rows, slices. Every eighth row of a span convolves eight, after the three before them. The first
- * alone touches the history, so it also goes through the span's last three. */
+ * alone touches the history, so it also goes through the span's last three. A trial leaves the history alone,
+ * so each of its rows can have a block. */
 __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
-    constexpr int RUN = 8, HISTORY = CONV_TAPS - 1;
     admit_next_kernel();
     const device_span span = a.spans[a.rows[blockIdx.x].span];
-    const int first = blockIdx.x - span.first_row, end = min(first + RUN, span.rows),
-              piece = own_piece(blockIdx.y);
-    if (first % RUN) return;
+    const bool trial = span.record >= 0;
+    const int first = blockIdx.x - span.first_row, run = trial ? 1 : 8, end = min(first + run, span.rows);
+    const int piece = own_piece(blockIdx.y), inputs = first_input(a, span);
+    const bool remembers = first == 0 && !trial;
+    if (first & (run - 1)) return;
     const Unrotation from(a.qkv, piece);
     const uint4 sv = from.signs(0);
     Convolution convolution(a, span, piece);
-    if (first == 0) convolution.recall(span.position);
+    if (first < HISTORY) convolution.recall(span.position);
     await_previous_kernel();
 
     int i = max(first - HISTORY, 0);
     uint4 fetched = from.fetch(from.source(span.first_row + i));
     for (int k = threadIdx.x; blockIdx.y == 0 && k < (end - first) * a.value_heads; k += blockDim.x) {
         const Rates rates = {a, k % a.value_heads};
-        ((float4 *)a.rates)[blockIdx.x * a.value_heads + k] =
+        ((float4 *)a.rates)[(inputs + first) * a.value_heads + k] =
             rates.derive(rates.fetch(blockIdx.x + k / a.value_heads));
     }
     ROLLED for (int turn = 0, next; i < span.rows; i = next, turn ^= 1) {
-        next = i + 1 < end ? i + 1 : first > 0 ? span.rows : max(i + 1, span.rows - HISTORY);
+        next = i + 1 < end ? i + 1 : remembers ? max(i + 1, span.rows - HISTORY) : span.rows;
         from.stage(relay_at(turn), fetched);
         if (next < span.rows) fetched = from.fetch(from.source(span.first_row + next));
         __syncthreads();
@@ -257,10 +284,11 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet
         if (i >= first && i < end) {
             const uint4 y = convolution.apply(convolution.echo(), x);
             if (convolution.present())
-                ((uint4 *)(a.convolved + (size_t)(span.first_row + i) * a.channels))[piece] = y;
+                ((uint4 *)(a.convolved + (size_t)(inputs + i) * a.channels))[piece] = y;
+            if (convolution.present() && trial) *recorded(a, span, i, piece) = x;
         }
-        if (first == 0 && i >= span.rows - HISTORY && convolution.present())
-            *convolution.remembered(span.position + i) = x;
+        if (remembers && i >= span.rows - HISTORY && convolution.present())
+            *remembered(a, span, span.position + i, piece) = x;
         convolution.push(x);
     }
 }
@@ -279,6 +307,7 @@ __global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args
     admit_next_kernel();
     const Head head = {a, a.spans[blockIdx.y]};
     float *const outputs = head.outputs();
+    const bool trial = head.span.record >= 0;
     Square state[KEY_SQUARES];
     UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.load_square(i);
     auto load = [&](int stage, int first) {
@@ -298,22 +327,69 @@ __global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args
         load(stage ^ 1, first + BATCH * WINDOW);
         if (head.warp < count) shared.couplings[head.warp].derive(shared.windows[stage][head.warp]);
         __syncthreads();
-        head.keep(shared.windows[stage][count - 1], first + (count - 1) * WINDOW);
+        if (!trial) head.keep(shared.windows[stage][count - 1], first + (count - 1) * WINDOW);
         ROLLED for (int i = 0; head.has_values && i < count; i++) {
-            Passage passage = {shared.windows[stage][i]};
-            UNROLL for (int k = 0; k < KEY_SQUARES; k++) passage.read(k, state[k].left());
-            passage.solve(shared.couplings[i], head.warp);
-            if (first + (i + 1) * WINDOW <= head.end)
-                passage.advance(shared.couplings[i], state, 0, KEY_SQUARES);
-            head.store(outputs, passage.out, first + i * WINDOW);
+            Square out = head.pass(shared.windows[stage][i], shared.couplings[i], state, first + i * WINDOW);
+            head.store(outputs, out, first + i * WINDOW);
         }
     }
-    if (head.has_values && head.end / WINDOW > head.span.position / WINDOW) {
+    if (!trial && head.has_values && head.end / WINDOW > head.span.position / WINDOW) {
         UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i].store(head.square(i));
     }
 }
 
+/* ---- What is kept of trials ---- */
+
+/* Grid: heads, spans, layers. A trial is no longer than a window, so it fills one at most. */
+__global__ void __launch_bounds__(THREADS, 2) delta_keep(ARGUMENTS(keep_args) all) {
+    __shared__ Window w;
+    __shared__ Coupling coupling;
+    deltanet_args a = all.first_layer;
+    a.state_offset += blockIdx.z * all.layer_bytes;
+    a.first_record += blockIdx.z * all.layer_records;
+    a.unconvolved += (size_t)blockIdx.z * all.layer_records * a.channels;
+    device_span span = a.spans[blockIdx.y];
+    if (span.record < 0) return;
+    span.rows = all.rows[span.record];
+    const Head head = {a, span};
+    int first = span.position & -WINDOW;
+    auto load = [&] {
+        head.load(w, first, head.end);
+        copy_commit();
+    };
+
+    load();
+    const int pieces = a.channels / PIECE, rows = min(span.rows, HISTORY);
+    for (int i = blockIdx.x * THREADS + threadIdx.x; i < rows * pieces; i += gridDim.x * THREADS) {
+        const int row = span.rows - 1 - i / pieces;
+        *remembered(a, span, span.position + row, i % pieces) = *recorded(a, span, row, i % pieces);
+    }
+    if (first + WINDOW <= head.end) {
+        Square state[KEY_SQUARES];
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.load_square(i);
+        copy_wait<0>();
+        __syncthreads();
+        if (head.warp == 0) coupling.derive(w);
+        __syncthreads();
+        if (head.has_values) {
+            head.pass(w, coupling, state, first);
+            UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i].store(head.square(i));
+        }
+        __syncthreads();
+        first += WINDOW;
+        load();
+    }
+    copy_wait<0>();
+    head.keep(w, first);
+}
+
 } // namespace
+
+void launch_keep(const device_queue *q, int spans, int layers, const keep_args *a) {
+    device_queue alone = *q;
+    alone.overlap = false;
+    launch<delta_keep>(&alone, dim3(a->first_layer.value_heads, spans, layers), THREADS, 0, *a);
+}
 
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a) {
     const dim3 heads(a->value_heads, spans);

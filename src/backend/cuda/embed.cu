@@ -46,9 +46,13 @@ __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
     admit_next_kernel();
     const device_embedding &e = a.table;
     const int token = a.rows[blockIdx.x].token;
+    float *out = a.stream + (size_t)blockIdx.x * a.hidden;
+    if (const float *given = a.rows[blockIdx.x].embedding) {
+        for (int i = threadIdx.x; i < a.hidden; i += THREADS) out[i] = given[i];
+        return;
+    }
     const int first = e.first_exception ? __ldg(e.first_exception + token) : 0;
     const int end = e.first_exception ? __ldg(e.first_exception + token + 1) : 0;
-    float *out = a.stream + (size_t)blockIdx.x * a.hidden;
 
     if (e.format == MATRIX_INT5) {
         embed_int5(e.matrix, token, a.hidden, out);

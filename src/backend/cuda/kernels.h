@@ -76,11 +76,14 @@ typedef struct device_span {
     uint8_t *state;
     uint8_t *const *pages;
     int first_row, rows, position;
+    int record; /* a trial's first row among those that DeltaNet records; else -1 */
 } device_span;
 
 typedef struct device_row {
     int32_t token, span, position;
     int32_t partial; /* the slot of its first attention split, or -1 if it attends in one go */
+    int32_t places[ROPE_AXES];
+    const float *embedding; /* in place of the token's, or NULL */
 } device_row;
 
 typedef struct device_output {
@@ -182,6 +185,16 @@ typedef struct embed_args {
     int hidden;
 } embed_args;
 void launch_embed(const device_queue *q, int rows, const embed_args *a);
+
+/* Joins the streams that were set aside for a draft into one operand. It is scaled down, since no norm has
+ * tamed them and one follows. */
+#define TAP_GAIN 0.0625F
+typedef struct taps_args {
+    const float *taps; /* [count][stride][hidden] */
+    operand target;
+    int count, stride, hidden;
+} taps_args;
+void launch_join_taps(const device_queue *q, int rows, const taps_args *a);
 
 /* With this few rows, a row's transforms are spread over several blocks. */
 enum { SPREAD_ROWS = 32 };
@@ -285,8 +298,10 @@ typedef struct deltanet_args {
     product qkv, ab;
     const f16 *conv; /* [CONV_TAPS][channels] */
     const float *decay, *dt_bias;
-    f16 *convolved;      /* [rows][channels] */
-    float *rates;        /* [rows][value_heads][4] */
+    f16 *convolved;      /* [rows and records][channels] */
+    float *rates;        /* [rows and records][value_heads][4] */
+    f16 *unconvolved;    /* [records][channels], from this layer's first on */
+    int first_record;    /* this layer's, in the two above it */
     float *mixed;        /* [rows][value_heads * value_dim] */
     size_t state_offset; /* to this layer's heads, which FP16 [CONV_TAPS][channels] follows */
     int key_heads, value_heads, key_dim, value_dim, channels;
@@ -294,10 +309,23 @@ typedef struct deltanet_args {
 } deltanet_args;
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a);
 
+enum { MAX_RECORDS = 192 }; /* of one layer */
+
+/* Moves every layer's state past the first rows of each trial, from their records. */
+typedef struct keep_args {
+    deltanet_args first_layer;
+    size_t layer_bytes;
+    int layer_records;
+    uint8_t rows[MAX_RECORDS]; /* by a trial's `record` */
+} keep_args;
+void launch_keep(const device_queue *q, int spans, int layers, const keep_args *a);
+
 /* ---- Attention (rope.cu, attention.cu) ---- */
 
+/* A decoder's part of a page is [keys, values][layers][kv_heads][PAGE_KEYS][padded_dim] in FP16. */
 typedef struct attention_shape {
-    size_t page_offset; /* to this layer's [keys, values][kv_heads][PAGE_KEYS][padded_dim] in FP16 */
+    size_t page_offset; /* to this layer's keys */
+    int page_heads;     /* layers * kv_heads */
     int heads, kv_heads, head_dim;
     int padded_dim; /* 64, 128 or 256 */
 } attention_shape;
@@ -306,12 +334,14 @@ typedef struct rope_args {
     attention_shape shape;
     const device_row *rows;
     const device_span *spans;
-    product qkv[3];
-    float *gates; /* [rows][heads][head_dim], or NULL if q has none */
-    const float *q_norm, *k_norm, *frequency;
-    f16 *queries; /* [rows][heads][padded_dim] */
+    product qkv[3];               /* k and v may go on through later layers, if there is no q */
+    float *gates;                 /* [rows][heads][head_dim], or NULL if q has none */
+    const float *q_norm, *k_norm; /* the later layers' k_norm follow */
+    const float *frequency;
+    const uint8_t *axis; /* of `places`; NULL to turn by position */
+    f16 *queries;        /* [rows][heads][padded_dim] */
     int rotary_dim;
-    float eps;
+    float eps, gain;
 } rope_args;
 void launch_rope(const device_queue *q, int rows, const rope_args *a);
 
@@ -324,6 +354,8 @@ typedef struct attention_args {
     float *partial_sums;  /* [slots][heads][padded_dim] */
     float *partial_norms; /* [slots][heads][2]: the greatest score, and the sum of weights */
     float *mixed;         /* [rows][heads][head_dim] */
+    int window;           /* as in attention_weights, but INT32_MAX for none */
+    bool bidirectional;
 } attention_args;
 /* Any number of blocks runs all the list's tasks. */
 void launch_attention(const device_queue *q, attention_width width, int blocks, const attention_args *a);

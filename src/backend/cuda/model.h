@@ -21,6 +21,22 @@ typedef struct device_layer {
     device_matrix router;     /* over the shared expert's gate */
 } device_layer;
 
+typedef struct device_decoder {
+    const weights *weights;
+    device_layer *layers; /* on the host */
+    const float *final_norm, *rope_frequency;
+    const uint8_t *rope_axis;       /* NULL in a draft, which sees an image as a run of tokens */
+    int padded_dim;                 /* of an attention head */
+    size_t page_offset, page_bytes; /* its part of a page */
+} device_decoder;
+
+typedef struct device_draft {
+    const draft_weights *weights; /* NULL if there is none */
+    device_decoder decoder;
+    device_matrix fuse, keys, values; /* the last two have every layer's rows */
+    const float *context_norm, *k_norms;
+} device_draft;
+
 /* What a job reads and writes. */
 typedef struct job_buffers {
     f16 *in;
@@ -32,10 +48,12 @@ enum { BUFFER_GATE, BUFFER_UP, BUFFER_ROUTER, BUFFER_DOWN, BUFFERS };
 
 /* Arrays have STEP_ROWS rows, or as many pairs. kernels.h gives their shapes. */
 typedef struct workspace {
-    float *stream[2]; /* a sublayer reads one and writes the other */
+    float *stream[2]; /* a sublayer reads one and writes the other ... */
+    float *taps;      /* ... or one of these */
+    f16 *joined_taps;
     job_buffers dense[BUFFERS], routed[BUFFERS];
     float *gates, *mixed, *rates;
-    f16 *convolved, *queries;
+    f16 *convolved, *unconvolved, *queries;
     float *partial_sums, *partial_norms;
     int partial_slots;
     routing route;
@@ -47,21 +65,24 @@ typedef struct workspace {
 } workspace;
 
 typedef struct device_model {
-    const model_config *config;
-    device_layer *layers; /* on the host */
+    const model_config *config; /* the target's */
+    device_decoder target;
+    device_draft draft;
     device_embedding embedding;
-    const float *final_norm, *rope_frequency;
     device_matrix head, exact; /* the second is the head's protected rows */
     const int32_t *exact_ids;
-    int exact_count, vocab;                     /* the second without padding */
-    int padded_dim, channels;                   /* of an attention head; of DeltaNet's convolution */
-    size_t layer_page_bytes, layer_state_bytes; /* one layer's share of a block */
+    int exact_count, vocab; /* the second without padding */
+    int channels;           /* of DeltaNet's convolution */
+    int context, max_outputs, max_trial_rows;
+    size_t layer_state_bytes; /* one layer's share of a state */
     workspace work;
     uint8_t *memory;
     size_t bytes;
 } device_model;
 
-/* `w` must outlive the model. After a failure, device_model_free is still due. */
-mach_status device_model_load(device_model *m, const weights *w, const backend_options *options,
-                              size_t memory_free, mach_error *err);
+/* Measuring fills in the sizes, and fails if the model cannot run or fit. The weights must outlive the model.
+ * After a failure of either, device_model_free is still due. */
+mach_status device_model_measure(device_model *m, const weights *w, const backend_options *options,
+                                 size_t memory_free, mach_error *err);
+mach_status device_model_load(device_model *m, int threads, mach_error *err);
 void device_model_free(device_model *m);

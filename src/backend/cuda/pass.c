@@ -4,17 +4,21 @@
 
 enum { FEW_ROWS = 192 }; /* up to here, splitting rows among warps beats sharing weights among inputs */
 
+static const model_config *config_of(const pass *p) {
+    return &p->plan->decoder->weights->config;
+}
+
 static matmul_job job_of(const device_matrix *w, const job_buffers *buffers, job_kind kind) {
     return (matmul_job){*w, buffers->in, buffers->out, kind};
 }
 
 static bool has_many_rows(const pass *p) {
-    return p->plan->row_count > FEW_ROWS;
+    return p->plan->shape.rows > FEW_ROWS;
 }
 
 /* Only as a graph does the solo kernel have the GPU to itself. */
 static bool is_solo(const pass *p) {
-    return p->replayable && p->plan->row_count == 1;
+    return p->plan->shape.replayable && p->plan->shape.rows == 1;
 }
 
 static operand input_of(const matmul_job *job, bool many) {
@@ -26,14 +30,14 @@ static product output_of(const matmul_job *job) {
 }
 
 static routing routing_of(const pass *p) {
-    const int rows = p->plan->row_count;
+    const int rows = p->plan->shape.rows;
     routing r = p->model->work.route;
     r.group_size = rows <= 4 ? 1 : rows <= 96 ? 8 : rows <= FEW_ROWS ? 16 : MANY_GROUP;
     return r;
 }
 
 static void multiply(const pass *p, const matmul_job *jobs, int count, bool admits_early) {
-    matmul_args a = {.route = routing_of(p), .job_count = count, .rows = p->plan->row_count};
+    matmul_args a = {.route = routing_of(p), .job_count = count, .rows = p->plan->shape.rows};
     a.admits_early = admits_early;
     memcpy(a.jobs, jobs, count * sizeof *jobs);
     (has_many_rows(p) ? launch_matmul_many : launch_matmul_few)(p->queue, &a);
@@ -42,7 +46,7 @@ static void multiply(const pass *p, const matmul_job *jobs, int count, bool admi
 static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count, bool many) {
     const device_model *m = p->model;
     enter_args a = {
-        .stream = m->work.stream[p->stream],
+        .stream = p->stream,
         .pending = p->pending,
         .routed = p->pending_routed,
         .pending_weight = m->work.shared_weight,
@@ -50,19 +54,30 @@ static enter_args entry_to(const pass *p, const float *norm, const matmul_job *j
         .norm = norm,
         .target_count = count,
         .hidden = m->config->hidden,
-        .eps = m->config->norm_eps,
+        .eps = config_of(p)->norm_eps,
     };
     for (int i = 0; i < count; i++) a.targets[i] = input_of(&jobs[i], many);
     return a;
 }
 
+/* Where the stream goes next. */
+static float *next_stream(const pass *p) {
+    float *const *both = p->model->work.stream;
+    return p->tap ? p->tap : both[p->stream == both[0]];
+}
+
+static void move_stream(pass *p) {
+    p->stream = next_stream(p);
+    p->tap = NULL;
+}
+
 /* Starts a sublayer, as far as its first products. */
 static void enter(pass *p, const float *norm, const matmul_job *jobs, int count, float *normed) {
     enter_args a = entry_to(p, norm, jobs, count, has_many_rows(p));
-    p->stream ^= 1;
-    a.next_stream = p->model->work.stream[p->stream];
+    a.next_stream = next_stream(p);
     a.normed = normed;
-    launch_enter(p->queue, p->plan->row_count, &a);
+    move_stream(p);
+    launch_enter(p->queue, p->plan->shape.rows, &a);
     multiply(p, jobs, count, normed != NULL);
 }
 
@@ -75,9 +90,10 @@ static void leave(pass *p, const matmul_job *job) {
 
 void pass_embed(pass *p) {
     const device_model *m = p->model;
-    embed_args a = {m->embedding, p->plan->rows, m->work.stream[p->stream], m->config->hidden};
+    embed_args a = {m->embedding, p->plan->rows, m->work.stream[0], m->config->hidden};
+    p->stream = a.stream;
     if (is_solo(p)) cudaMemsetAsync(m->work.mailboxes[p->mailbox], 0xFF, MAILBOX_BYTES, p->queue->stream);
-    launch_embed(p->queue, p->plan->row_count, &a);
+    launch_embed(p->queue, p->plan->shape.rows, &a);
 }
 
 /* ---- MLPs ---- */
@@ -100,13 +116,13 @@ static mlp_middle middle_of(const pass *p, const mlp_jobs *jobs) {
 static void run_mlp(pass *p, const device_layer *l) {
     const mlp_jobs mlp = jobs_of(&l->dense, p->model->work.dense, false);
     enter(p, l->mlp_norm, (matmul_job[]){mlp.gate, mlp.up}, 2, NULL);
-    launch_activate(p->queue, p->plan->row_count, &(activate_args){.dense = middle_of(p, &mlp)});
+    launch_activate(p->queue, p->plan->shape.rows, &(activate_args){.dense = middle_of(p, &mlp)});
     leave(p, &mlp.down);
 }
 
 static void run_experts(pass *p, const device_layer *l) {
     const workspace *w = &p->model->work;
-    const int rows = p->plan->row_count, hidden = p->model->config->hidden;
+    const int rows = p->plan->shape.rows, hidden = p->model->config->hidden;
     const routing route = routing_of(p);
     const matmul_job router = job_of(&l->router, &w->dense[BUFFER_ROUTER], JOB_DENSE);
     const mlp_jobs shared = jobs_of(&l->dense, w->dense, false),
@@ -132,14 +148,21 @@ static void run_experts(pass *p, const device_layer *l) {
 
 /* ---- What is put off ---- */
 
+static matmul_job out_job(const pass *p, const device_layer *l) {
+    return job_of(&l->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
+}
+
 static void catch_up(pass *p) {
+    float *const tap = p->tap; /* it is for what comes after */
+    p->tap = NULL;
     if (p->mixer_put_off) {
-        const matmul_job out = job_of(&p->mixer_put_off->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
-        launch_gate(p->queue, p->plan->row_count, &p->gate);
+        const matmul_job out = out_job(p, p->mixer_put_off);
+        launch_gate(p->queue, p->plan->shape.rows, &p->gate);
         leave(p, &out);
     }
     if (p->experts_put_off) run_experts(p, p->experts_put_off);
     p->mixer_put_off = p->experts_put_off = NULL;
+    p->tap = tap;
 }
 
 /* Takes what was put off, and the start of the next layer, in one kernel. False if that cannot be. */
@@ -154,10 +177,10 @@ static bool run_solo(pass *p, const device_layer *next, const matmul_job jobs[3]
                      l->routed.down, l->dense.down, jobs[0].w, jobs[1].w, jobs[2].w},
         .next_products = {jobs[0].out, jobs[1].out, jobs[2].out},
         .next_out = next->out,
-        .stream = w->stream[p->stream],
+        .stream = p->stream,
         .mlp_norm = l->mlp_norm,
         .next_norm = next->mixer_norm,
-        .next_stream = w->stream[p->stream ^ 1],
+        .next_stream = next_stream(p),
         .mailbox = w->mailboxes[p->mailbox],
         .next_mailbox = w->mailboxes[p->mailbox ^ 1],
         .hidden = c->hidden,
@@ -165,7 +188,7 @@ static bool run_solo(pass *p, const device_layer *next, const matmul_job jobs[3]
         .active = c->active_experts,
     };
     if (!launch_solo(p->queue, &a)) return false;
-    p->stream ^= 1;
+    move_stream(p);
     p->mailbox ^= 1;
     p->mixer_put_off = p->experts_put_off = NULL;
     return true;
@@ -173,12 +196,12 @@ static bool run_solo(pass *p, const device_layer *next, const matmul_job jobs[3]
 
 void pass_mlp(pass *p, int layer) {
     catch_up(p);
-    run_mlp(p, &p->model->layers[layer]);
+    run_mlp(p, &p->plan->decoder->layers[layer]);
 }
 
 void pass_experts(pass *p, int layer) {
     if (p->experts_put_off) catch_up(p);
-    p->experts_put_off = &p->model->layers[layer];
+    p->experts_put_off = &p->plan->decoder->layers[layer];
 }
 
 /* ---- Mixers ---- */
@@ -195,34 +218,28 @@ static void enter_mixer(pass *p, const device_layer *l, product products[3]) {
 }
 
 static void leave_mixer(pass *p, const device_layer *l, gate_args gate) {
-    const matmul_job out = job_of(&l->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
+    const matmul_job out = out_job(p, l);
     gate.mixed = p->model->work.mixed;
     gate.target = input_of(&out, has_many_rows(p));
-    gate.eps = p->model->config->norm_eps;
+    gate.eps = config_of(p)->norm_eps;
     p->gate = gate;
     p->mixer_put_off = l;
 }
 
-void pass_deltanet(pass *p, int layer, int mixer_index) {
+/* All but the products. */
+static deltanet_args deltanet_of(const pass *p, int mixer_index) {
     const device_model *m = p->model;
     const model_config *c = m->config;
-    const device_layer *l = &m->layers[layer];
     const workspace *w = &m->work;
-    const int width = c->value_heads * c->value_dim;
-    product in[3];
-    enter_mixer(p, l, in);
-
-    deltanet_args a = {
+    const int records = mixer_index * m->max_trial_rows;
+    return (deltanet_args){
         .rows = p->plan->rows,
         .spans = p->plan->spans,
-        .qkv = in[0],
-        .ab = in[2],
-        .conv = l->conv,
-        .decay = l->decay,
-        .dt_bias = l->dt_bias,
         .convolved = w->convolved,
-        .mixed = w->mixed,
         .rates = w->rates,
+        .unconvolved = w->unconvolved + (size_t)records * m->channels,
+        .first_record = STEP_ROWS + records,
+        .mixed = w->mixed,
         .state_offset = mixer_index * m->layer_state_bytes,
         .key_heads = c->key_heads,
         .value_heads = c->value_heads,
@@ -231,48 +248,133 @@ void pass_deltanet(pass *p, int layer, int mixer_index) {
         .channels = m->channels,
         .query_scale = 1 / sqrtf((float)c->key_dim),
     };
-    launch_deltanet(p->queue, p->plan->row_count, p->plan->span_count, &a);
+}
+
+void pass_deltanet(pass *p, int layer) {
+    const device_decoder *d = p->plan->decoder;
+    const device_layer *l = &d->layers[layer];
+    product in[3];
+    enter_mixer(p, l, in);
+
+    deltanet_args a = deltanet_of(p, d->weights->layers[layer].mixer_index);
+    a.qkv = in[0], a.ab = in[2];
+    a.conv = l->conv, a.decay = l->decay, a.dt_bias = l->dt_bias;
+    launch_deltanet(p->queue, p->plan->shape.rows, p->plan->shape.spans, &a);
+    const int width = a.value_heads * a.value_dim;
     leave_mixer(p, l,
-                (gate_args){.gates = in[1], .norm = l->head_norm, .width = width, .head_dim = c->value_dim});
+                (gate_args){.gates = in[1], .norm = l->head_norm, .width = width, .head_dim = a.value_dim});
 }
 
-static void attend(const pass *p, const attention_shape *shape) {
-    const workspace *w = &p->model->work;
-    const plan *s = p->plan;
-    attention_args a = {*shape,     s->rows,         s->spans,         s->lists,
-                        w->queries, w->partial_sums, w->partial_norms, w->mixed};
-    for (int width = 0; width < ATTEND_WIDTHS; width++) {
-        if (s->tasks[width] == 0) continue;
-        int blocks = p->replayable ? 2 * p->queue->processors : s->tasks[width] * shape->kv_heads;
-        launch_attention(p->queue, width, blocks, &a);
-    }
-    if (s->splits || p->replayable) launch_attention_merge(p->queue, s->row_count, &a);
-}
-
-void pass_attention(pass *p, int layer, int mixer_index) {
+void pass_keep(pass *p, const int *rows) {
     const device_model *m = p->model;
-    const model_config *c = m->config;
-    const device_layer *l = &m->layers[layer];
-    const workspace *w = &m->work;
-    rope_args a = {
-        .shape = {mixer_index * m->layer_page_bytes, c->heads, c->kv_heads, c->head_dim, m->padded_dim},
+    if (p->plan->records == 0 || m->config->deltanet_layers == 0) return;
+    keep_args a = {deltanet_of(p, 0), m->layer_state_bytes, m->max_trial_rows, {0}};
+    for (int i = 0; i < p->plan->shape.spans; i++) {
+        const int record = plan_span(p->plan, i)->record;
+        if (record >= 0) a.rows[record] = (uint8_t)rows[i];
+    }
+    launch_keep(p->queue, p->plan->shape.spans, m->config->deltanet_layers, &a);
+}
+
+/* All but the products and their norms. */
+static rope_args rope_of(const pass *p, const device_decoder *d, int mixer_index) {
+    const model_config *c = &d->weights->config;
+    const size_t layer_bytes = sizeof(f16) * c->kv_heads * PAGE_KEYS * d->padded_dim;
+    return (rope_args){
+        .shape = {d->page_offset + mixer_index * layer_bytes, c->attention_layers * c->kv_heads, c->heads,
+                  c->kv_heads, c->head_dim, d->padded_dim},
         .rows = p->plan->rows,
         .spans = p->plan->spans,
-        .gates = c->attention_gate ? w->gates : NULL,
-        .q_norm = l->q_norm,
-        .k_norm = l->k_norm,
-        .frequency = m->rope_frequency,
-        .queries = w->queries,
+        .gates = c->attention_gate ? p->model->work.gates : NULL,
+        .frequency = d->rope_frequency,
+        .axis = d->rope_axis,
+        .queries = p->model->work.queries,
         .rotary_dim = c->rotary_dim,
         .eps = c->norm_eps,
+        .gain = c->rope_gain,
     };
+}
+
+static void attend(const pass *p, const attention_shape *shape, const attention_weights *mask) {
+    const workspace *w = &p->model->work;
+    const plan *s = p->plan;
+    attention_args a = {*shape,
+                        s->rows,
+                        s->spans,
+                        s->lists,
+                        w->queries,
+                        w->partial_sums,
+                        w->partial_norms,
+                        w->mixed,
+                        mask->window ? mask->window : INT32_MAX,
+                        mask->bidirectional};
+    for (int width = 0; width < ATTEND_WIDTHS; width++) {
+        if (!s->shape.attends[width]) continue;
+        int blocks = s->shape.replayable ? (width == ATTEND_NARROW ? 2 : 1) * p->queue->processors
+                                         : s->tasks[width] * shape->kv_heads;
+        launch_attention(p->queue, width, blocks, &a);
+    }
+    if (s->splits || s->shape.replayable) launch_attention_merge(p->queue, s->shape.rows, &a);
+}
+
+void pass_attention(pass *p, int layer) {
+    const device_decoder *d = p->plan->decoder;
+    const device_layer *l = &d->layers[layer];
+    rope_args a = rope_of(p, d, d->weights->layers[layer].mixer_index);
+    a.q_norm = l->q_norm, a.k_norm = l->k_norm;
     enter_mixer(p, l, a.qkv);
-    launch_rope(p->queue, p->plan->row_count, &a);
-    attend(p, &a.shape);
-    const int width = c->heads * c->head_dim;
+    launch_rope(p->queue, p->plan->shape.rows, &a);
+    attend(p, &a.shape, &d->weights->layers[layer].attention);
+    const int head_dim = a.shape.head_dim, width = a.shape.heads * head_dim;
     leave_mixer(
         p, l,
-        (gate_args){.gates = {a.gates, NULL, a.gates ? width : 0}, .width = width, .head_dim = c->head_dim});
+        (gate_args){.gates = {a.gates, NULL, a.gates ? width : 0}, .width = width, .head_dim = head_dim});
+}
+
+/* ---- The draft's context ---- */
+
+void pass_tap(pass *p, int index) {
+    p->tap = p->model->work.taps + (size_t)index * STEP_ROWS * p->model->config->hidden;
+}
+
+/* After the last layer, no sublayer is left to write a tap in passing. */
+static void settle_tap(pass *p) {
+    catch_up(p);
+    const matmul_job unused = job_of(&p->model->draft.keys, &p->model->work.dense[BUFFER_GATE], JOB_DENSE);
+    enter_args a = entry_to(p, p->model->draft.context_norm, &unused, 1, false);
+    a.next_stream = p->tap;
+    launch_enter(p->queue, p->plan->shape.rows, &a);
+}
+
+void pass_inform(pass *p) {
+    const workspace *w = &p->model->work;
+    const device_draft *d = &p->model->draft;
+    const model_config *c = &d->weights->decoder.config;
+    const int rows = p->plan->shape.rows;
+    const bool many = has_many_rows(p);
+    const matmul_job fuse = {d->fuse, w->joined_taps, w->dense[BUFFER_DOWN].out, JOB_DENSE};
+    launch_join_taps(
+        p->queue, rows,
+        &(taps_args){w->taps, input_of(&fuse, many), d->weights->tap_count, STEP_ROWS, c->hidden});
+    multiply(p, &fuse, 1, false);
+
+    const matmul_job jobs[] = {job_of(&d->keys, &w->dense[BUFFER_GATE], JOB_DENSE),
+                               job_of(&d->values, &w->dense[BUFFER_UP], JOB_DENSE)};
+    const enter_args norm = {
+        .stream = fuse.out,
+        .norm = d->context_norm,
+        .targets = {input_of(&jobs[0], many), input_of(&jobs[1], many)},
+        .target_count = 2,
+        .hidden = c->hidden,
+        .eps = c->norm_eps * TAP_GAIN * TAP_GAIN,
+    };
+    launch_enter(p->queue, rows, &norm);
+    multiply(p, jobs, 2, false);
+
+    rope_args a = rope_of(p, &d->decoder, 0);
+    a.qkv[1] = output_of(&jobs[0]), a.qkv[2] = output_of(&jobs[1]);
+    a.k_norm = d->k_norms;
+    launch_rope(p->queue, rows, &a);
 }
 
 /* ---- The outputs ---- */
@@ -282,10 +384,11 @@ void pass_logits(pass *p) {
     matmul_args heads = {
         .jobs = {job_of(&m->head, &m->work.head, JOB_DENSE), job_of(&m->exact, &m->work.exact, JOB_DENSE)},
         .job_count = m->exact_count ? 2 : 1,
-        .rows = p->plan->output_count};
+        .rows = p->plan->shape.outputs};
+    if (p->tap) settle_tap(p);
     if (heads.rows == 0) return; /* so what was put off is not needed */
     catch_up(p);
-    enter_args a = entry_to(p, m->final_norm, heads.jobs, 1, false);
+    enter_args a = entry_to(p, p->plan->decoder->final_norm, heads.jobs, 1, false);
     a.outputs = p->plan->outputs;
     launch_enter(p->queue, heads.rows, &a);
     launch_matmul_few(p->queue, &heads);
@@ -308,5 +411,5 @@ void pass_sample(pass *p, sample_result *results) {
         .exact_count = m->exact_count,
         .exact_stride = m->exact.m,
     };
-    if (p->plan->output_count) launch_sample(p->queue, p->plan->output_count, &a);
+    if (p->plan->shape.outputs) launch_sample(p->queue, p->plan->shape.outputs, &a);
 }

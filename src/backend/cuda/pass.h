@@ -7,11 +7,11 @@ typedef struct pass {
     const device_queue *queue;
     const device_model *model;
     const plan *plan;
-    bool replayable; /* launches must suit every later step with these counts */
 
     /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel. */
     product pending, pending_routed;
-    int stream; /* which of the two is current */
+    const float *stream;
+    float *tap; /* where the next sublayer must leave the stream that it starts from; or NULL */
 
     /* A mixer's end and the experts after it are put off. One kernel may take them together with the next
      * mixer's start, and after the last layer they are not needed unless the step has outputs. */
@@ -21,9 +21,14 @@ typedef struct pass {
 } pass;
 
 void pass_embed(pass *p);
-void pass_deltanet(pass *p, int layer, int mixer_index);
-void pass_attention(pass *p, int layer, int mixer_index);
+void pass_deltanet(pass *p, int layer);
+void pass_attention(pass *p, int layer);
 void pass_mlp(pass *p, int layer);
 void pass_experts(pass *p, int layer);
+void pass_tap(pass *p, int index);
 void pass_logits(pass *p);
 void pass_sample(pass *p, sample_result *results); /* `results` is memory that the GPU can write */
+
+/* These come after sampling, since no result waits for them. */
+void pass_inform(pass *p);
+void pass_keep(pass *p, const int *rows);

@@ -9,22 +9,34 @@ typedef struct block_table {
     size_t count, capacity;
 } block_table;
 
-/* Starts as {0}. The arrays' addresses follow from `device` and the step's three counts alone, so a recorded
- * step can be replayed on new contents. */
+/* All that a recorded step's launches depend on. */
+typedef struct step_shape {
+    int rows, spans, outputs;
+    bool drafting, attends[ATTEND_WIDTHS];
+    bool replayable; /* it is short, and of a kind that comes again and again */
+} step_shape;
+
+/* Starts as {0}. The arrays' addresses follow from `device` and the shape alone, so a recorded step can be
+ * replayed on new contents. */
 typedef struct plan {
     uint8_t *host, *device;
     size_t capacity, size;
 
-    int row_count, span_count, output_count;
+    step_shape shape;
+    const device_decoder *decoder;
     const device_row *rows;
     const device_span *spans;
     const device_output *outputs;
     const attention_tasks *lists;
     int tasks[ATTEND_WIDTHS];
     bool splits; /* some row's attention is left in partial sums */
+    int records; /* the rows of its trials */
 } plan;
 
 /* Lays the step out, and enqueues its copy. A larger step than any before may move `device`. */
 mach_status plan_step(plan *p, const step *s, const device_model *m, const block_table blocks[BLOCK_KINDS],
                       cudaStream_t stream, mach_error *err);
+/* The host's copy of one of the step's spans. */
+const device_span *plan_span(const plan *p, int index);
+
 void plan_free(plan *p);

@@ -24,13 +24,16 @@ __global__ void __launch_bounds__(SLICE_THREADS, 4) rope(ARGUMENTS(rope_args) a)
     __shared__ float2 turns[MAX_HEAD_DIM / 2];
     admit_next_kernel();
     const attention_shape &s = a.shape;
-    const device_row row = a.rows[blockIdx.x];
+    const device_row &row = a.rows[blockIdx.x];
     int which = 0, slice = blockIdx.y;
     while (slice * SLICE >= a.qkv[which].m) slice -= CEIL_DIV(a.qkv[which++].m, SLICE);
     if ((int)threadIdx.x < a.rotary_dim / 2) {
-        const float angle = (float)row.position * __ldg(a.frequency + threadIdx.x);
+        const float angle = (float)(a.axis ? row.places[__ldg(a.axis + threadIdx.x)] : row.position) *
+                            __ldg(a.frequency + threadIdx.x);
         const double turns_made = angle * (0.5 / M_PI); /* reduced here, since sincosf would need a stack */
-        sincospif((float)(2 * (turns_made - rint(turns_made))), &turns[threadIdx.x].y, &turns[threadIdx.x].x);
+        float sine, cosine;
+        sincospif((float)(2 * (turns_made - rint(turns_made))), &sine, &cosine);
+        turns[threadIdx.x] = {cosine * a.gain, sine * a.gain};
     }
 
     /* Where there are gates, each follows its head's query. */
@@ -38,10 +41,12 @@ __global__ void __launch_bounds__(SLICE_THREADS, 4) rope(ARGUMENTS(rope_args) a)
     const int parts = which == 0 && a.gates ? 2 : 1, head = piece / lanes / parts;
     const bool is_gate = piece / lanes % parts;
     const float *weights = which == 0 ? a.q_norm : which == 1 ? a.k_norm : nullptr;
-    const Piece norm = Piece::load(weights, weights ? s.head_dim : 0, dim / PIECE);
+    const bool present = which ? head * s.head_dim < a.qkv[which].m : head < s.heads;
+    const Piece norm = Piece::load(weights + (weights && which ? head / s.kv_heads * s.head_dim : 0),
+                                   weights && present ? s.head_dim : 0, dim / PIECE);
     f16 *to = which == 0 ? a.queries + ((size_t)blockIdx.x * s.heads + head) * s.padded_dim
                          : (f16 *)(a.spans[row.span].pages[row.position / PAGE_KEYS] + s.page_offset) +
-                               (((which - 1) * s.kv_heads + head) * PAGE_KEYS + row.position % PAGE_KEYS) *
+                               (((which - 1) * s.page_heads + head) * PAGE_KEYS + row.position % PAGE_KEYS) *
                                    s.padded_dim;
     const Unrotation from(a.qkv[which], piece, WideStage::PIECES);
     const WideStage stage(from, blockIdx.x, piece & -WideStage::PIECES, WideStage::PIECES);
@@ -58,7 +63,7 @@ __global__ void __launch_bounds__(SLICE_THREADS, 4) rope(ARGUMENTS(rope_args) a)
     }
     if (which < 2) turn(x, turns, dim, a.rotary_dim);
 
-    if (head >= (which ? s.kv_heads : s.heads)) return;
+    if (!present) return;
     if (is_gate) {
         projected.store(a.gates + ((size_t)blockIdx.x * s.heads + head) * s.head_dim, s.head_dim,
                         dim / PIECE);

@@ -133,6 +133,20 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) gate(ARGUMENTS(gate_args) a
     inlet.store(relay_at(1), target, gate.apply(relay_at(0)), su);
 }
 
+/* Grid: rows, slices. */
+__global__ void __launch_bounds__(SLICE_THREADS) join_taps(ARGUMENTS(taps_args) a) {
+    admit_next_kernel();
+    const int piece = own_piece(blockIdx.y), pieces = a.hidden / PIECE, tap = piece / pieces;
+    const Inlet inlet(a.target, piece);
+    uint4 *const target = inlet.target(blockIdx.x);
+    await_previous_kernel(a);
+
+    Piece x = Piece::load(a.taps + (size_t)(tap * a.stride + blockIdx.x) * a.hidden,
+                          tap < a.count ? a.hidden : 0, piece % pieces);
+    x *= TAP_GAIN;
+    inlet.store(relay_at(0), target, x, {});
+}
+
 template <class Terms>
 void launch_enter_with(const device_queue *q, int rows, int threads, int relays, const enter_args &a) {
     if (rows <= SPREAD_ROWS)
@@ -153,6 +167,11 @@ void launch_enter(const device_queue *q, int rows, const enter_args *a) {
         launch_enter_with<ExpertTerms>(q, rows, threads, relays, *a);
     else
         launch_enter_with<SingleTerms>(q, rows, threads, TERMS, *a);
+}
+
+void launch_join_taps(const device_queue *q, int rows, const taps_args *a) {
+    launch_slices<join_taps>(q, dim3(rows, CEIL_DIV(a->target.width, SLICE_THREADS * PIECE)), SLICE_THREADS,
+                             1, *a);
 }
 
 void launch_gate(const device_queue *q, int rows, const gate_args *a) {

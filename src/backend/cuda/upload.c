@@ -39,21 +39,20 @@ struct relayout {
     const device_matrix *to;
     const matrix *first; /* of a stack, whose parts lie `stride` bytes apart */
     size_t stride;
-    const matrix *lower; /* plain rows that follow those of `first`, or NULL */
-    float gain;          /* of the head's scales */
+    const matrix *const *lower; /* plain matrices whose rows follow those of `first`, up to a NULL */
+    float gain;                 /* of the head's scales */
 
     int first_strip; /* of those in `staging`, counted through the stack */
     uint8_t *staging;
     float *scratch; /* [threads][width] */
 };
 
-static void plain_strip(const relayout *r, const matrix *upper, int strip, void *to, int thread) {
+static void plain_strip(const relayout *r, const matrix *w, int strip, void *to, int thread) {
+    const matrix *const *lower = r->lower;
     float *values = r->scratch + (size_t)thread * r->to->width;
-    for (int i = 0; i < TILE; i++) {
-        int row = strip * TILE + i;
-        const matrix *w = row < upper->rows ? upper : r->lower;
-        if (row >= upper->rows) row -= upper->rows;
-        if (!w || row >= w->rows) return;
+    for (int i = 0, row = strip * TILE; i < TILE; i++, row++) {
+        for (; w && row >= w->rows; w = *lower++) row -= w->rows;
+        if (!w) return;
         matrix_row(w, row, values);
         for (int column = 0; column < w->cols; column++)
             ((f16 *)to)[plain_offset(i, column)] = f16_from_float(values[column]);
@@ -159,10 +158,11 @@ static device_matrix upload_strips(uploader *u, codec_kind codec, int rows, int 
 }
 
 static device_matrix upload_plain(uploader *u, const matrix *first, int count, size_t stride,
-                                  const matrix *lower) {
+                                  const matrix *const *lower) {
     const relayout r = {.write = plain_strip, .first = first, .stride = stride, .lower = lower};
-    device_matrix to =
-        upload_strips(u, CODEC_PLAIN, first->rows + (lower ? lower->rows : 0), first->cols, count, r);
+    int rows = first->rows;
+    for (; *lower; lower++) rows += (*lower)->rows;
+    device_matrix to = upload_strips(u, CODEC_PLAIN, rows, first->cols, count, r);
     float ones[MAX_EXPERTS];
     for (int i = 0; i < count; i++) ones[i] = 1;
     to.scale = device_clone(u->arena, ones, count, sizeof(float));
@@ -275,13 +275,20 @@ static device_matrix upload_trellis(uploader *u, const matrix *first, int count,
 
 device_matrix upload_stack(uploader *u, const matrix *first, int count, size_t stride) {
     if (first->format == MATRIX_TRELLIS) return upload_trellis(u, first, count, stride);
-    return upload_plain(u, first, count, stride, NULL);
+    return upload_plain(u, first, count, stride, (const matrix *[]){NULL});
 }
 
 device_matrix upload_matrix(uploader *u, const matrix *w) {
     return w->format == MATRIX_INT5 ? upload_int5(u, w) : upload_stack(u, w, 1, 0);
 }
 
-device_matrix upload_joined(uploader *u, const matrix *upper, const matrix *lower) {
-    return upload_plain(u, upper, 1, 0, lower);
+device_matrix upload_joined(uploader *u, const matrix *const *parts) {
+    return upload_plain(u, parts[0], 1, 0, parts + 1);
+}
+
+device_matrix plain_rows(device_matrix w, int first, int rows) {
+    if (w.data) w.data += (size_t)(first / TILE) * w.strip_bytes;
+    w.m = rows;
+    w.strips = rows / TILE;
+    return w;
 }

@@ -22,8 +22,11 @@ void upload_forget(const uploader *u, const void *mapped, size_t bytes);
 device_matrix upload_stack(uploader *u, const matrix *first, int count, size_t stride);
 device_matrix upload_matrix(uploader *u, const matrix *w);
 
-/* Two plain matrices as one, with the rows of `lower` after those of `upper`. */
-device_matrix upload_joined(uploader *u, const matrix *upper, const matrix *lower);
+/* Plain matrices as one, with each one's rows after the last one's. `parts` ends with NULL. */
+device_matrix upload_joined(uploader *u, const matrix *const *parts);
+
+/* Some rows of a plain matrix, in whole strips. */
+device_matrix plain_rows(device_matrix w, int first, int rows);
 
 /* `head` is the uploaded head, which a tied embedding shares. */
 device_embedding upload_embedding(uploader *u, const weights *w, const device_matrix *head);

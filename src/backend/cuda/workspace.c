@@ -1,0 +1,134 @@
+/* Sizes and carves the scratch of one step. */
+#include "backend/cuda/workspace.h"
+
+enum { MAX_PARTIAL_SLOTS = 8192 };
+
+/* The most bytes in one input and in one output, among the matrices that share a job's buffers. */
+typedef struct extent {
+    size_t in, out;
+} extent;
+
+static void widen(extent *e, const device_matrix *w) {
+    e->in = MAX(e->in, w->width * sizeof(f16));
+    e->out =
+        MAX(e->out, w->m * (w->codec == CODEC_PLAIN || w->codec == CODEC_INT5 ? sizeof(float) : sizeof(f16)));
+}
+
+static void widen_mlp(extent extents[BUFFERS], const device_mlp *mlp) {
+    widen(&extents[BUFFER_GATE], &mlp->gate);
+    widen(&extents[BUFFER_UP], &mlp->up);
+    widen(&extents[BUFFER_DOWN], &mlp->down);
+}
+
+static float *carve_floats(device_arena *arena, size_t count) {
+    return device_carve(arena, count, sizeof(float));
+}
+
+static job_buffers carve_job(device_arena *arena, size_t inputs, extent e) {
+    f16 *in = device_carve(arena, inputs, e.in);
+    return (job_buffers){in, device_carve(arena, inputs, e.out)};
+}
+
+/* The most that either decoder needs for one row. */
+typedef struct row_needs {
+    extent dense[BUFFERS], routed[BUFFERS];
+    size_t heads, head_values, mixed;
+} row_needs;
+
+static void widen_decoder(row_needs *n, const device_decoder *d) {
+    const model_config *c = &d->weights->config;
+    for (const device_layer *l = d->layers; l < d->layers + c->layers; l++) {
+        for (int i = 0; i < 3; i++) widen(&n->dense[i], &l->in[i]);
+        widen(&n->dense[BUFFER_DOWN], &l->out);
+        widen(&n->dense[BUFFER_ROUTER], &l->router);
+        widen_mlp(n->dense, &l->dense);
+        widen_mlp(n->routed, &l->routed);
+    }
+    n->heads = MAX(n->heads, (size_t)c->heads);
+    n->head_values = MAX(n->head_values, (size_t)c->heads * d->padded_dim);
+    n->mixed = MAX(n->mixed, (size_t)MAX(c->heads * c->head_dim, c->value_heads * c->value_dim));
+}
+
+static row_needs needs_of(const device_model *m) {
+    row_needs n = {0};
+    widen_decoder(&n, &m->target);
+    if (!m->draft.weights) return n;
+    widen_decoder(&n, &m->draft.decoder);
+    widen(&n.dense[BUFFER_GATE], &m->draft.keys);
+    widen(&n.dense[BUFFER_UP], &m->draft.values);
+    n.dense[BUFFER_DOWN].out = MAX(n.dense[BUFFER_DOWN].out, m->draft.fuse.m * sizeof(float));
+    return n;
+}
+
+/* What is idle once the last layer has run. */
+static void carve_for_layers(device_model *m, const row_needs *n, device_arena *arena) {
+    const model_config *c = m->config;
+    const size_t rows = STEP_ROWS;
+    workspace *w = &m->work;
+    for (int i = 0; i < BUFFERS; i++) w->routed[i] = carve_job(arena, rows * c->active_experts, n->routed[i]);
+    w->gates = carve_floats(arena, c->attention_gate ? rows * c->heads * c->head_dim : 0);
+    w->mixed = carve_floats(arena, rows * n->mixed);
+    w->queries = device_carve(arena, rows * n->head_values, sizeof(f16));
+    w->partial_slots =
+        MIN(MAX(m->max_outputs, SPLIT_ROWS) * (split_index(m->context) + 1), MAX_PARTIAL_SLOTS);
+    w->partial_sums = carve_floats(arena, w->partial_slots * n->head_values);
+    w->partial_norms = carve_floats(arena, w->partial_slots * n->heads * 2);
+    w->normed = carve_floats(arena, rows * c->hidden);
+}
+
+size_t workspace_output_bytes(const device_model *m) {
+    return m->head.m * (2 * sizeof(float) + sizeof(uint64_t));
+}
+
+/* What only sampling needs, and after it, the making of a draft's context. Both lie over the layers' part. */
+static void carve_overlays(device_model *m, const row_needs *n, device_arena *arena) {
+    const size_t start = arena->used, logits = (size_t)m->max_outputs * m->head.m;
+    workspace *w = &m->work;
+    carve_for_layers(m, n, arena);
+    size_t end = arena->used;
+
+    arena->used = start;
+    w->adjusted = carve_floats(arena, logits);
+    w->candidates = device_carve(arena, logits, sizeof(uint64_t));
+    end = MAX(end, arena->used);
+
+    arena->used = start;
+    w->joined_taps = device_carve(arena, (size_t)STEP_ROWS * m->draft.fuse.width, sizeof(f16));
+    arena->used = MAX(end, arena->used);
+}
+
+static void carve_routing(device_model *m, device_arena *arena) {
+    const model_config *c = m->config;
+    const size_t rows = STEP_ROWS, pairs = rows * c->active_experts;
+    routing *r = &m->work.route;
+    *r = (routing){.experts = c->experts, .active = c->active_experts, .capacity = STEP_ROWS};
+    r->chosen = device_carve(arena, pairs, sizeof(int32_t));
+    r->weight = carve_floats(arena, pairs);
+    r->counts = device_carve(arena, c->experts + 1, sizeof(int32_t));
+    r->members = device_carve(arena, c->experts * rows, sizeof(int32_t));
+    r->groups = device_carve(arena, pairs, sizeof(int32_t));
+    m->work.shared_weight = carve_floats(arena, rows);
+}
+
+void workspace_carve(device_model *m, device_arena *arena) {
+    const model_config *c = m->config;
+    const size_t rows = STEP_ROWS, records = (size_t)c->deltanet_layers * m->max_trial_rows,
+                 outputs = m->max_outputs;
+    const row_needs n = needs_of(m);
+    workspace *w = &m->work;
+    for (int i = 0; i < BUFFERS; i++) w->dense[i] = carve_job(arena, rows, n.dense[i]);
+    for (int i = 0; i < 2; i++) w->stream[i] = carve_floats(arena, rows * c->hidden);
+    if (m->draft.weights) w->taps = carve_floats(arena, m->draft.weights->tap_count * rows * c->hidden);
+    w->convolved = device_carve(arena, (rows + records) * m->channels, sizeof(f16));
+    w->unconvolved = device_carve(arena, records * m->channels, sizeof(f16));
+    w->rates = carve_floats(arena, (rows + records) * c->value_heads * 4);
+    for (int i = 0; i < 2; i++) w->mailboxes[i] = device_carve(arena, MAILBOX_BYTES, 1);
+    carve_routing(m, arena);
+    carve_overlays(m, &n, arena);
+
+    extent head = {0};
+    widen(&head, &m->head);
+    w->head = carve_job(arena, outputs, head);
+    w->exact = (job_buffers){w->head.in, carve_floats(arena, outputs * m->exact.m)};
+    w->chunk_best = device_carve(arena, outputs * 2 * CEIL_DIV(m->head.m, SAMPLE_CHUNK), sizeof(uint64_t));
+}
