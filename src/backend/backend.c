@@ -60,7 +60,8 @@ static mach_status open_best(const weights *w, backend_options options, backend 
     return cpu_open(w, &options, out, err);
 }
 
-mach_status backend_open(const weights *w, const backend_options *options, backend **out, mach_error *err) {
+mach_status backend_measure(const weights *w, const backend_options *options, backend **out,
+                            mach_error *err) {
     *out = NULL;
     backend_options o = *options;
     if (o.threads == 0) o.threads = platform_cores();
@@ -73,4 +74,14 @@ mach_status backend_open(const weights *w, const backend_options *options, backe
     TRY(backend_probe(o.device, &info, err));
     o.device = info.device;
     return strcmp(o.device, "cuda") == 0 ? cuda_open(w, &o, out, err) : cpu_open(w, &o, out, err);
+}
+
+mach_status backend_open(const weights *w, const backend_options *options, backend **out, mach_error *err) {
+    TRY(backend_measure(w, options, out, err));
+    const mach_status status = backend_load(*out, err);
+    if (status != MACH_OK) {
+        (*out)->ops->close(*out);
+        *out = NULL;
+    }
+    return status;
 }

@@ -62,6 +62,8 @@ typedef struct tower tower; /* see tower.h */
 
 typedef struct backend_ops {
     void (*close)(backend *b);
+    /* Brings the weights to the device, unless they are there. NULL where opening has done so. */
+    mach_status (*load)(backend *b, mach_error *err);
 
     /* Makes ids below `count` usable, keeping what blocks hold. After a failure the earlier ids still are. */
     mach_status (*reserve)(backend *b, block_kind kind, int count, mach_error *err);
@@ -128,6 +130,13 @@ typedef struct backend_options {
 /* Fails with MACH_ERR_NOT_FOUND if this build or machine lacks the device or instruction set, and with
  * MACH_ERR_MEMORY, before loading anything, if the weights do not fit. */
 mach_status backend_open(const weights *w, const backend_options *options, backend **out, mach_error *err);
+
+/* backend_open in two halves. After the first, the constant fields tell whether the rest is worth its time,
+ * and the back end may only be loaded or closed. */
+mach_status backend_measure(const weights *w, const backend_options *options, backend **out, mach_error *err);
+static inline mach_status backend_load(backend *b, mach_error *err) {
+    return b->ops->load ? b->ops->load(b, err) : MACH_OK;
+}
 
 /* The device that `device` stands for, and its free memory, without loading a model. */
 typedef struct device_info {

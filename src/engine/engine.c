@@ -115,6 +115,7 @@ static void engine_free(engine *e) {
 static mach_status engine_run(engine *e, const engine_options *options, mach_error *err) {
     scheduler *s = &e->scheduler;
     TRY(capacity_plan(e->backend, options->backend.context, wanted_streams(options), &e->capacity, err));
+    TRY(backend_load(e->backend, err));
     capacity_add_cache(e->backend, &options->cache, &e->capacity);
     TRY(scheduler_open(s, e->backend, &e->capacity, e->vocab, err));
     if (options->cache.folder && !options->cache.off)
@@ -152,7 +153,7 @@ mach_status engine_start(backend *b, const engine_options *options, engine **out
 mach_status engine_open(const weights *w, const engine_options *options, engine **out, mach_error *err) {
     backend_options wanted = engine_backend_options(w, options);
     backend *b;
-    TRY(backend_open(w, &wanted, &b, err));
+    TRY(backend_measure(w, &wanted, &b, err));
     return engine_start(b, options, out, err);
 }
 

@@ -19,7 +19,8 @@ static void run_step(backend *b, sublayer kind, int layer, int position, int row
     int32_t tokens[TOKENS];
     step_output outputs[PROBES];
     sample_result results[PROBES];
-    step s = {tokens, &(step_span){rows, position, 0, pages}, outputs, rows, 1, 0};
+    const step_span span = {.rows = rows, .position = position, .pages = pages};
+    step s = {.tokens = tokens, .spans = &span, .outputs = outputs, .rows = rows, .span_count = 1};
     for (int row = 0; row < rows; row++) {
         tokens[row] = (int32_t)(random_word(0, position + row) % (uint64_t)c->vocab);
         if ((position + row) % PROBE_EVERY) continue;

@@ -16,6 +16,7 @@ typedef struct cuda_backend {
     backend base;
     device_queue queue;
     device_model model;
+    int threads; /* for loading */
 
     block_table blocks[BLOCK_KINDS];
     void **slabs; /* the allocations that blocks lie in */
@@ -191,8 +192,18 @@ static void cuda_close(backend *b) {
     free(c);
 }
 
+static mach_status cuda_load(backend *b, mach_error *err) {
+    cuda_backend *c = self(b);
+    if (c->queue.stream) return MACH_OK;
+    TRY(device_model_load(&c->model, c->threads, err));
+    TRY(device_check(cudaMallocHost((void **)&c->results, b->max_outputs * sizeof *c->results), "start",
+                     err));
+    return device_queue_open(&c->queue, err);
+}
+
 static const backend_ops cuda_ops = {
     .close = cuda_close,
+    .load = cuda_load,
     .reserve = cuda_reserve,
     .copy = cuda_copy,
     .read = cuda_read,
@@ -241,13 +252,13 @@ mach_status cuda_probe(size_t *memory_free, mach_error *err) {
     return find_device(&gpu, memory_free, err);
 }
 
-static mach_status start(cuda_backend *c, const weights *w, backend_options options, mach_error *err) {
+static mach_status measure(cuda_backend *c, const weights *w, backend_options options, mach_error *err) {
     struct cudaDeviceProp gpu;
     size_t memory_free;
     TRY(find_device(&gpu, &memory_free, err));
     device_model *m = &c->model;
     TRY(device_model_measure(m, w, &options, memory_free, err));
-    TRY(device_model_load(m, options.threads, err));
+    c->threads = options.threads;
 
     c->base = (backend){.ops = &cuda_ops,
                         .weights = w,
@@ -260,16 +271,13 @@ static mach_status start(cuda_backend *c, const weights *w, backend_options opti
                                         m->layer_state_bytes * w->config.deltanet_layers},
                         .memory_for_blocks = memory_free - m->bytes};
     snprintf(c->base.description, sizeof c->base.description, "%.90s", gpu.name);
-
-    TRY(device_check(cudaMallocHost((void **)&c->results, m->max_outputs * sizeof *c->results), "start",
-                     err));
-    return device_queue_open(&c->queue, err);
+    return MACH_OK;
 }
 
 mach_status cuda_open(const weights *w, const backend_options *options, backend **out, mach_error *err) {
     cuda_backend *c = calloc(1, sizeof *c);
     if (!c) return FAIL_MEMORY(err);
-    mach_status status = start(c, w, *options, err);
+    mach_status status = measure(c, w, *options, err);
     if (status == MACH_OK)
         *out = &c->base;
     else

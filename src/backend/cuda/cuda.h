@@ -6,5 +6,5 @@
 /* Fails with MACH_ERR_NOT_FOUND, and the reason, if there is no driver or no GPU that is new enough. */
 mach_status cuda_probe(size_t *memory_free, mach_error *err);
 
-/* `options` has its defaults filled in. */
+/* As backend_measure. `options` has its defaults filled in. */
 mach_status cuda_open(const weights *w, const backend_options *options, backend **out, mach_error *err);

@@ -16,25 +16,30 @@ DEVICE int first_input(const deltanet_args &a, const device_span &span) {
     return span.record < 0 ? span.first_row : a.first_record + span.record;
 }
 
-/* Where a state keeps a piece of the convolution's input at a position. */
-DEVICE uint4 *remembered(const deltanet_args &a, const device_span &span, int position, int piece) {
-    uint4 *history = (uint4 *)(span.state + a.state_offset + a.value_heads * head_state_bytes(a.value_dim));
-    return history + (position % CONV_TAPS * (a.channels / PIECE) + piece);
-}
+/* A span's last inputs to the convolution, which its state keeps by position % 4. */
+struct History {
+    const deltanet_args &a;
+    const int piece;
+    uint4 *const history;
+
+    DEVICE History(const deltanet_args &a, const device_span &span, int piece)
+        : a(a), piece(piece),
+          history((uint4 *)(span.state + a.state_offset + a.value_heads * head_state_bytes(a.value_dim)) +
+                  piece) {}
+    DEVICE uint4 *remembered(int position) const {
+        return history + position % CONV_TAPS * (a.channels / PIECE);
+    }
+};
 
 DEVICE uint4 *recorded(const deltanet_args &a, const device_span &span, int row, int piece) {
     return (uint4 *)(a.unconvolved + (size_t)(span.record + row) * a.channels) + piece;
 }
 
 /* A piece of the channels, its taps, and its last inputs. */
-struct Convolution {
-    const deltanet_args &a;
-    const device_span &span;
-    const int piece;
+struct Convolution : History {
     uint4 taps[CONV_TAPS], past[CONV_TAPS - 1] = {};
 
-    DEVICE Convolution(const deltanet_args &a, const device_span &span, int piece)
-        : a(a), span(span), piece(piece) {
+    DEVICE Convolution(const deltanet_args &a, const device_span &span, int piece) : History(a, span, piece) {
         UNROLL for (int i = 0; i < CONV_TAPS; i++) taps[i] = load_halves(a.conv, i, a.channels, piece);
     }
 
@@ -43,8 +48,7 @@ struct Convolution {
     }
     DEVICE void recall(int position) {
         UNROLL for (int i = 1; i < CONV_TAPS; i++) {
-            if (present() && position >= i)
-                past[CONV_TAPS - 1 - i] = __ldcg(remembered(a, span, position - i, piece));
+            if (present() && position >= i) past[CONV_TAPS - 1 - i] = __ldcg(remembered(position - i));
         }
     }
     DEVICE void push(uint4 x) {
@@ -69,6 +73,10 @@ struct Convolution {
         const float unit = rsqrtf(y.squares(a.key_dim / PIECE) + 1e-6F);
         y *= piece * PIECE < 2 * a.key_heads * a.key_dim ? unit : 1.0F;
         return y.halves();
+    }
+    DEVICE void store(int row, uint4 x) const {
+        const uint4 y = apply(echo(), x);
+        if (present()) ((uint4 *)(a.convolved + (size_t)row * a.channels))[piece] = y;
     }
 };
 
@@ -212,7 +220,6 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     Convolution convolution(a, head.span, piece);
     convolution.recall(position);
     const uint4 echo = settled(convolution.echo());
-    uint4 *const history = remembered(a, head.span, position, piece);
     copy_wait<0>();
     await_previous_kernel(a);
 
@@ -225,7 +232,7 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     if (which < 3) {
         const uint4 x = from.finish(relay_at(0), row, sv).halves(), y = convolution.apply(echo, x);
         if (in_head) (which == 0 ? w.q : which == 1 ? w.k : w.v)[r][p ^ r % 8] = y;
-        if (in_head && remembers) *history = x;
+        if (in_head && remembers) *convolution.remembered(position) = x;
     }
     if (threadIdx.x == 3 * WARP) w.rates[r] = rates.derive(ab);
     __syncthreads();
@@ -251,46 +258,77 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
 
 constexpr int HISTORY = CONV_TAPS - 1;
 
-/* Grid: rows, slices. Every eighth row of a span convolves eight, after the three before them. The first
- * alone touches the history, so it also goes through the span's last three. A trial leaves the history alone,
- * so each of its rows can have a block. */
-__global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
-    admit_next_kernel();
-    const device_span span = a.spans[a.rows[blockIdx.x].span];
-    const bool trial = span.record >= 0;
-    const int first = blockIdx.x - span.first_row, run = trial ? 1 : 8, end = min(first + run, span.rows);
-    const int piece = own_piece(blockIdx.y), inputs = first_input(a, span);
-    const bool remembers = first == 0 && !trial;
-    if (first & (run - 1)) return;
+/* Derives the rates of some of a span's rows. */
+DEVICE void store_rates(const deltanet_args &a, const device_span &span, int first, int count) {
+    for (int k = threadIdx.x; blockIdx.y == 0 && k < count * a.value_heads; k += blockDim.x) {
+        const Rates rates = {a, k % a.value_heads};
+        ((float4 *)a.rates)[(first_input(a, span) + first) * a.value_heads + k] =
+            rates.derive(rates.fetch(blockIdx.x + k / a.value_heads));
+    }
+}
+
+/* Every eighth row of a span convolves eight, after the three before them. The first alone touches the
+ * history, so it also goes through the span's last three. */
+DEVICE void convolve_run(const deltanet_args &a, const device_span &span, int first) {
+    constexpr int RUN = 8;
+    const int end = min(first + RUN, span.rows), piece = own_piece(blockIdx.y);
+    if (first % RUN) return;
     const Unrotation from(a.qkv, piece);
     const uint4 sv = from.signs(0);
     Convolution convolution(a, span, piece);
-    if (first < HISTORY) convolution.recall(span.position);
+    if (first == 0) convolution.recall(span.position);
     await_previous_kernel();
 
     int i = max(first - HISTORY, 0);
     uint4 fetched = from.fetch(from.source(span.first_row + i));
-    for (int k = threadIdx.x; blockIdx.y == 0 && k < (end - first) * a.value_heads; k += blockDim.x) {
-        const Rates rates = {a, k % a.value_heads};
-        ((float4 *)a.rates)[(inputs + first) * a.value_heads + k] =
-            rates.derive(rates.fetch(blockIdx.x + k / a.value_heads));
-    }
+    store_rates(a, span, first, end - first);
     ROLLED for (int turn = 0, next; i < span.rows; i = next, turn ^= 1) {
-        next = i + 1 < end ? i + 1 : remembers ? max(i + 1, span.rows - HISTORY) : span.rows;
+        next = i + 1 < end ? i + 1 : first > 0 ? span.rows : max(i + 1, span.rows - HISTORY);
         from.stage(relay_at(turn), fetched);
         if (next < span.rows) fetched = from.fetch(from.source(span.first_row + next));
         __syncthreads();
         const uint4 x = from.finish(relay_at(turn), span.first_row + i, sv).halves();
-        if (i >= first && i < end) {
-            const uint4 y = convolution.apply(convolution.echo(), x);
-            if (convolution.present())
-                ((uint4 *)(a.convolved + (size_t)(inputs + i) * a.channels))[piece] = y;
-            if (convolution.present() && trial) *recorded(a, span, i, piece) = x;
-        }
-        if (remembers && i >= span.rows - HISTORY && convolution.present())
-            *remembered(a, span, span.position + i, piece) = x;
+        if (i >= first && i < end) convolution.store(span.first_row + i, x);
+        if (first == 0 && i >= span.rows - HISTORY && convolution.present())
+            *convolution.remembered(span.position + i) = x;
         convolution.push(x);
     }
+}
+
+/* A trial leaves the history alone, so each of its rows can have a block, which takes the rows before it all
+ * at once. */
+DEVICE void convolve_row(const deltanet_args &a, const device_span &span, int own) {
+    const int piece = own_piece(blockIdx.y), earlier = min(own, HISTORY);
+    const Unrotation from(a.qkv, piece);
+    const uint4 sv = from.signs(0), *const source = from.source(blockIdx.x);
+    Convolution convolution(a, span, piece);
+    if (own < HISTORY) convolution.recall(span.position);
+    await_previous_kernel(a);
+
+    ROLLED for (int i = 0; i <= earlier; i++) {
+        copy_async(&relay_at(i)[from.across_slot], source ? source - i * (a.qkv.m / PIECE) : a.qkv.values,
+                   source);
+    }
+    copy_commit();
+    store_rates(a, span, own, 1);
+    copy_wait<0>();
+    ROLLED for (int i = 0; i <= earlier; i++) from.stage(relay_at(i), relay_at(i)[from.across_slot]);
+    __syncthreads();
+    ROLLED for (int i = earlier; i > 0; i--)
+        convolution.push(from.finish(relay_at(i), blockIdx.x - i, sv).halves());
+    const uint4 x = from.finish(relay_at(0), blockIdx.x, sv).halves();
+    convolution.store(first_input(a, span) + own, x);
+    if (convolution.present()) *recorded(a, span, own, piece) = x;
+}
+
+/* Grid: rows, slices. */
+__global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
+    admit_next_kernel();
+    const device_span span = a.spans[a.rows[blockIdx.x].span];
+    if (span.record < 0)
+        convolve_run(a, span, blockIdx.x - span.first_row);
+    else
+        convolve_row(a, span, blockIdx.x - span.first_row);
 }
 
 /* Windows that are coupled at once, each by a warp, while as many more are loading. */
@@ -362,7 +400,7 @@ __global__ void __launch_bounds__(THREADS, 2) delta_keep(ARGUMENTS(keep_args) al
     const int pieces = a.channels / PIECE, rows = min(span.rows, HISTORY);
     for (int i = blockIdx.x * THREADS + threadIdx.x; i < rows * pieces; i += gridDim.x * THREADS) {
         const int row = span.rows - 1 - i / pieces;
-        *remembered(a, span, span.position + row, i % pieces) = *recorded(a, span, row, i % pieces);
+        *History(a, span, i % pieces).remembered(span.position + row) = *recorded(a, span, row, i % pieces);
     }
     if (first + WINDOW <= head.end) {
         Square state[KEY_SQUARES];
@@ -397,6 +435,6 @@ void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_
         return launch<delta_step>(q, heads, THREADS,
                                   (relay_pieces(*a) + KEY_SQUARES * THREADS) * sizeof(uint4), *a);
     const int threads = slice_threads(a->qkv.m, a->qkv.sv);
-    launch_slices<convolve>(q, dim3(rows, CEIL_DIV(a->channels, threads * PIECE)), threads, 2, *a);
+    launch_slices<convolve>(q, dim3(rows, CEIL_DIV(a->channels, threads * PIECE)), threads, CONV_TAPS, *a);
     launch<delta_scan>(q, heads, THREADS, sizeof(Batches), *a);
 }
