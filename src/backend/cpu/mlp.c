@@ -157,7 +157,7 @@ static void run_experts(mlp_pass *pass) {
 static void read_stream(cpu *c, int layer) {
     const draft_weights *draft = c->step->drafting ? NULL : c->base.draft;
     bool tapped = draft && draft->taps[draft->tap_count - 1] == layer;
-    if (layer == c->config->layers - 1 && !tapped) stream_keep_outputs(c);
+    if (layer == c->config->layers - 1 && !tapped && !c->multiplier.probe) stream_keep_outputs(c);
     stream_normalize(c, c->network->layers[layer].mlp_norm);
 }
 

@@ -2,6 +2,8 @@
  * them by slices of the matrix, and finish the result rows (rotate back). */
 #include "backend/cpu/product.h"
 
+#include "backend/cpu/probe.h"
+
 enum {
     SLICES_PER_THREAD = 8,     /* so that threads end together ... */
     SLICE_WEIGHTS = 1 << 19,   /* ... which also bounds a slice */
@@ -216,6 +218,7 @@ void products_run(const multiplier *m, product *products, int count) {
     size_t taken = 0, all_weights = 0;
     int tasks = 0;
     for (product *p = products; p < end; p++) {
+        if (m->probe) probe_show(m->probe, p);
         taken += product_plan(m, p, m->inputs + taken);
         all_weights += (size_t)height(p->w) * width(p->w);
         product_split(p, p->rows, CEIL_DIV(ROW_TASK_VALUES, width(p->w)), &tasks);

@@ -39,6 +39,7 @@ typedef struct multiplier {
     char *inputs;  /* product_input_bytes for each product of one run */
     char *scratch; /* [threads][scratch_bytes] */
     size_t scratch_bytes;
+    const struct cpu_probe *probe; /* shown every product's inputs, or NULL */
 } multiplier;
 
 /* A distance between result rows that has room for the matrix's padding and does not crowd one cache set. */
