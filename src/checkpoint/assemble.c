@@ -49,6 +49,8 @@ static void assemble_attention(assembly *a, attention_weights *w) {
     w->k = projection(a, "self_attn.k_proj", keys, c->hidden);
     w->v = projection(a, "self_attn.v_proj", keys, c->hidden);
     w->out = projection(a, "self_attn.o_proj", c->hidden, queries);
+    w->window = a->from->plan->masks[a->layer].window;
+    w->bidirectional = a->from->plan->masks[a->layer].bidirectional;
     if (!a->from->plan->head_norms) return;
     w->q_norm = norm(a, in_layer(a, "self_attn.q_norm", ".weight"), c->head_dim);
     w->k_norm = norm(a, in_layer(a, "self_attn.k_norm", ".weight"), c->head_dim);
@@ -110,25 +112,39 @@ static void assemble_layer(assembly *a, layer_weights *w) {
         assemble_mlp(a, &w->mlp);
 }
 
-void weights_assemble(source *s, weights *out) {
-    assembly a = {.from = s, .config = &s->plan->config};
-    layer_weights *layers = allocate(s->memory, (size_t)a.config->layers, sizeof *layers, s->fault);
+static void assemble_decoder(assembly *a, weights *out) {
+    source *s = a->from;
+    layer_weights *layers = allocate(s->memory, (size_t)a->config->layers, sizeof *layers, s->fault);
     if (!layers) return;
-    *out = (weights){.config = *a.config, .layers = layers};
-    out->final_norm = norm(&a, "norm.weight", a.config->hidden);
+    *out = (weights){.config = *a->config, .layers = layers};
+    out->final_norm = norm(a, "norm.weight", a->config->hidden);
 
     int seen[] = {[MIXER_ATTENTION] = 0, [MIXER_DELTANET] = 0};
-    for (; a.layer < a.config->layers && !failed(s->fault); a.layer++) {
-        layer_weights *w = &layers[a.layer];
-        w->mixer = s->plan->mixers[a.layer];
+    for (; a->layer < a->config->layers && !failed(s->fault); a->layer++) {
+        layer_weights *w = &layers[a->layer];
+        w->mixer = s->plan->mixers[a->layer];
         w->mixer_index = seen[w->mixer]++;
-        assemble_layer(&a, w);
+        assemble_layer(a, w);
     }
+}
 
+void weights_assemble(source *s, weights *out) {
+    assembly a = {.from = s, .config = &s->plan->config};
+    assemble_decoder(&a, out);
+    if (failed(s->fault)) return;
     s->vocabulary(s, &out->embedding, &out->head);
     counted(&a, out->head);
     if (!weights_tied(out)) counted(&a, out->embedding);
     out->bytes = a.bytes;
+}
+
+void draft_assemble(source *s, draft_weights *out) {
+    assembly a = {.from = s, .config = &s->plan->config};
+    int hidden = a.config->hidden;
+    assemble_decoder(&a, &out->decoder);
+    out->fuse = counted(&a, s->plain(s, "fc.weight", hidden, out->tap_count * hidden));
+    out->context_norm = norm(&a, "hidden_norm.weight", hidden);
+    out->decoder.bytes = a.bytes;
 }
 
 bool weights_tied(const weights *w) {

@@ -21,3 +21,6 @@ struct source {
 
 /* Sets all but out->mapped. */
 void weights_assemble(source *s, weights *out);
+
+/* Sets the matrices and norms of a draft whose taps are set, but for the embedding and the head. */
+void draft_assemble(source *s, draft_weights *out);

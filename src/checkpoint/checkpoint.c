@@ -20,23 +20,6 @@ struct checkpoint {
     mach_error vision_fault;
 };
 
-static void check_directory(folder *f) {
-    if (path_is_file(f->directory)) {
-        const char *ending = strrchr(f->directory, '.');
-        if (ending && strcmp(ending, ".gguf") == 0)
-            FAULT(f->fault, MACH_ERR_UNSUPPORTED, "%s is a GGUF file" USE_SAFETENSORS, f->directory);
-        FAULT(f->fault, MACH_ERR_ARGUMENT,
-              "%s is a file; name the folder that holds config.json and the weights", f->directory);
-    }
-    if (!path_is_directory(f->directory))
-        FAULT(f->fault, MACH_ERR_NOT_FOUND, "there is no folder %s; check the path", f->directory);
-    stored_refuse_others(f);
-    if (!folder_has(f, "config.json"))
-        FAULT(f->fault, MACH_ERR_NOT_FOUND,
-              "%s/config.json is missing; name the folder that holds it, or download the model again",
-              f->directory);
-}
-
 static void read_settings(folder *f, model_plan *plan, generation_defaults *defaults) {
     path config_name = {""}, generation_name = {""};
     settings_file config = {config_name.text, folder_load_json(f, "config.json", &config_name)};
@@ -64,7 +47,7 @@ mach_status checkpoint_open(const char *directory, checkpoint **out, mach_error 
     if (!c) return FAIL_MEMORY(err);
     c->files = (folder){.directory = directory, .memory = &c->memory, .fault = &c->fault};
     model_plan plan = {0};
-    check_directory(&c->files);
+    stored_check_folder(&c->files);
     read_settings(&c->files, &plan, &c->defaults);
     if (!failed(&c->fault)) c->packing = stored_read(&c->files, &plan, &c->weights);
     c->files.fault = &c->vision_fault;
@@ -78,7 +61,7 @@ mach_status checkpoint_preview(const char *directory, model_config *out, mach_er
     folder files = {.directory = directory, .fault = &fault};
     model_plan plan = {0};
     generation_defaults defaults;
-    check_directory(&files);
+    stored_check_folder(&files);
     read_settings(&files, &plan, &defaults);
     pack_check_codec(&files);
     *out = plan.config;

@@ -15,6 +15,7 @@ typedef struct family {
     bool sparse, head_norms;
     int head_dim, kv_heads; /* 0: follows from the number of heads */
     int positions;
+    bool draft; /* may have windows and YaRN */
 } family;
 
 static const family families[] = {
@@ -24,6 +25,9 @@ static const family families[] = {
     {"qwen3", .head_norms = true, .head_dim = 128, .kv_heads = 32, .positions = 32768},
     {"llama", .positions = 2048},
 };
+
+static const family draft_family = {"dflash",       .head_norms = true, .head_dim = 128,
+                                    .kv_heads = 32, .positions = 32768, .draft = true};
 
 static const family *read_family(const section *s) {
     const char *type = json_string(s->object, "model_type");
@@ -49,10 +53,11 @@ static void refuse_quantization(const section *s, const char *key) {
               method ? method : "a quantised");
 }
 
-static void refuse_variants(const section *s) {
+static void refuse_variants(const section *s, const family *f) {
     section_require(s, "attention_bias", "false");
     section_require(s, "mlp_bias", "false");
-    section_require(s, "use_sliding_window", "false");
+    if (!f->draft || !json_member(s->object, "layer_types"))
+        section_require(s, "use_sliding_window", "false");
     const char *activation = json_string(s->object, "hidden_act");
     if (!activation || strcmp(activation, "swish") != 0) section_require(s, "hidden_act", "\"silu\"");
 }
@@ -78,7 +83,9 @@ static void read_mixers(const section *s, const family *f, model_plan *plan) {
         if (types) {
             const char *type = section_spelling(json_object_array_get_idx(types, (size_t)i));
             linear = f->hybrid && strcmp(type, "\"linear_attention\"") == 0;
-            if (!linear && strcmp(type, "\"full_attention\"") != 0)
+            if (f->draft && strcmp(type, "\"sliding_attention\"") == 0)
+                plan->masks[i].window = section_size(s, "sliding_window", REQUIRED, MAX_POSITIONS);
+            else if (!linear && strcmp(type, "\"full_attention\"") != 0)
                 FAULT(s->fault, MACH_ERR_UNSUPPORTED,
                       "%s: layer_types has %.60s, which Mach does not support in a %s model" USE_ANOTHER,
                       s->file, type, f->name);
@@ -115,6 +122,31 @@ static void scale_rope_llama3(const section *s, const section *rope, model_confi
         float kept = turns <= low ? 0 : turns >= high ? 1 : (turns - low) / (high - low);
         c->rope_frequency[i] = (1 - kept) * frequency / factor + kept * frequency;
     }
+}
+
+/* The dimension pair whose wave turns so many times over the context that the model was trained on. */
+static double pair_that_turns(double turns, double trained, double base, int rotary_dim) {
+    return rotary_dim * log(trained / (2 * M_PI * turns)) / (2 * log(base));
+}
+
+/* YaRN blends by a pair's index instead, and sharpens attention to make up for the longer context. */
+static void scale_rope_yarn(const section *s, const section *rope, double base, model_config *c) {
+    section_require(rope, "mscale_all_dim", "0");
+    float factor = section_number(rope, "factor", REQUIRED, 1, 1e9);
+    const char *key = "original_max_position_embeddings";
+    int trained = section_size(section_with(key, s, rope), key, c->max_positions, INT_MAX);
+    double low =
+        pair_that_turns(section_number(rope, "beta_fast", 32, 1e-9, 1e9), trained, base, c->rotary_dim);
+    double high =
+        pair_that_turns(section_number(rope, "beta_slow", 1, 1e-9, 1e9), trained, base, c->rotary_dim);
+    bool whole = section_flag(rope, "truncate", true);
+    low = fmax(whole ? floor(low) : low, 0);
+    high = fmin(whole ? ceil(high) : high, c->rotary_dim - 1);
+    for (int i = 0; i < c->rotary_dim / 2; i++) {
+        float slowed = (float)fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1);
+        c->rope_frequency[i] *= 1 - slowed + slowed / factor;
+    }
+    c->rope_gain = section_number(rope, "attention_factor", 1 + 0.1 * logf(factor), 0.01, 100);
 }
 
 /* An image token has three positions. The pairs take turns among them, until a later one has had its share.
@@ -163,8 +195,12 @@ static void read_rope(const section *s, const family *f, model_config *c) {
         for (int i = 0; i < c->rotary_dim / 2; i++) c->rope_frequency[i] /= factor;
     } else if (strcmp(type, "llama3") == 0) {
         scale_rope_llama3(s, &rope, c);
+    } else if (f->draft && strcmp(type, "yarn") == 0) {
+        scale_rope_yarn(s, &rope, base, c);
     } else if (strcmp(type, "default") != 0) {
-        section_refuse(&rope, type_key, "the rope types default, linear and llama3");
+        section_refuse(&rope, type_key,
+                       f->draft ? "the rope types default, linear, llama3 and yarn"
+                                : "the rope types default, linear and llama3");
     }
 }
 
@@ -192,15 +228,16 @@ static void read_experts(const section *s, model_plan *plan) {
     plan->mlp_width = section_size(s, "shared_expert_intermediate_size", 512, MAX_WIDTH);
 }
 
-void config_read(const settings_file *config, model_plan *out, mach_error *fault) {
+/* The family is the one that the file names, unless it is given. */
+static void read_network(const settings_file *config, const family *f, model_plan *out, mach_error *fault) {
     section top = {config->root, config->name, fault};
     section text = section_member(&top, "text_config");
-    const family *f = read_family(section_with("model_type", &top, &text));
+    if (!f) f = read_family(section_with("model_type", &top, &text));
     if (!f) return;
     refuse_quantization(&top, "quantization_config");
     refuse_quantization(&text, "quantization_config");
     refuse_quantization(&top, "quantization"); /* MLX */
-    refuse_variants(&text);
+    refuse_variants(&text, f);
 
     *out =
         (model_plan){.config.architecture = f->name, .head_norms = f->head_norms, .centred_norm = f->hybrid};
@@ -220,6 +257,14 @@ void config_read(const settings_file *config, model_plan *out, mach_error *fault
         read_experts(&text, out);
     else
         out->mlp_width = section_size(&text, "intermediate_size", REQUIRED, MAX_WIDTH);
+}
+
+void config_read(const settings_file *config, model_plan *out, mach_error *fault) {
+    read_network(config, NULL, out, fault);
+}
+
+void config_read_draft(const settings_file *config, model_plan *out, mach_error *fault) {
+    read_network(config, &draft_family, out, fault);
 }
 
 /* An id that the model cannot produce ends nothing, so it is left out. */

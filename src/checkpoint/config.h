@@ -4,10 +4,17 @@
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
 
+/* As in attention_weights. */
+typedef struct attention_mask {
+    int window;
+    bool bidirectional;
+} attention_mask;
+
 /* The network's shape: what back ends see of it, and what they learn from the matrices instead. */
 typedef struct model_plan {
     model_config config;
     mixer_kind mixers[MAX_LAYERS];
+    attention_mask masks[MAX_LAYERS];
     int mlp_width;     /* of the dense MLP, or of the shared expert */
     int expert_width;  /* of a routed expert */
     bool tied;         /* the embedding is the head */
@@ -22,5 +29,7 @@ typedef struct settings_file {
 
 /* See fault.h for `fault`. The results borrow nothing from the files. */
 void config_read(const settings_file *config, model_plan *out, mach_error *fault);
+void config_read_draft(const settings_file *config, model_plan *out,
+                       mach_error *fault); /* Qwen3, with windows and YaRN */
 void config_read_defaults(const settings_file *config, const settings_file *generation, int vocab,
                           generation_defaults *out, mach_error *fault);

@@ -17,7 +17,8 @@ typedef struct stored {
     const char *prefix;
 } stored;
 
-void stored_refuse_others(folder *f) {
+/* Names what a folder holds instead, if its weights are in a format that Mach does not read. */
+static void refuse_others(folder *f) {
     if (pack_detect(f) || folder_has(f, SINGLE_FILE) || folder_has(f, INDEX_FILE)) return;
     static const struct {
         const char *pattern, *format;
@@ -30,6 +31,23 @@ void stored_refuse_others(folder *f) {
         if (folder_match(f, ".", others[i].pattern, &name))
             FAULT(f->fault, MACH_ERR_UNSUPPORTED, "%s/%s is a %s file" USE_SAFETENSORS, f->directory,
                   name.text, others[i].format);
+}
+
+void stored_check_folder(folder *f) {
+    if (path_is_file(f->directory)) {
+        const char *ending = strrchr(f->directory, '.');
+        if (ending && strcmp(ending, ".gguf") == 0)
+            FAULT(f->fault, MACH_ERR_UNSUPPORTED, "%s is a GGUF file" USE_SAFETENSORS, f->directory);
+        FAULT(f->fault, MACH_ERR_ARGUMENT,
+              "%s is a file; name the folder that holds config.json and the weights", f->directory);
+    }
+    if (!path_is_directory(f->directory))
+        FAULT(f->fault, MACH_ERR_NOT_FOUND, "there is no folder %s; check the path", f->directory);
+    refuse_others(f);
+    if (!folder_has(f, "config.json"))
+        FAULT(f->fault, MACH_ERR_NOT_FOUND,
+              "%s/config.json is missing; name the folder that holds it, or download the model again",
+              f->directory);
 }
 
 static void open_shards(folder *f) {
@@ -221,4 +239,13 @@ const char *stored_read(folder *f, const model_plan *plan, weights *out) {
     const layer_weights *first = out->layers;
     const matrix *typical = first->mixer == MIXER_ATTENTION ? &first->attention.q : &first->deltanet.qkv;
     return s.packed ? "Mach-1 pack" : types[typical->plain.type];
+}
+
+void stored_read_draft(folder *f, const model_plan *plan, draft_weights *out) {
+    stored s = {.base = {plan, f->memory, f->fault, read_floats, read_plain, .projection = read_plain},
+                .files = f,
+                .prefix = ""};
+    open_plain(f);
+    draft_assemble(&s.base, out);
+    out->decoder.mapped = f->copied == 0;
 }

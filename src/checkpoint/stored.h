@@ -10,8 +10,9 @@
 /* What precedes "layers." in the names of an open model's tensors. */
 const char *stored_prefix(const folder *f);
 
-/* Names what a folder holds instead, if its weights are in a format that Mach does not read. */
-void stored_refuse_others(folder *f);
+/* Says what is wrong if it is no folder, lacks config.json, or holds a format that Mach does not read. */
+void stored_check_folder(folder *f);
 
 /* The views last until the folder closes. Returns how the weights are stored, for people. */
 const char *stored_read(folder *f, const model_plan *plan, weights *out);
+void stored_read_draft(folder *f, const model_plan *plan, draft_weights *out); /* as draft_assemble */

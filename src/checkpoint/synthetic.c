@@ -130,9 +130,11 @@ static float *make_floats(source *base, const char *name, int rows, int cols) {
     };
     size_t kind = 0, count = (size_t)rows * (size_t)cols;
     while (!strstr(name, kinds[kind].part)) kind++;
+    distribution numbers = kinds[kind].numbers;
+    if (!base->plan->centred_norm) numbers.centre += 1; /* a draft's floats are all norms */
     float *values = allocate(base->memory, count, sizeof *values, base->fault);
     uint64_t seed = next_seed((synthetic *)base);
-    for (size_t i = 0; values && i < count; i++) values[i] = draw(&kinds[kind].numbers, seed, i);
+    for (size_t i = 0; values && i < count; i++) values[i] = draw(&numbers, seed, i);
     return values;
 }
 
@@ -266,6 +268,14 @@ void synthetic_make(const synthetic_options *options, arena *memory, random_arra
     s.spine_book = make_codebook(&s, &spine_code, 10.3F, -32, 31);
     s.expert_book = make_codebook(&s, &expert_code, 1.45F, -5, 4);
     weights_assemble(&s.base, out);
+    fill_arrays(*arrays, fault);
+}
+
+void synthetic_make_draft(const model_plan *plan, arena *memory, random_array **arrays, draft_weights *out,
+                          mach_error *fault) {
+    synthetic s = {.base = {plan, memory, fault, make_floats, make_plain, .projection = make_plain},
+                   .arrays = arrays};
+    draft_assemble(&s.base, out);
     fill_arrays(*arrays, fault);
 }
 

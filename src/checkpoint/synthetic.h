@@ -1,7 +1,7 @@
 /* The published model's geometry, filled with random weights. Faults follow fault.h. */
 #pragma once
 
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/config.h"
 #include "checkpoint/fault.h"
 
 /* The large arrays, as a list that starts as NULL. The caller releases it before `memory`, fault or not. */
@@ -9,4 +9,6 @@ typedef struct random_array random_array;
 
 void synthetic_make(const synthetic_options *options, arena *memory, random_array **arrays, weights *out,
                     generation_defaults *defaults, mach_error *fault);
+void synthetic_make_draft(const model_plan *plan, arena *memory, random_array **arrays, draft_weights *out,
+                          mach_error *fault); /* as draft_assemble */
 void synthetic_release(random_array *arrays);

@@ -8,9 +8,13 @@ mach_test(test_kernels SOURCES test_kernels.c LIBRARIES backend_harness)
 if(MACH_SANITIZE)
   set(devices cpu)
 endif()
-foreach(name agreement fixture image_rows same_bits sampling trials)
+foreach(name agreement draft fixture image_rows same_bits sampling trials)
   mach_test(test_${name} SOURCES test_${name}.c LIBRARIES backend_harness ARGUMENTS ${devices})
 endforeach()
+
+# test_draft_folders.py reaches the reference back end through this program.
+add_executable(draft_driver draft_driver.c)
+target_link_libraries(draft_driver PRIVATE backend_harness)
 
 add_executable(bench_kernels ${PROJECT_SOURCE_DIR}/bench/kernels.c)
 target_link_libraries(bench_kernels PRIVATE mach_backend)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backend/cpu/kernels/kernels.h"
+#include "checkpoint/safetensors.h"
 
 static const subject devices[] = {
     {.name = "reference", .device = "reference"},
@@ -113,6 +114,24 @@ backend *open_backend(const subject *s, const weights *w, backend_options option
     options.isa = s->isa;
     MUST(backend_open(w, &options, &b, &err));
     return b;
+}
+
+void read_expected(const char *file, const char *name, void *out, size_t bytes) {
+    path full;
+    safetensors *tensors;
+    MUST(path_format(&full, &err, EXPECTED "%s", file));
+    MUST(safetensors_open(full.text, &tensors, &err));
+    const tensor *t = safetensors_find(tensors, name);
+    if (!t || t->bytes != bytes) harness_fail(name, "absent or of another size");
+    memcpy(out, t->data, bytes);
+    safetensors_close(tensors);
+}
+
+int read_tokens(json_object *example, const char *key, int32_t *out) {
+    json_object *list = json_member(example, key);
+    int count = (int)json_object_array_length(list);
+    for (int i = 0; i < count; i++) out[i] = json_object_get_int(json_object_array_get_idx(list, i));
+    return count;
 }
 
 void *allocate(size_t count, size_t item_size) {

@@ -15,10 +15,12 @@
 
 #include <cmocka.h>
 
+#include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "model/decoder.h"
 
 #define TINY_PACK "tests/fixtures/tiny-pack"
+#define EXPECTED "tests/fixtures/expected/"
 enum { TINY_VOCAB = 781 }; /* its ids from here up are padding */
 
 /* A test's state. */
@@ -53,6 +55,12 @@ checkpoint *open_checkpoint(const char *folder);
 checkpoint *open_model(const subject *s);
 
 backend *open_backend(const subject *s, const weights *w, backend_options options);
+
+/* A tensor of one of the files in EXPECTED. */
+void read_expected(const char *file, const char *name, void *out, size_t bytes);
+
+/* A list of ids in a JSON object. Returns its length. */
+int read_tokens(json_object *example, const char *key, int32_t *out);
 
 /* Zeroed; the caller frees it. */
 void *allocate(size_t count, size_t item_size);

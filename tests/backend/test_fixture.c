@@ -2,20 +2,10 @@
 #include <stdlib.h>
 
 #include "backend/harness.h"
-#include "base/json.h"
-#include "checkpoint/safetensors.h"
-
-#define EXPECTED "tests/fixtures/expected/"
 
 enum { MAX_TOKENS = 300, VOCAB = 1024 };
 
 static const backend_options options = {.context = MAX_TOKENS, .max_outputs = 128, .vocab = TINY_VOCAB};
-
-static void read_tensor(const safetensors *file, const char *name, void *out, size_t bytes) {
-    const tensor *t = safetensors_find(file, name);
-    if (!t || t->bytes != bytes) harness_fail(name, "absent or of another size");
-    memcpy(out, t->data, bytes);
-}
 
 static void logits_and_logprobs_are_within_tolerance(void **state) {
     const subject *s = subject_of(state);
@@ -23,13 +13,10 @@ static void logits_and_logprobs_are_within_tolerance(void **state) {
     static int32_t tokens[MAX_TOKENS + 1], rows[ROWS];
     static float expected[ROWS][VOCAB], logprobs[SCORED], logits[MAX_TOKENS][VOCAB];
     static sample_result results[MAX_TOKENS];
-    safetensors *file;
-    MUST(safetensors_open(EXPECTED "text.safetensors", &file, &err));
-    read_tensor(file, "tokens", tokens, MAX_TOKENS * sizeof *tokens);
-    read_tensor(file, "logit_rows", rows, sizeof rows);
-    read_tensor(file, "logits", expected, sizeof expected);
-    read_tensor(file, "next_token_logprobs", logprobs, sizeof logprobs);
-    safetensors_close(file);
+    read_expected("text.safetensors", "tokens", tokens, MAX_TOKENS * sizeof *tokens);
+    read_expected("text.safetensors", "logit_rows", rows, sizeof rows);
+    read_expected("text.safetensors", "logits", expected, sizeof expected);
+    read_expected("text.safetensors", "next_token_logprobs", logprobs, sizeof logprobs);
 
     checkpoint *c = open_checkpoint(TINY_PACK);
     backend *b = open_backend(s, checkpoint_weights(c), options);
@@ -54,13 +41,6 @@ static void logits_and_logprobs_are_within_tolerance(void **state) {
         assert_true(errors[ROWS - 1] < 0.5); /* a near-tie in the router moves one position up to 0.3 */
         assert_true(gap < 0.2);
     }
-}
-
-static int read_tokens(json_object *example, const char *key, int32_t *out) {
-    json_object *list = json_member(example, key);
-    int count = (int)json_object_array_length(list);
-    for (int i = 0; i < count; i++) out[i] = json_object_get_int(json_object_array_get_idx(list, i));
-    return count;
 }
 
 /* Each step is fed the expected token, so one near-tie costs a rounding back end one token and not the rest.

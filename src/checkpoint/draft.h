@@ -1,0 +1,26 @@
+/* A DFlash draft model, opened for one target. Read-only once open, so any thread may use it. The target's
+ * weights must outlive it. */
+#pragma once
+
+#include "base/error.h"
+#include "checkpoint/weights.h"
+
+typedef struct draft_model draft_model;
+
+/* Maps and validates the files. Sizes are all that can show a draft to be another target's. */
+mach_status draft_open(const char *directory, const weights *target, draft_model **out, mach_error *err);
+
+/* Seeded random weights, made in memory. Zero keeps a published size: six layers, of which the last is full
+ * and the rest have a window. The eight taps are spread over the target's layers, or as many as it has. */
+typedef struct synthetic_draft_options {
+    int layers, heads, kv_heads, mlp_width, window;
+    bool yarn;
+} synthetic_draft_options;
+mach_status draft_synthesize(const synthetic_draft_options *options, const weights *target, draft_model **out,
+                             mach_error *err);
+
+void draft_close(draft_model *d); /* takes NULL */
+
+/* Both borrowed until the draft closes. `decoder.bytes` leaves out the target's embedding and head. */
+const draft_weights *draft_model_weights(const draft_model *d);
+const struct folder *draft_model_files(const draft_model *d); /* see folder.h; of a stored draft */
