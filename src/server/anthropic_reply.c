@@ -3,6 +3,7 @@
 
 #include "base/platform.h"
 #include "server/anthropic.h"
+#include "server/arguments.h"
 #include "server/endpoints.h"
 #include "server/items.h"
 
@@ -11,12 +12,24 @@
 
 enum { PING_SECONDS = 240 }; /* Claude Code gives up on a stream of pings alone after 600 s */
 
-/* A call that was cut short has no input: half of it must not look whole. */
+typedef struct message {
+    item_list blocks;
+    arguments_scan streamed; /* of the open block, if it is a call */
+} message;
+
+/* A call that was cut short has the arguments that were finished, which is what the SDKs make of its stream.
+ */
 static void write_input(buffer *out, const item *call) {
-    json_object *input =
-        call->state == ITEM_COMPLETE ? json_parse_object(call->text.data, call->text.size) : NULL;
-    buffer_puts(out, input ? call->text.data : "{}");
+    arguments_scan scan = {0};
+    arguments_advance(&scan, &call->text);
+    buffer text = {0};
+    buffer_append(&text, call->text.data, scan.finished);
+    buffer_puts(&text, "}");
+    json_object *input = json_parse_object(text.data, text.size);
+    buffer_puts(out, input ? text.data : "{}");
+    out->failed |= text.failed;
     json_object_put(input);
+    buffer_free(&text);
 }
 
 static void write_block(exchange *x, const item *it) {
@@ -41,13 +54,14 @@ static void begin_block_event(buffer *out, const char *type, const item *it) {
 }
 
 static void open_block(exchange *x, const item *it) {
+    ((message *)x->state)->streamed = (arguments_scan){0};
     begin_block_event(&x->out, "content_block_start", it);
     buffer_puts(&x->out, ",\"content_block\":");
     write_block(x, it);
     event_end(&x->out);
 }
 
-static void add_to_block(exchange *x, const item *it, const char *text, size_t size) {
+static void write_delta(exchange *x, const item *it, const char *text, size_t size) {
     static const char *const deltas[] = {[MACH_EVENT_REASONING] = "\"thinking_delta\",\"thinking\"",
                                          [MACH_EVENT_TEXT] = "\"text_delta\",\"text\"",
                                          [MACH_EVENT_CALL] = "\"input_json_delta\",\"partial_json\""};
@@ -56,6 +70,17 @@ static void add_to_block(exchange *x, const item *it, const char *text, size_t s
     json_quote(&x->out, text, size);
     buffer_puts(&x->out, "}");
     event_end(&x->out);
+}
+
+static void add_to_block(exchange *x, const item *it, const char *text, size_t size) {
+    if (it->kind == MACH_EVENT_CALL) {
+        arguments_scan *scan = &((message *)x->state)->streamed;
+        size_t sent = scan->safe;
+        arguments_advance(scan, &it->text);
+        if (scan->safe > sent) write_delta(x, it, it->text.data + sent, scan->safe - sent);
+    } else {
+        write_delta(x, it, text, size);
+    }
 }
 
 static void close_block(exchange *x, const item *it) {
@@ -117,7 +142,7 @@ static void write_message(exchange *x, const token_usage *usage) {
 /* A reply that starts in a think block has that block from the start, for heartbeats to go into. */
 static mach_status begin(exchange *x, field body) {
     TRY(anthropic_read(x, body));
-    item_list *blocks = x->state = calloc(1, sizeof *blocks);
+    item_list *blocks = x->state = calloc(1, sizeof(message));
     if (!blocks) return FAIL_MEMORY(&x->error.cause);
     token_list prompt = {0};
     mach_status status = exchange_converse(x, x->request, field_member(body, "messages"), &prompt);
@@ -146,7 +171,7 @@ static void write_heartbeat(exchange *x) {
     if (!blocks->count && platform_seconds() - x->began > PING_SECONDS)
         items_open(blocks, x, MACH_EVENT_REASONING, "", 0);
     if (items_current(blocks)) {
-        add_to_block(x, items_current(blocks), "", 0);
+        write_delta(x, items_current(blocks), "", 0);
     } else {
         event_begin(&x->out, "ping");
         event_end(&x->out);

@@ -170,12 +170,7 @@ class Messages(Dialect):
         messages = self.client(server).messages
         with messages.stream(**body) as stream:
             streamed = stream.get_final_message()
-        whole = messages.create(**body)
-        if whole.stop_reason == "max_tokens" and whole.content[-1].type == "tool_use":
-            # The SDK closes the JSON of a call that was cut short, which the server will not do.
-            assert whole.content[-1].input == {}
-            streamed.content[-1].input = {}
-        return whole, streamed
+        return messages.create(**body), streamed
 
     def comparable(self, reply):
         dump = without(reply.model_dump(exclude_none=True), {"id"})

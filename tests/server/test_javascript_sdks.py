@@ -9,17 +9,28 @@ from serving import END, END_THINK, PATIENCE
 
 pytestmark = pytest.mark.heavy
 
-# OpenAI's SDK keeps only the last delta of a field that it does not know, such as reasoning_content.
-IGNORED = {"id", "call_id", "parsed", "parsed_arguments", "refusal", "reasoning_content"}
+IGNORED = {"id", "call_id", "parsed", "parsed_arguments", "refusal"}
+
+
+def ask(server, javascript, limit):
+    command = ["node", "calls.js", server.url.removesuffix("/v1"), str(limit)]
+    return json.loads(subprocess.check_output(command, cwd=javascript, timeout=PATIENCE))
 
 
 def test_streams_add_up_in_every_dialect(script, scripted, javascript):
     calls = xml_call("read", path="é") + "\n" + xml_call("read", path="b")
     script.say("Hm.\n", END_THINK, "\n\nLooking.\n\n", calls, END)
-    command = ["node", "calls.js", scripted.url.removesuffix("/v1")]
-    seen = json.loads(subprocess.check_output(command, cwd=javascript, timeout=PATIENCE))
+    seen = ask(scripted, javascript, 999)
     for dialect, member in ("chat", "choices"), ("responses", "output"), ("messages", "content"):
         whole, streamed = (without(reply[member], IGNORED) for reply in seen[dialect])
         assert streamed == whole
         assert json.dumps(whole).count('"name": "read"') == 2 and "Looking." in json.dumps(whole)
     assert seen["messages"][0]["usage"] == seen["messages"][1]["usage"]
+
+
+def test_a_call_that_is_cut_short_adds_up_too(script, scripted, javascript):
+    script.say(END_THINK, xml_call("read", path="long " * 100), END)
+    whole, streamed = (
+        without(reply["content"], IGNORED) for reply in ask(scripted, javascript, 80)["messages"]
+    )
+    assert streamed == whole and whole[-1] == {"type": "tool_use", "name": "read", "input": {}}

@@ -161,6 +161,25 @@ def test_a_call_that_is_cut_short_says_so(script, form, dialect):
     assert dialect.ask(server, tools=TOOLS, max_tokens=80) == Reply("", "", [("write", None)], "length")
 
 
+def test_messages_never_shows_half_an_argument(script, form):
+    server, call = form
+    values = {"path": 'a"}', "size": 1234, "lines": ["x", "y"], "text": "z"}
+    kinds = {"path": "string", "size": "integer", "lines": "array", "text": "string"}
+    tools = [tool("save", properties={key: {"type": kind} for key, kind in kinds.items()})]
+    said = values | {"lines": json.dumps(values["lines"])} if call is xml_call else values
+    seen = set()
+    for limit in range(12, len(script.say(END_THINK, call("save", **said), END))):
+        body = messages.body(HELLO, tools=tools, max_tokens=limit) | {"model": "any"}
+        whole, streamed = (
+            [b.input for b in m.content if b.type == "tool_use"] for m in messages.send(server, body)
+        )
+        assert whole == streamed
+        for given in whole:
+            assert given == dict(list(values.items())[: len(given)])
+            seen.add(len(given))
+    assert seen == {0, 1, 2, 3, 4}
+
+
 def test_free_calls_are_read_as_well_as_they_can_be(script, servers):
     def said(name, *pieces):
         script.say(*pieces, END)
