@@ -61,7 +61,7 @@ find_package(Threads REQUIRED)
 # A folder depends only on those before it.
 set(folders base checkpoint backend model engine)
 if(NOT MACH_ENGINE_ONLY)
-  list(APPEND folders text grammar chat hub convert server)
+  list(APPEND folders text image grammar chat hub convert server)
 endif()
 list(APPEND folders cli)
 
