@@ -5,8 +5,6 @@
  * operations. The back end and the weights must outlive it. */
 #pragma once
 
-#include <math.h>
-
 #include "backend/backend.h"
 #include "checkpoint/vision.h"
 
@@ -45,18 +43,10 @@ struct tower {
     const vision_weights *weights;
 };
 
-/* The approximate GELU is x * sigmoid(gelu_odds(x)). */
-SHARED_INLINE float gelu_odds(float x) {
-    return 1.5957691F * (x + 0.044715F * x * x * x);
-}
-
-SHARED_INLINE float exact_gelu(float x) {
-    return 0.5F * x * (1 + erff(x * 0.70710678F));
-}
-
 /* What a tower may take of its device's memory, padding and scratch included, for images of up to `patches`.
  */
 static inline size_t tower_memory(const vision_weights *v, int patches) {
-    size_t row = (size_t)v->blocks->up.w.rows * 8 + (size_t)v->hidden * 20 + 4096;
-    return v->bytes + v->bytes / 8 + (size_t)(patches + 4 * TOWER_BAND) * row;
+    enum { SCRATCH_ROWS = 4096 };
+    size_t row = (size_t)v->hidden * 20, scratch_row = (size_t)v->blocks->up.w.rows * 4 + row;
+    return v->bytes + v->bytes / 8 + patches * row + MIN(patches + TOWER_BAND, SCRATCH_ROWS) * scratch_row;
 }

@@ -1,6 +1,8 @@
 /* A vision tower's weights as validated, read-only views. Every pointer belongs to the checkpoint. */
 #pragma once
 
+#include <math.h>
+
 #include "checkpoint/weights.h"
 
 /* An image is cut into cells of 2 x 2 patches, and each cell becomes one token. */
@@ -44,3 +46,12 @@ typedef struct vision_weights {
     int least_pixels, most_pixels;
     int32_t start_token, image_token, end_token;
 } vision_weights;
+
+/* The approximate GELU is x * sigmoid(gelu_odds(x)). */
+SHARED_INLINE float gelu_odds(float x) {
+    return 1.5957691F * (x + 0.044715F * x * x * x);
+}
+
+SHARED_INLINE float exact_gelu(float x) {
+    return 0.5F * x * (1 + erff(x * 0.70710678F));
+}

@@ -18,3 +18,8 @@ target_link_libraries(draft_driver PRIVATE backend_harness)
 
 add_executable(bench_kernels ${PROJECT_SOURCE_DIR}/bench/kernels.c)
 target_link_libraries(bench_kernels PRIVATE mach_backend)
+
+mach_test(test_tower SOURCES test_tower.c random_tower.c LIBRARIES backend_harness ARGUMENTS ${devices})
+add_executable(bench_tower ${PROJECT_SOURCE_DIR}/bench/tower.c random_tower.c)
+target_include_directories(bench_tower PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(bench_tower PRIVATE mach_model)

@@ -5,7 +5,7 @@ target_include_directories(test_products SYSTEM PRIVATE $<TARGET_PROPERTY:mach_c
 
 # The emulator also takes the quicker of the tests that every back end must pass.
 if(MACH_CUDA_EMULATOR)
-  foreach(name fixture sampling)
+  foreach(name fixture sampling tower)
     add_test(NAME emulated_${name} COMMAND test_${name} cuda WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(emulated_${name} PROPERTIES LABELS cuda)
   endforeach()

@@ -8,6 +8,7 @@
 
 #include "backend/cuda/graphs.h"
 #include "backend/cuda/pass.h"
+#include "backend/cuda/tower.h"
 #include "base/buffer.h"
 
 enum { DRIVER_RESERVE = 256 << 20 }; /* left free for kernels' code, graphs and plans */
@@ -222,6 +223,7 @@ static const backend_ops cuda_ops = {
     .keep = cuda_keep,
     .read_logits = cuda_read_logits,
     .peak_memory = cuda_peak_memory,
+    .open_tower = cuda_open_tower,
 };
 
 static mach_status find_device(struct cudaDeviceProp *gpu, size_t *memory_free, mach_error *err) {

@@ -1,0 +1,223 @@
+/* The vision tower's weights on the GPU, and each of its sublayers as the kernels that it enqueues. Products
+ * are the decoder's. They take a run of rows at a time, which bounds their scratch. */
+#include "backend/cuda/tower.h"
+
+#include <stdlib.h>
+
+#include "backend/cuda/tower_kernels.h"
+#include "backend/cuda/upload.h"
+#include "base/platform.h"
+
+enum { RUN_ROWS = 2048 };
+
+typedef struct device_affine {
+    device_matrix w;
+    const float *bias;
+    int rows;
+} device_affine;
+
+typedef struct device_block {
+    layer_norm attention_norm, mlp_norm;
+    device_affine qkv, out, up, down;
+} device_block;
+
+typedef struct cuda_tower {
+    tower base;
+    device_queue queue;
+    uint8_t *memory; /* all that is on the GPU */
+    int patches;     /* of the image in hand */
+
+    /* Of the image. */
+    float *stream, *turns;
+    tower_heads heads;
+    tower_inputs mixed;
+
+    /* Of a run. */
+    float *product, *embeddings;
+    tower_inputs values, normed, activated, cells;
+
+    device_affine patch, merge_up, merge_down;
+    layer_norm merge_norm;
+    device_block blocks[];
+} cuda_tower;
+
+static float *stream_at(const cuda_tower *t, int patch) {
+    return t->stream + (size_t)patch * t->base.weights->hidden;
+}
+
+static void normalize(const cuda_tower *t, int patch, int rows, int joined, layer_norm norm,
+                      tower_inputs to) {
+    launch_tower_norm(&t->queue, rows,
+                      &(tower_norm_args){stream_at(t, patch), norm, to, t->base.weights->hidden, joined});
+}
+
+static tower_result multiply(const cuda_tower *t, const device_affine *a, const f16 *in, int rows) {
+    launch_matmul_many(
+        &t->queue, &(matmul_args){.jobs = {{a->w, in, t->product, JOB_DENSE}}, .job_count = 1, .rows = rows});
+    return (tower_result){t->product, a->bias, a->w.m, a->rows};
+}
+
+static void pass_on(const cuda_tower *t, finish_kind kind, tower_result result, int rows, tower_inputs to) {
+    launch_tower_finish(&t->queue, rows, &(tower_finish_args){kind, result, .target = to});
+}
+
+static void add_to_stream(const cuda_tower *t, const device_affine *a, const f16 *in, int first, int rows) {
+    launch_tower_finish(
+        &t->queue, rows,
+        &(tower_finish_args){FINISH_ADD, multiply(t, a, in, rows), .floats = stream_at(t, first)});
+}
+
+/* The host's memory may be used again at once. A failure is left for cudaGetLastError. */
+static void send(const cuda_tower *t, float *to, const float *from, int rows, size_t cols) {
+    cudaMemcpyAsync(to, from, rows * cols * sizeof *to, cudaMemcpyHostToDevice, t->queue.stream);
+}
+
+static void tower_embed(tower *base, const tower_band *band) {
+    cuda_tower *t = (cuda_tower *)base;
+    const vision_weights *v = base->weights;
+    t->patches = band->first + band->rows;
+    send(t, t->product, band->values, band->rows, PATCH_VALUES);
+    send(t, stream_at(t, band->first), band->positions, band->rows, v->hidden);
+    send(t, t->turns + (size_t)band->first * v->head_dim, band->turns, band->rows, v->head_dim);
+    pass_on(t, FINISH_PASS, (tower_result){t->product, NULL, PATCH_VALUES, PATCH_VALUES}, band->rows,
+            t->values);
+    add_to_stream(t, &t->patch, t->values.values, band->first, band->rows);
+}
+
+static void tower_attention(tower *base, int block) {
+    const cuda_tower *t = (cuda_tower *)base;
+    const device_block *w = &t->blocks[block];
+    for (int first = 0; first < t->patches; first += RUN_ROWS) {
+        int rows = MIN(RUN_ROWS, t->patches - first);
+        normalize(t, first, rows, 1, w->attention_norm, t->normed);
+        tower_result qkv = multiply(t, &w->qkv, t->normed.values, rows);
+        launch_tower_place(&t->queue, rows, &(tower_place_args){qkv, t->heads, t->turns, first});
+    }
+    launch_tower_attention(&t->queue, &(tower_attention_args){t->heads, t->mixed, t->patches});
+    for (int first = 0; first < t->patches; first += RUN_ROWS)
+        add_to_stream(t, &w->out, t->mixed.values + (size_t)first * t->mixed.width, first,
+                      MIN(RUN_ROWS, t->patches - first));
+}
+
+static void tower_mlp(tower *base, int block) {
+    const cuda_tower *t = (cuda_tower *)base;
+    const device_block *w = &t->blocks[block];
+    for (int first = 0; first < t->patches; first += RUN_ROWS) {
+        int rows = MIN(RUN_ROWS, t->patches - first);
+        normalize(t, first, rows, 1, w->mlp_norm, t->normed);
+        pass_on(t, FINISH_GELU, multiply(t, &w->up, t->normed.values, rows), rows, t->activated);
+        add_to_stream(t, &w->down, t->activated.values, first, rows);
+    }
+}
+
+static mach_status tower_wait(tower *base, mach_error *err) {
+    const cudaError_t enqueued = cudaGetLastError(),
+                      ran = cudaStreamSynchronize(((cuda_tower *)base)->queue.stream);
+    return device_check(ran == cudaSuccess ? enqueued : ran, "encode an image", err);
+}
+
+static mach_status tower_merge(tower *base, float *embeddings, mach_error *err) {
+    const cuda_tower *t = (cuda_tower *)base;
+    for (int first = 0; first < t->patches; first += RUN_ROWS) {
+        int rows = MIN(RUN_ROWS, t->patches - first) / CELL_PATCHES;
+        normalize(t, first, rows, CELL_PATCHES, t->merge_norm, t->cells);
+        pass_on(t, FINISH_EXACT_GELU, multiply(t, &t->merge_up, t->cells.values, rows), rows, t->cells);
+        tower_result merged = multiply(t, &t->merge_down, t->cells.values, rows);
+        launch_tower_finish(&t->queue, rows,
+                            &(tower_finish_args){FINISH_STORE, merged, .floats = t->embeddings});
+        cudaMemcpyAsync(embeddings + (size_t)first / CELL_PATCHES * merged.cols, t->embeddings,
+                        sizeof(float) * rows * merged.cols, cudaMemcpyDeviceToHost, t->queue.stream);
+    }
+    return tower_wait(base, err);
+}
+
+static void tower_close(tower *base) {
+    cuda_tower *t = (cuda_tower *)base;
+    cudaFree(t->memory);
+    if (t->queue.stream) cudaStreamDestroy(t->queue.stream);
+    free(t);
+}
+
+static device_affine upload_affine(uploader *u, const affine *a) {
+    device_matrix w = upload_matrix(u, &a->w);
+    upload_forget(u, a->w.plain.data, matrix_bytes(&a->w));
+    return (device_affine){w, device_clone(u->arena, a->bias, a->w.rows, sizeof(float)), a->w.rows};
+}
+
+static layer_norm upload_norm(uploader *u, const layer_norm *norm, int size) {
+    const float *weight = device_clone(u->arena, norm->weight, size, sizeof(float));
+    return (layer_norm){weight, device_clone(u->arena, norm->bias, size, sizeof(float))};
+}
+
+static tower_inputs carve_inputs(device_arena *a, size_t rows, const device_affine *reader) {
+    return (tower_inputs){device_carve(a, rows * reader->w.width, sizeof(f16)), reader->w.width};
+}
+
+static void carve_workspace(cuda_tower *t, size_t patches, device_arena *a) {
+    const vision_weights *v = t->base.weights;
+    size_t run = MIN(patches, RUN_ROWS), cells = run / CELL_PATCHES;
+    t->stream = device_carve(a, patches * v->hidden, sizeof(float));
+    t->turns = device_carve(a, patches * v->head_dim, sizeof(float));
+    t->heads = (tower_heads){NULL, v->heads, v->head_dim, tower_padded_dim(v->head_dim), (int)patches};
+    t->heads.values = device_carve(a, 3 * patches * v->heads * t->heads.padded_dim, sizeof(f16));
+    t->mixed = carve_inputs(a, patches, &t->blocks->out);
+
+    int widest = MAX(MAX(PATCH_VALUES, t->merge_down.w.m), MAX(t->blocks->qkv.w.m, t->blocks->up.w.m));
+    t->product = device_carve(a, run * widest, sizeof(float));
+    t->embeddings = device_carve(a, cells * t->merge_down.rows, sizeof(float));
+    t->values = carve_inputs(a, TOWER_BAND, &t->patch);
+    t->normed = carve_inputs(a, run, &t->blocks->up);
+    t->activated = carve_inputs(a, run, &t->blocks->down);
+    t->cells = carve_inputs(a, cells, &t->merge_up);
+}
+
+/* Measures if there is no memory yet, and fills it if there is. */
+static device_arena lay_out(cuda_tower *t, int patches, pool *threads, mach_error *err) {
+    const vision_weights *v = t->base.weights;
+    device_arena arena = {.base = t->memory, .err = err};
+    uploader u = {.arena = &arena, .pool = threads, .mapped = v->mapped};
+    t->patch = upload_affine(&u, &v->patch);
+    for (int i = 0; i < v->depth; i++) {
+        t->blocks[i].attention_norm = upload_norm(&u, &v->blocks[i].attention_norm, v->hidden);
+        t->blocks[i].qkv = upload_affine(&u, &v->blocks[i].qkv);
+        t->blocks[i].out = upload_affine(&u, &v->blocks[i].out);
+        t->blocks[i].mlp_norm = upload_norm(&u, &v->blocks[i].mlp_norm, v->hidden);
+        t->blocks[i].up = upload_affine(&u, &v->blocks[i].up);
+        t->blocks[i].down = upload_affine(&u, &v->blocks[i].down);
+    }
+    t->merge_norm = upload_norm(&u, &v->merge_norm, v->hidden);
+    t->merge_up = upload_affine(&u, &v->merge_up);
+    t->merge_down = upload_affine(&u, &v->merge_down);
+    carve_workspace(t, patches, &arena);
+    return arena;
+}
+
+static mach_status load(cuda_tower *t, int patches, pool *threads, mach_error *err) {
+    static const char action[] = "load the vision tower";
+    size_t bytes = lay_out(t, patches, threads, err).used;
+    TRY(device_queue_open(&t->queue, err));
+    TRY(device_check(cudaMalloc((void **)&t->memory, bytes), action, err));
+    TRY(device_check(cudaMemset(t->memory, 0, bytes), action, err));
+    TRY(lay_out(t, patches, threads, err).status);
+    return device_check(cudaDeviceSynchronize(), action, err);
+}
+
+mach_status cuda_open_tower(backend *b, const vision_weights *v, int patches, tower **out, mach_error *err) {
+    static const tower_ops ops = {tower_close, tower_embed, tower_attention,
+                                  tower_mlp,   tower_wait,  tower_merge};
+    (void)b;
+    cuda_tower *t = calloc(1, sizeof *t + v->depth * sizeof *t->blocks);
+    if (!t) return FAIL_MEMORY(err);
+    t->base = (tower){&ops, v};
+    pool *threads;
+    mach_status status = pool_open(platform_cores(), &threads, err);
+    if (status == MACH_OK) {
+        status = load(t, patches, threads, err);
+        pool_close(threads);
+    }
+    if (status == MACH_OK)
+        *out = &t->base;
+    else
+        tower_close(&t->base);
+    return status;
+}

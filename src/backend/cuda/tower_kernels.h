@@ -1,0 +1,78 @@
+/* The kernels that only the vision tower uses. As in kernels.h, every pointer in an argument is device
+ * memory. */
+#pragma once
+
+#include "backend/cuda/kernels.h"
+#include "checkpoint/vision.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Inputs of matmul_many. No kernel writes their padding, so it stays zero. */
+typedef struct tower_inputs {
+    f16 *values; /* [rows][width] */
+    int width;
+} tower_inputs;
+
+/* Where columns 2 * pair and 2 * pair + 1 of a row go: within a quad, tiles take turns by pairs. */
+SHARED_INLINE uint32_t *input_pair(tower_inputs to, int row, int pair) {
+    return (uint32_t *)(to.values + (size_t)row * to.width) + (pair & ~31) + pair % 8 * 4 + pair % 32 / 8;
+}
+
+/* A product and the bias that it has yet to get. */
+typedef struct tower_result {
+    const float *values, *bias; /* [rows][stride], [cols] or NULL */
+    int stride, cols;
+} tower_result;
+
+typedef struct tower_norm_args {
+    const float *stream; /* [rows * joined][hidden] */
+    layer_norm norm;
+    tower_inputs target;
+    int hidden, joined; /* so many patches go side by side into one row */
+} tower_norm_args;
+void launch_tower_norm(const device_queue *q, int rows, const tower_norm_args *a);
+
+typedef enum { FINISH_ADD, FINISH_STORE, FINISH_PASS, FINISH_GELU, FINISH_EXACT_GELU } finish_kind;
+
+typedef struct tower_finish_args {
+    finish_kind kind;
+    tower_result result;
+    float *floats;       /* [rows][result.cols]: where the first two kinds go */
+    tower_inputs target; /* where the others go */
+} tower_finish_args;
+void launch_tower_finish(const device_queue *q, int rows, const tower_finish_args *a);
+
+typedef struct tower_heads {
+    f16 *values; /* [queries, keys, values][heads][capacity][padded_dim], zero in the padding */
+    int heads, dim, padded_dim, capacity;
+} tower_heads;
+
+SHARED_INLINE int tower_padded_dim(int dim) {
+    return dim <= 64 ? 64 : dim <= 80 ? 80 : MAX_TOWER_HEAD_DIM;
+}
+
+/* `head` counts on through the keys' heads and the values'. */
+SHARED_INLINE f16 *head_of_patch(const tower_heads *h, int head, int patch) {
+    return h->values + ((size_t)head * h->capacity + patch) * h->padded_dim;
+}
+
+typedef struct tower_place_args {
+    tower_result qkv;
+    tower_heads heads;
+    const float *turns; /* [capacity][dim] */
+    int first;          /* the patch of the product's first row */
+} tower_place_args;
+void launch_tower_place(const device_queue *q, int rows, const tower_place_args *a);
+
+typedef struct tower_attention_args {
+    tower_heads heads;
+    tower_inputs target;
+    int patches;
+} tower_attention_args;
+void launch_tower_attention(const device_queue *q, const tower_attention_args *a);
+
+#ifdef __cplusplus
+}
+#endif

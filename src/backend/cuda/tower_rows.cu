@@ -1,0 +1,107 @@
+/* What the vision tower does to single rows between its products. A block takes a row, and a thread takes
+ * pairs of columns. */
+#include "backend/cuda/device.cuh"
+#include "backend/cuda/tower_kernels.h"
+
+namespace {
+
+constexpr int WARPS = 8, THREADS = WARPS * WARP;
+
+DEVICE float2 load_pair(const float *row, int pair) {
+    return __ldcg((const float2 *)row + pair);
+}
+
+DEVICE float block_sum(float x, float (&sums)[WARPS]) {
+    x = warp_sum(x);
+    if (lane_index() == 0) sums[threadIdx.x / WARP] = x;
+    __syncthreads();
+    return warp_sum(sums[lane_index() % WARPS], WARPS);
+}
+
+__global__ void __launch_bounds__(THREADS) tower_norm(ARGUMENTS(tower_norm_args) a) {
+    constexpr int TURNS = MAX_TOWER_HIDDEN / 2 / THREADS;
+    __shared__ float sums[2][WARPS];
+    admit_next_kernel();
+    await_previous_kernel(a);
+    const int patch = blockIdx.x, pairs = a.hidden / 2;
+    float2 x[TURNS];
+    float sum = 0, squares = 0;
+    UNROLL for (int i = 0; i < TURNS; i++) {
+        const int pair = i * THREADS + threadIdx.x;
+        x[i] = pair < pairs ? load_pair(a.stream + (size_t)patch * a.hidden, pair) : float2{0, 0};
+        sum += x[i].x + x[i].y;
+    }
+    const float mean = block_sum(sum, sums[0]) / a.hidden;
+    UNROLL for (int i = 0; i < TURNS; i++) {
+        x[i].x -= mean, x[i].y -= mean;
+        if (i * THREADS + (int)threadIdx.x < pairs) squares += x[i].x * x[i].x + x[i].y * x[i].y;
+    }
+    const float scale = rsqrtf(block_sum(squares, sums[1]) / a.hidden + TOWER_NORM_EPS);
+    UNROLL for (int i = 0; i < TURNS; i++) {
+        const int pair = i * THREADS + threadIdx.x;
+        if (pair >= pairs) break;
+        const float2 weight = load_pair(a.norm.weight, pair), bias = load_pair(a.norm.bias, pair);
+        *input_pair(a.target, patch / a.joined, patch % a.joined * pairs + pair) =
+            pair_from_floats(x[i].x * scale * weight.x + bias.x, x[i].y * scale * weight.y + bias.y);
+    }
+}
+
+/* An odd row's last pair ends in the product's padding, which is zero, as is the bias's. */
+DEVICE float2 result_pair(const tower_result &r, int row, int pair) {
+    const float2 x = load_pair(r.values + (size_t)row * r.stride, pair);
+    const float2 bias = r.bias ? load_pair(r.bias, pair) : float2{0, 0};
+    return {x.x + bias.x, x.y + bias.y};
+}
+
+DEVICE float activate(finish_kind kind, float x) {
+    return kind == FINISH_GELU ? x * sigmoid(gelu_odds(x)) : kind == FINISH_EXACT_GELU ? exact_gelu(x) : x;
+}
+
+__global__ void __launch_bounds__(THREADS) tower_finish(ARGUMENTS(tower_finish_args) a) {
+    admit_next_kernel();
+    await_previous_kernel(a);
+    const int row = blockIdx.x;
+    for (int pair = threadIdx.x; 2 * pair < a.result.cols; pair += THREADS) {
+        const float2 x = result_pair(a.result, row, pair);
+        if (a.kind > FINISH_STORE) {
+            *input_pair(a.target, row, pair) = pair_from_floats(activate(a.kind, x.x), activate(a.kind, x.y));
+        } else {
+            float *out = a.floats + (size_t)row * a.result.cols;
+            const float2 old = a.kind == FINISH_ADD ? load_pair(out, pair) : float2{0, 0};
+            ((float2 *)out)[pair] = {old.x + x.x, old.y + x.y};
+        }
+    }
+}
+
+/* A thread takes a pair from the first half of a head, and the pair of the second half that it turns with. */
+__global__ void __launch_bounds__(THREADS) tower_place(ARGUMENTS(tower_place_args) a) {
+    admit_next_kernel();
+    await_previous_kernel(a);
+    const int row = blockIdx.x, patch = a.first + row, half = a.heads.dim / 4;
+    const float *turns = a.turns + (size_t)patch * a.heads.dim;
+    for (int i = threadIdx.x; i < 3 * a.heads.heads * half; i += THREADS) {
+        const int head = i / half, pair = i % half;
+        const bool turned = head < 2 * a.heads.heads;
+        const float2 x = result_pair(a.qkv, row, head * 2 * half + pair);
+        const float2 y = result_pair(a.qkv, row, head * 2 * half + half + pair);
+        const float2 c = turned ? load_pair(turns, pair) : float2{1, 1};
+        const float2 s = turned ? load_pair(turns, half + pair) : float2{0, 0};
+        uint32_t *out = (uint32_t *)head_of_patch(&a.heads, head, patch);
+        out[pair] = pair_from_floats(x.x * c.x - y.x * s.x, x.y * c.y - y.y * s.y);
+        out[half + pair] = pair_from_floats(y.x * c.x + x.x * s.x, y.y * c.y + x.y * s.y);
+    }
+}
+
+} // namespace
+
+void launch_tower_norm(const device_queue *q, int rows, const tower_norm_args *a) {
+    launch<tower_norm>(q, rows * a->joined, THREADS, 0, *a);
+}
+
+void launch_tower_finish(const device_queue *q, int rows, const tower_finish_args *a) {
+    launch<tower_finish>(q, rows, THREADS, 0, *a);
+}
+
+void launch_tower_place(const device_queue *q, int rows, const tower_place_args *a) {
+    launch<tower_place>(q, rows, THREADS, 0, *a);
+}

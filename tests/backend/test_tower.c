@@ -1,0 +1,124 @@
+/* Each device's vision tower against transformers on the fixture, and against the reference on other shapes.
+ */
+#include <stdlib.h>
+
+#include "backend/harness.h"
+#include "backend/random_tower.h"
+#include "checkpoint/safetensors.h"
+
+#define EXPECTED "tests/fixtures/expected/"
+
+enum { ROWS = 7, COLS = 10, CELLS = ROWS * COLS, HIDDEN = 256, VOCAB = 1024 };
+enum { TOKENS = 88, IMAGE_AT = 6, SCORED = 12 };
+
+static const backend_options options = {.context = TOKENS, .max_outputs = SCORED, .vocab = TINY_VOCAB};
+
+static const void *expected_tensor(const safetensors *file, const char *name, size_t count) {
+    const tensor *t = safetensors_find(file, name);
+    if (!t || t->count != count) harness_fail(name, "absent or of another size");
+    return t->data;
+}
+
+static double worst_error(const float *got, const float *expected, size_t rows, size_t cols) {
+    double worst = 0;
+    for (size_t i = 0; i < rows; i++)
+        worst = fmax(worst, relative_error(got + i * cols, expected + i * cols, cols));
+    return worst;
+}
+
+/* The fast towers round to FP16: the CPU its keys and values, and a GPU all that it multiplies. */
+static double tolerance(const subject *s) {
+    return subject_is(s, "reference") ? 1e-5 : 3e-3;
+}
+
+static backend *open_seeing(const subject *s, checkpoint **c) {
+    *c = open_checkpoint("tests/fixtures/tiny-multimodal");
+    backend *b = open_backend(s, checkpoint_weights(*c), options);
+    if (b->ops->open_tower) return b;
+    b->ops->close(b);
+    checkpoint_close(*c);
+    skip();
+    abort();
+}
+
+static void encode_fixture(backend *b, const checkpoint *c, float *embeddings) {
+    const vision_weights *v;
+    mapping file;
+    tower *t;
+    MUST(checkpoint_vision(c, &v, &err));
+    MUST(file_map(EXPECTED "image.ppm", &file, &err));
+    MUST(b->ops->open_tower(b, v, CELLS * CELL_PATCHES, &t, &err));
+    const uint8_t *pixels = file.data + file.size - (size_t)CELLS * CELL_SIDE * CELL_SIDE * COLOURS;
+    MUST(tower_run(t, (tower_pass){pixels, ROWS, COLS, .embeddings = embeddings}, &err));
+    t->ops->close(t);
+    file_unmap(&file);
+}
+
+static void embeddings_are_those_of_transformers(void **state) {
+    const subject *s = subject_of(state);
+    static float embeddings[CELLS][HIDDEN];
+    checkpoint *c;
+    backend *b = open_seeing(s, &c);
+    encode_fixture(b, c, embeddings[0]);
+    b->ops->close(b);
+    checkpoint_close(c);
+
+    safetensors *file;
+    MUST(safetensors_open(EXPECTED "image.safetensors", &file, &err));
+    double error = worst_error(embeddings[0], expected_tensor(file, "embeddings", (size_t)CELLS * HIDDEN),
+                               CELLS, HIDDEN);
+    safetensors_close(file);
+    print_message("embeddings: worst error %.2g\n", error);
+    assert_true(error < tolerance(s));
+}
+
+/* The image goes through twice, with a larger one between, whose leavings must change no bit. */
+static void compare(const subject *s, backend *b, backend *judge, tower_shape shape, int rows, int cols) {
+    arena memory = {0};
+    vision_weights v = random_tower(shape, &memory);
+    tower_pass expected = random_image(&v, rows, cols, &memory), got = random_image(&v, rows, cols, &memory);
+    tower_pass again = random_image(&v, rows, cols, &memory),
+               larger = random_image(&v, rows, cols + 1, &memory);
+    size_t cells = (size_t)rows * cols;
+    tower *t, *reference;
+    MUST(judge->ops->open_tower(judge, &v, rows * cols * CELL_PATCHES, &reference, &err));
+    MUST(b->ops->open_tower(b, &v, rows * (cols + 1) * CELL_PATCHES, &t, &err));
+    MUST(tower_run(reference, expected, &err));
+    MUST(tower_run(t, got, &err));
+    MUST(tower_run(t, larger, &err));
+    MUST(tower_run(t, again, &err));
+    t->ops->close(t);
+    reference->ops->close(reference);
+
+    double error = worst_error(got.embeddings, expected.embeddings, cells, shape.out_width);
+    print_message("hidden size %d, %zu cells: worst error %.2g\n", shape.hidden, cells, error);
+    assert_true(error < tolerance(s));
+    assert_memory_equal(got.embeddings, again.embeddings, cells * shape.out_width * sizeof(float));
+    arena_free(&memory);
+}
+
+/* With --long: the real width, and more patches than a GPU takes in one run. */
+static void other_shapes_agree_with_the_reference(void **state) {
+    const subject *s = subject_of(state);
+    checkpoint *c;
+    backend *b = open_seeing(s, &c);
+    backend *judge = open_backend(&(subject){.device = "reference"}, checkpoint_weights(c), options);
+    compare(s, b, judge, (tower_shape){1, 24, 3, 37, 8, 1}, 1, 1);
+    compare(s, b, judge, (tower_shape){2, 64, 1, 300, 40, 5}, 9, 2);
+    compare(s, b, judge, (tower_shape){1, 128, 1, 64, 16, 3}, 1, 5);
+    if (s->is_long) {
+        compare(s, b, judge, (tower_shape){2, 1152, 16, 4304, 2048, 48}, 7, 10);
+        compare(s, b, judge, (tower_shape){1, 144, 2, 208, 64, 48}, 21, 27);
+    }
+    judge->ops->close(judge);
+    b->ops->close(b);
+    checkpoint_close(c);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(embeddings_are_those_of_transformers),
+        cmocka_unit_test(other_shapes_agree_with_the_reference),
+    };
+    return harness_main(argc, argv, tests, COUNT_OF(tests));
+}
