@@ -37,22 +37,23 @@ typedef struct route {
     const char *method, *path; /* a path that ends in a slash takes an operand */
     const endpoint *endpoint;
     bool keyless;
+    bool polled; /* so only its failures are logged */
 } route;
 
 static const route routes[] = {
-    {"POST", "/v1/chat/completions", &chat_endpoint, false},
-    {"POST", "/v1/completions", &completions_endpoint, false},
-    {"POST", "/v1/responses", &responses_endpoint, false},
-    {"POST", "/v1/messages", &messages_endpoint, false},
-    {"POST", "/v1/messages/count_tokens", &count_tokens_endpoint, false},
-    {"GET", "/v1/models", &models_endpoint, false},
-    {"GET", "/v1/models/", &model_endpoint, false},
-    {"GET", "/v1/capabilities", &capabilities_endpoint, false},
-    {"GET", "/v1/stats", &stats_endpoint, false},
-    {"GET", "/v1/cache/stats", &cache_stats_endpoint, false},
-    {"POST", "/v1/cache/warm_prefix", &warm_prefix_endpoint, false},
-    {"GET", "/metrics", &metrics_endpoint, false},
-    {"GET", "/health", &health_endpoint, true},
+    {"POST", "/v1/chat/completions", .endpoint = &chat_endpoint},
+    {"POST", "/v1/completions", .endpoint = &completions_endpoint},
+    {"POST", "/v1/responses", .endpoint = &responses_endpoint},
+    {"POST", "/v1/messages", .endpoint = &messages_endpoint},
+    {"POST", "/v1/messages/count_tokens", .endpoint = &count_tokens_endpoint},
+    {"GET", "/v1/models", .endpoint = &models_endpoint},
+    {"GET", "/v1/models/", .endpoint = &model_endpoint},
+    {"GET", "/v1/capabilities", .endpoint = &capabilities_endpoint},
+    {"GET", "/v1/stats", .endpoint = &stats_endpoint, .polled = true},
+    {"GET", "/v1/cache/stats", .endpoint = &cache_stats_endpoint, .polled = true},
+    {"POST", "/v1/cache/warm_prefix", .endpoint = &warm_prefix_endpoint},
+    {"GET", "/metrics", .endpoint = &metrics_endpoint, .polled = true},
+    {"GET", "/health", .endpoint = &health_endpoint, .keyless = true, .polled = true},
 };
 
 /* One request on a connection. */
@@ -265,7 +266,8 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     if (reason != MHD_REQUEST_TERMINATED_COMPLETED_OK) buffer_puts(&line, " cancelled");
     exchange_summarize(&c->exchange, &line);
     exchange_close(&c->exchange);
-    if (!line.failed) log_info("%s", line.data);
+    bool routine = c->route && c->route->polled && (c->status == 200 || c->status == 204);
+    if (!line.failed && !routine) log_info("%s", line.data);
     buffer_free(&line);
 
     s->calls--;

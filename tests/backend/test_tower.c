@@ -72,6 +72,55 @@ static void embeddings_are_those_of_transformers(void **state) {
     assert_true(error < tolerance(s));
 }
 
+static void logits_after_an_image_are_those_of_transformers(void **state) {
+    const subject *s = subject_of(state);
+    static float embeddings[CELLS][HIDDEN], logits[SCORED][VOCAB];
+    checkpoint *c;
+    backend *b = open_seeing(s, &c);
+    encode_fixture(b, c, embeddings[0]);
+    safetensors *file;
+    MUST(safetensors_open(EXPECTED "image.safetensors", &file, &err));
+
+    int32_t places[TOKENS][ROPE_AXES];
+    const float *replaced[TOKENS] = {0};
+    for (int i = 0; i < TOKENS; i++) {
+        int cell = i - IMAGE_AT, place = cell < 0 ? i : cell < CELLS ? IMAGE_AT : i - CELLS + MAX(ROWS, COLS);
+        places[i][0] = places[i][1] = places[i][2] = place;
+        if (cell < 0 || cell >= CELLS) continue;
+        places[i][1] += cell / COLS;
+        places[i][2] += cell % COLS;
+        replaced[i] = embeddings[cell];
+    }
+    step_output outputs[SCORED];
+    for (int i = 0; i < SCORED; i++) outputs[i] = GREEDY_OUTPUT, outputs[i].row = TOKENS - SCORED + i;
+    step_span span = {.rows = TOKENS, .pages = (int32_t[]){0, 1}};
+    step whole = {expected_tensor(file, "tokens", TOKENS),
+                  &span,
+                  outputs,
+                  TOKENS,
+                  1,
+                  SCORED,
+                  .places = (const int32_t (*)[ROPE_AXES])places,
+                  .embeddings = replaced};
+    sample_result results[SCORED];
+    MUST(b->ops->reserve(b, BLOCK_PAGE, 2, &err));
+    MUST(b->ops->reserve(b, BLOCK_STATE, 1, &err));
+    MUST(decoder_step(b, &whole, results, &err));
+    const float *expected = expected_tensor(file, "last_logits", (size_t)SCORED * VOCAB);
+    double errors[SCORED];
+    for (int i = 0; i < SCORED; i++) {
+        MUST(b->ops->read_logits(b, i, logits[i], &err));
+        errors[i] = relative_error(logits[i], expected + (size_t)i * VOCAB, VOCAB);
+    }
+    safetensors_close(file);
+    b->ops->close(b);
+    checkpoint_close(c);
+
+    double error = median(errors, SCORED);
+    print_message("logits: median error %.2g, worst %.2g\n", error, errors[SCORED - 1]);
+    assert_true(subject_is(s, "reference") ? errors[SCORED - 1] < 1e-4 : error < 0.06);
+}
+
 /* The image goes through twice, with a larger one between, whose leavings must change no bit. */
 static void compare(const subject *s, backend *b, backend *judge, tower_shape shape, int rows, int cols) {
     arena memory = {0};
@@ -118,6 +167,7 @@ static void other_shapes_agree_with_the_reference(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(embeddings_are_those_of_transformers),
+        cmocka_unit_test(logits_after_an_image_are_those_of_transformers),
         cmocka_unit_test(other_shapes_agree_with_the_reference),
     };
     return harness_main(argc, argv, tests, COUNT_OF(tests));
