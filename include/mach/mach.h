@@ -36,6 +36,11 @@ typedef struct mach_model_options {
     size_t prefix_cache_bytes;  /* in memory */
     const char *disk_cache_dir; /* a folder in which the cache outlives the process */
     uint64_t disk_cache_bytes;
+
+    /* Speculative decoding, which changes no output. */
+    const char *draft_dir; /* a DFlash draft's folder. One that cannot be used is left out, with a warning */
+    size_t target_only;    /* nonzero guesses no tokens, not even repeated or forced ones */
+    size_t draft_block;    /* from 2 to 16: so many tokens are always checked at once, and do not adapt */
 } mach_model_options;
 
 /* `options` may be NULL. Free the model's requests and close its replies before closing it. */

@@ -110,8 +110,9 @@ struct backend {
     const draft_weights *draft; /* or NULL */
     const char *device;         /* "reference", "cpu" or "cuda" */
     char description[96];       /* for people: "AVX2, 8 threads" */
-    int max_rows, max_outputs;  /* in one step; there may be as many spans as outputs */
-    int max_trial_rows;         /* of all trials, or all blocks, in one step; max_outputs has room for them */
+    bool interruptible; /* it defers nothing, and steps are slow enough to be called off between layers */
+    int max_rows, max_outputs; /* in one step; there may be as many spans as outputs */
+    int max_trial_rows;        /* of all trials, or all blocks, in one step; max_outputs has room for them */
     size_t block_bytes[BLOCK_KINDS]; /* 0 for a kind that the model does not have */
     size_t memory_for_blocks;        /* what the device has left after weights and scratch */
 };

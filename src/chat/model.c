@@ -58,11 +58,11 @@ mach_status mach_model_open(const char *directory, const mach_model_options *opt
                             mach_error *err) {
     mach_model_options o = {0};
     if (options) {
-        if (options->size != sizeof o)
+        if (options->size < offsetof(mach_model_options, draft_dir) || options->size > sizeof o)
             return FAIL(err, MACH_ERR_ARGUMENT,
                         "options.size must be sizeof(mach_model_options), from a header no newer than "
                         "libmach " MACH_VERSION);
-        o = *options;
+        memcpy(&o, options, options->size);
     }
     if (o.threads > INT_MAX || o.context > INT_MAX || o.max_streams > INT_MAX)
         return FAIL(err, MACH_ERR_ARGUMENT, "threads, context and max_streams must be from 0 to %d", INT_MAX);
@@ -73,6 +73,9 @@ mach_status mach_model_open(const char *directory, const mach_model_options *opt
                   .memory_bytes = o.prefix_cache_bytes,
                   .folder = o.disk_cache_dir,
                   .disk_bytes = o.disk_cache_bytes},
+        .speculation = {.off = o.target_only != 0,
+                        .block = (int)MIN(o.draft_block, INT_MAX),
+                        .draft_folder = o.draft_dir},
     };
     return model_open(directory, &chosen, out, err);
 }

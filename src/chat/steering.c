@@ -97,13 +97,13 @@ static void allow(uint32_t *mask, int32_t token) {
 
 /* A character that is under way gets the time to end. */
 static void check_budget(steering *s) {
-    int grace = s->parser.decoder.size ? 3 : 0;
-    if (!s->forced && is_reasoning(&s->parser) && s->thought - grace >= s->rules->budget)
-        s->forced = s->rules->closing_count;
+    int grace = s->now.parser.decoder.size ? 3 : 0;
+    if (!s->now.forced && is_reasoning(&s->now.parser) && s->now.thought - grace >= s->rules->budget)
+        s->now.forced = s->rules->closing_count;
 }
 
 mach_status steering_open(steering *s, const reply_rules *rules, const reply_parser *start, mach_error *err) {
-    *s = (steering){rules, *start, .mask = malloc(mask_bytes(rules))};
+    *s = (steering){rules, .now.parser = *start, .mask = malloc(mask_bytes(rules))};
     if (!s->mask) return FAIL_MEMORY(err);
     check_budget(s);
     return rules->constrained ? matcher_open(rules->grammar, &s->matcher, err) : MACH_OK;
@@ -117,10 +117,10 @@ void steering_close(steering *s) {
 static const uint32_t *steering_mask(void *self) {
     steering *s = self;
     const reply_rules *r = s->rules;
-    if (s->forced) {
+    if (s->now.forced) {
         memset(s->mask, 0, mask_bytes(r));
-        allow(s->mask, r->closing[r->closing_count - s->forced]);
-    } else if (is_reasoning(&s->parser)) {
+        allow(s->mask, r->closing[r->closing_count - s->now.forced]);
+    } else if (is_reasoning(&s->now.parser)) {
         if (!r->owes_answer) return NULL;
         memset(s->mask, 0xFF, mask_bytes(r));
         for (const int32_t *end = r->model->end_tokens; end < r->model->end_tokens + r->model->end_count;
@@ -129,7 +129,7 @@ static const uint32_t *steering_mask(void *self) {
     } else {
         if (!s->matcher) return NULL;
         matcher_mask(s->matcher, s->mask);
-        if (s->parser.part == PART_OPENING) allow(s->mask, r->model->think_open);
+        if (s->now.parser.part == PART_OPENING) allow(s->mask, r->model->think_open);
     }
     return s->mask;
 }
@@ -137,11 +137,11 @@ static const uint32_t *steering_mask(void *self) {
 /* The matcher sees the answer alone: not the think block, nor the newlines that are forced after it. */
 static bool steering_advance(void *self, int32_t token) {
     steering *s = self;
-    reply_parser *p = &s->parser;
-    bool was_reasoning = is_reasoning(p), was_forced = s->forced > 0;
+    reply_parser *p = &s->now.parser;
+    bool was_reasoning = is_reasoning(p), was_forced = s->now.forced > 0;
     rules_parse(s->rules, p, token, NULL);
-    s->thought += was_reasoning;
-    s->forced = p->calling ? 0 : s->forced - was_forced;
+    s->now.thought += was_reasoning;
+    s->now.forced = p->calling ? 0 : s->now.forced - was_forced;
     check_budget(s);
     if (p->stopped) return false;
     if (!s->matcher) return s->rules->parallel_calls || !p->calls;
@@ -151,6 +151,52 @@ static bool steering_advance(void *self, int32_t token) {
     return !is_end_token(s->rules->model, token) && matcher_advance(s->matcher, token);
 }
 
+static void steering_mark(void *self) {
+    steering *s = self;
+    s->marked = s->now;
+    if (s->matcher) matcher_mark(s->matcher);
+}
+
+static void steering_rewind(void *self) {
+    steering *s = self;
+    s->now = s->marked;
+    if (s->matcher) matcher_rewind(s->matcher);
+}
+
+/* A mask allows every way to cut a text into tokens. So the text is forced if each token that it allows
+ * starts the longest, which is the one that a model usually takes. Otherwise this returns -1. */
+static int32_t forced_token(const reply_rules *r, const uint32_t *mask) {
+    int32_t longest = -1;
+    const char *text = "";
+    size_t text_size = 0;
+    for (size_t word = 0, words = mask_bytes(r) / sizeof *mask; word < words; word++) {
+        for (uint32_t bits = mask[word]; bits; bits &= bits - 1) {
+            int32_t token = (int32_t)(32 * word) + __builtin_ctz(bits);
+            if (token >= tokenizer_size(r->model->tokenizer)) break;
+            size_t size;
+            const char *bytes = tokenizer_bytes(r->model->tokenizer, token, &size);
+            if (memcmp(bytes, text, MIN(size, text_size)) != 0) return -1;
+            if (size > text_size) longest = token, text = bytes, text_size = size;
+        }
+    }
+    return longest;
+}
+
+static int steering_foretell(void *self, int32_t *tokens, int most) {
+    steering *s = self;
+    int count = 0;
+    steering_mark(s);
+    while (count < most) {
+        const uint32_t *mask = steering_mask(s);
+        int32_t token = mask ? forced_token(s->rules, mask) : -1;
+        if (token < 0 || !steering_advance(s, token)) break;
+        tokens[count++] = token;
+    }
+    steering_rewind(s);
+    return count;
+}
+
 controller steering_controller(steering *s) {
-    return (controller){.self = s, .advance = steering_advance, .mask = steering_mask};
+    return (controller){
+        s, steering_advance, steering_mask, steering_mark, steering_rewind, steering_foretell};
 }

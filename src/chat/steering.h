@@ -27,14 +27,19 @@ void rules_close(reply_rules *r);
 /* Hands a token to a parser. Control tokens and end tokens have no text. */
 void rules_parse(const reply_rules *r, reply_parser *p, int32_t token, parser_output *out);
 
+/* How far a choice has come, but for its matcher. */
+typedef struct steering_place {
+    reply_parser parser;
+    int thought; /* tokens of reasoning */
+    int forced;  /* the last so many tokens of `closing` are still to be said */
+} steering_place;
+
 /* Once it is submitted, only the engine's thread uses it. */
 typedef struct steering {
     const reply_rules *rules;
-    reply_parser parser;
+    steering_place now, marked;
     matcher *matcher; /* NULL if the answer is free */
     uint32_t *mask;
-    int thought; /* tokens of reasoning */
-    int forced;  /* the last so many tokens of `closing` are still to be said */
 } steering;
 
 /* The rules must outlive it. Close it even after a failure; closing {0} is fine too. */

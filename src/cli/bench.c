@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/platform.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/draft.h"
 #include "cli/command.h"
 #include "engine/engine.h"
 #ifndef MACH_ENGINE_ONLY
@@ -31,13 +32,16 @@ typedef struct phase {
 
 typedef struct timing {
     phase prefill, decode;
+    double rounds, round_seconds; /* of decoding, as the engine counts them */
+    double guesses, accepted;
 } timing;
 
 typedef struct bench {
     engine *engine;
     sampling_params sampling;
-    uint64_t requests;                      /* so far: each gets its own prompt and seed */
-    int32_t *tokens;                        /* [context] */
+    int slack;         /* further tokens that a reply may have, so that its last rounds are whole */
+    uint64_t requests; /* so far: each gets its own prompt and seed */
+    int32_t *tokens;   /* [context] */
     generation *generations[MAX_SEQUENCES]; /* NULL past those that are open */
 } bench;
 
@@ -46,7 +50,7 @@ static mach_status submit(bench *b, const workload *w, generation **out, mach_er
     engine_request request = {
         .prompt = b->tokens,
         .prompt_count = w->depth + w->prompt,
-        .max_tokens = 1 + w->generate,
+        .max_tokens = 1 + w->generate + (w->generate ? b->slack : 0),
         .choices = 1,
         .sampling = b->sampling,
         .seed = seed,
@@ -56,18 +60,24 @@ static mach_status submit(bench *b, const workload *w, generation **out, mach_er
     return engine_submit(b->engine, &request, out, err);
 }
 
-/* Takes an event from each stream in turn, until all are done. */
-static mach_status read_replies(bench *b, int streams, int *tokens, mach_error *err) {
-    for (int done = 0; done < streams;) {
-        done = 0;
-        for (int i = 0; i < streams; i++) {
+/* Takes an event from each stream in turn, until all have had their tokens or are done. */
+static mach_status read_replies(bench *b, const workload *w, int *tokens, mach_error *err) {
+    for (int n = 0; n <= w->generate; n++) {
+        for (int i = 0; i < w->streams; i++) {
             engine_event event;
             TRY(generation_next(b->generations[i], -1, &event, err));
             *tokens += event.kind == EVENT_TOKEN;
-            done += event.kind == EVENT_DONE;
         }
     }
     return MACH_OK;
+}
+
+static void count_rounds(timing *t, const engine_stats *stats, double sign) {
+    proposer_stats all = engine_all_guesses(stats);
+    t->rounds += sign * (double)stats->steps;
+    t->round_seconds += sign * stats->decode.seconds;
+    t->guesses += sign * (double)all.guesses;
+    t->accepted += sign * (double)all.accepted;
 }
 
 static mach_status memory_short(const workload *w, mach_error *err) {
@@ -90,13 +100,18 @@ static mach_status time_phases(bench *b, const workload *w, timing *t, mach_erro
     engine_hold(e, w->depth + w->prompt);
     engine_settle(e);
     double prefilled = platform_seconds();
+    engine_stats between = engine_statistics(e);
     engine_hold(e, INT_MAX);
     int tokens = 0;
-    TRY(read_replies(b, w->streams, &tokens, err));
+    TRY(read_replies(b, w, &tokens, err));
     double decoded = platform_seconds();
 
+    engine_hold(e, 0);
     engine_settle(e);
-    if (engine_statistics(e).pauses != before.pauses) return memory_short(w, err);
+    engine_stats after = engine_statistics(e);
+    if (after.pauses != before.pauses) return memory_short(w, err);
+    count_rounds(t, &between, -1);
+    count_rounds(t, &after, 1);
     t->prefill.tokens += (double)w->streams * w->prompt;
     t->prefill.seconds += prefilled - start;
     t->decode.tokens += tokens - w->streams;
@@ -131,6 +146,10 @@ static double rate(phase p) {
     return p.tokens > 0 ? p.tokens / p.seconds : 0;
 }
 
+static double round_ms(const timing *t) {
+    return t->rounds > 0 ? 1e3 * t->round_seconds / t->rounds : 0;
+}
+
 static json_object *json_real(double x) {
     char text[32];
     snprintf(text, sizeof text, "%.2f", x);
@@ -150,6 +169,12 @@ static mach_status print_json(bench *b, const workload *w, const timing *t, mach
     json_object_object_add(o, "temperature", json_real(b->sampling.temperature));
     json_object_object_add(o, "prefill_tok_s", json_real(rate(t->prefill)));
     json_object_object_add(o, "decode_tok_s", json_real(rate(t->decode)));
+    if (b->slack) {
+        json_object_object_add(o, "round_ms", json_real(round_ms(t)));
+        json_object_object_add(o, "rounds", json_object_new_int64((int64_t)t->rounds));
+        json_object_object_add(o, "specdec_drafted", json_object_new_int64((int64_t)t->guesses));
+        json_object_object_add(o, "specdec_accepted", json_object_new_int64((int64_t)t->accepted));
+    }
     json_object_object_add(o, "peak_memory_bytes", json_object_new_uint64(engine_peak_memory(b->engine)));
     const char *line =
         json_object_to_json_string_ext(o, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
@@ -162,12 +187,15 @@ static void print_heading(const bench *b) {
     const backend *device = engine_backend(b->engine);
     printf("%s (%s), context %d, temperature %g\n", device->device, device->description,
            engine_context(b->engine), (double)b->sampling.temperature);
-    puts("streams    depth   prompt generate  prefill tok/s  decode tok/s  peak memory");
+    printf("streams    depth   prompt generate  prefill tok/s  decode tok/s  peak memory%s\n",
+           b->slack ? "  ms a round  guesses  accepted" : "");
 }
 
 static void print_row(bench *b, const workload *w, const timing *t) {
-    printf("%7d %8d %8d %8d %14.2f %13.2f %9.2f GB\n", w->streams, w->depth, w->prompt, w->generate,
+    printf("%7d %8d %8d %8d %14.2f %13.2f %9.2f GB", w->streams, w->depth, w->prompt, w->generate,
            rate(t->prefill), rate(t->decode), (double)engine_peak_memory(b->engine) / 1e9);
+    if (b->slack) printf(" %11.2f %8.0f %9.0f", round_ms(t), t->guesses, t->accepted);
+    putchar('\n');
 }
 
 static mach_status run_workload(bench *b, const workload *w, bool json, mach_error *err) {
@@ -204,6 +232,11 @@ static int largest(const integer_list *list) {
     return most;
 }
 
+static int slack_of(const cli_options *o) {
+    bool speculates = !o->target_only && (o->draft_dir || o->draft_block || o->synthetic_draft);
+    return speculates ? 2 * MAX_TRIAL : 0;
+}
+
 /* A context that is exactly long enough costs the last token, since the first comes from the prefill. */
 static mach_status choose_context(const cli_options *o, int model_limit, int *context, mach_error *err) {
     int needed = largest(&o->depths) + largest(&o->prompt_lengths) + MAX(o->generate, 1);
@@ -215,11 +248,13 @@ static mach_status choose_context(const cli_options *o, int model_limit, int *co
         return FAIL(err, MACH_ERR_ARGUMENT,
                     "--depth, --prompt and --generate come to %d tokens, but --context is %d; raise it",
                     needed, o->context);
-    *context = o->context ? o->context : MIN(MAX(needed, WARM_UP_ROWS + WARM_UP_TOKENS) + 1, model_limit);
+    *context = o->context ? o->context
+                          : MIN(MAX(needed, WARM_UP_ROWS + WARM_UP_TOKENS) + 1 + slack_of(o), model_limit);
     return MACH_OK;
 }
 
-static mach_status bench_checkpoint(const checkpoint *c, const cli_options *o, mach_error *err) {
+static mach_status bench_checkpoint(const checkpoint *c, const draft_model *draft, const cli_options *o,
+                                    mach_error *err) {
     const weights *w = checkpoint_weights(c);
     const generation_defaults *d = checkpoint_defaults(c);
     engine_options options = options_for_engine(o);
@@ -227,8 +262,11 @@ static mach_status bench_checkpoint(const checkpoint *c, const cli_options *o, m
     options.cache.off |= o->prefix_cache_max_gb < 0;
     if (options.cache.folder) log_warning("the benchmark's random prompts are kept out of the disk cache");
     options.cache.folder = NULL;
+    options.speculation.off = !slack_of(o);
+    options.backend.draft = draft ? draft_model_weights(draft) : NULL;
     TRY(choose_context(o, w->config.max_positions, &options.backend.context, err));
-    bench b = {.sampling = {
+    bench b = {.slack = slack_of(o),
+               .sampling = {
                    .temperature = o->temperature >= 0 ? o->temperature : d->temperature,
                    .top_k = d->top_k,
                    .top_p = d->top_p,
@@ -256,10 +294,29 @@ static mach_status open_checkpoint(const cli_options *o, checkpoint **out, mach_
 #endif
 }
 
+/* A benchmark must not time something else than was asked for, so here a bad draft is a failure. */
+static mach_status open_draft(const cli_options *o, const weights *target, draft_model **out,
+                              mach_error *err) {
+    if (o->target_only) return MACH_OK;
+    if (!o->draft_dir) {
+        bool wanted = o->synthetic_draft || (o->synthetic && o->draft_block);
+        return wanted ? draft_synthesize(&(synthetic_draft_options){0}, target, out, err) : MACH_OK;
+    }
+#ifdef MACH_ENGINE_ONLY
+    return draft_open(o->draft_dir, target, out, err);
+#else
+    path directory;
+    TRY(hub_resolve_draft(o->draft_dir, &directory, err));
+    return draft_open(directory.text, target, out, err);
+#endif
+}
+
 mach_status command_bench(const cli_options *options, mach_error *err) {
     if (options->synthetic == (options->model != NULL))
         return FAIL(err, MACH_ERR_ARGUMENT,
                     "name either a model or --synthetic: mach bench MODEL|--synthetic");
+    if (options->synthetic_draft && options->draft_dir)
+        return FAIL(err, MACH_ERR_ARGUMENT, "give either --draft-dir or --synthetic-draft");
 
     /* What is wrong whatever the model is should not have to wait for gigabytes of weights. */
     device_info device;
@@ -269,7 +326,10 @@ mach_status command_bench(const cli_options *options, mach_error *err) {
 
     checkpoint *c;
     TRY(open_checkpoint(options, &c, err));
-    mach_status status = bench_checkpoint(c, options, err);
+    draft_model *draft = NULL;
+    mach_status status = open_draft(options, checkpoint_weights(c), &draft, err);
+    if (status == MACH_OK) status = bench_checkpoint(c, draft, options, err);
+    draft_close(draft);
     checkpoint_close(c);
     return status;
 }

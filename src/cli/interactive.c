@@ -4,12 +4,14 @@
 #include <signal.h>
 #include <stdatomic.h>
 
+#include "cli/draft.h"
 #include "hub/hub.h"
 
 mach_status load_model(const cli_options *options, mach_model **out, mach_error *err) {
-    path directory;
+    path directory, draft;
     TRY(hub_resolve(options->model, &directory, err));
     engine_options wanted = options_for_engine(options);
+    wanted.speculation.draft_folder = choose_draft(options, directory.text, &draft);
     return model_open(directory.text, &wanted, out, err);
 }
 

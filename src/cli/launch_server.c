@@ -102,6 +102,7 @@ static _Noreturn void run_server(launch *l) {
     pid_t server = fork();
     if (server > 0) _exit(0);
     if (!l->options.model) l->options.model = DEFAULT_MODEL;
+    l->options.fetch_draft = true;
     if (!l->options.disk_kv_dir && !l->options.no_prefix_cache) l->options.disk_kv_dir = l->cache.text;
     mach_status status =
         server < 0 ? FAIL(&report.error, MACH_ERR_IO, "cannot fork: %s", strerror(errno))

@@ -10,8 +10,10 @@
 #include "hub/hub.h"
 
 static void print_table(const hub_entry *entries, size_t count) {
-    static const char *const states[] = {
-        [HUB_READY] = "ready", [HUB_INCOMPLETE] = "incomplete", [HUB_UNSUPPORTED] = "unsupported"};
+    static const char *const states[] = {[HUB_READY] = "ready",
+                                         [HUB_INCOMPLETE] = "incomplete",
+                                         [HUB_UNSUPPORTED] = "unsupported",
+                                         [HUB_DRAFT] = "draft"};
     int width = (int)strlen("MODEL");
     for (size_t i = 0; i < count; i++) width = MAX(width, (int)strlen(entries[i].id));
     printf("%-*s  %8s  REVISION  STATE\n", width, "MODEL", "SIZE");

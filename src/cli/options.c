@@ -50,6 +50,8 @@ const option option_table[] = {
 
     {"synthetic", NULL, OPTION_ON, COMMAND_BENCH, FIELD(synthetic),
      .help = "In place of MODEL, the 35B geometry with random weights made in memory"},
+    {"synthetic-draft", NULL, OPTION_ON, COMMAND_BENCH, FIELD(synthetic_draft),
+     .help = "In place of --draft-dir, a draft of the published size with random weights"},
     {"prompt", "N,...", OPTION_INTEGERS, COMMAND_BENCH, FIELD(prompt_lengths),
      .help = "Prompt tokens for each stream", .initial = "512", .min = 1, .max = MOST_TOKENS},
     {"generate", "N", OPTION_INTEGER, COMMAND_BENCH, FIELD(generate),
@@ -97,8 +99,14 @@ const option option_table[] = {
      .help = "A folder that keeps cached prefixes across restarts", .fallback = "in memory only"},
     {"disk-kv-budget-gb", "X", OPTION_REAL, ENGINE_COMMANDS, FIELD(disk_kv_budget_gb),
      .help = "The most that this folder may hold; 0 leaves it unused", .initial = "20", .max = MOST_GB},
+    {"draft-dir", "DIR_OR_ID", OPTION_TEXT, ENGINE_COMMANDS, FIELD(draft_dir),
+     .help = "A DFlash draft model, which speeds decoding up and changes no output",
+     .fallback = "the model's published draft, if it is downloaded"},
+    {"draft-block", "N", OPTION_INTEGER, ENGINE_COMMANDS, FIELD(draft_block),
+     .help = "Check guessed tokens in blocks of this many rows", .fallback = "what pays best, step by step",
+     .min = 2, .max = MAX_TRIAL},
     {"target-only", NULL, OPTION_ON, ENGINE_COMMANDS, FIELD(target_only),
-     .help = "Decode without a draft model, as this version always does"},
+     .help = "Guess no tokens: use no draft, no lookup of repeats, and none that a grammar forces"},
 };
 
 const size_t option_count = COUNT_OF(option_table);
@@ -127,5 +135,6 @@ engine_options options_for_engine(const cli_options *o) {
                   .memory_bytes = gigabytes(o->prefix_cache_max_gb),
                   .folder = o->disk_kv_budget_gb > 0 ? o->disk_kv_dir : NULL,
                   .disk_bytes = gigabytes(o->disk_kv_budget_gb)},
+        .speculation = {.off = o->target_only, .block = o->draft_block},
     };
 }

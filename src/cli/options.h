@@ -44,7 +44,9 @@ typedef struct cli_options {
     int max_streams; /* 1 if batching is off */
     bool continuous_batching, no_prefix_cache, target_only;
     float prefix_cache_max_gb, disk_kv_budget_gb; /* the first is negative when not given */
-    const char *disk_kv_dir;
+    const char *disk_kv_dir, *draft_dir;
+    int draft_block;
+    bool fetch_draft; /* the published one, where it pays. No flag: a launch sets it */
 
     /* serve */
     const char *host, *api_key, *served_model_name;
@@ -67,7 +69,7 @@ typedef struct cli_options {
     /* bench */
     integer_list prompt_lengths, streams, depths;
     int generate;
-    bool synthetic, json;
+    bool synthetic, synthetic_draft, json;
 
     arena storage;
 } cli_options;

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/file.h"
@@ -42,6 +43,21 @@ static void log_cache(engine *e) {
                  bytes_text(c.disk.held.bytes).text, bytes_text(c.disk.held.budget).text);
 }
 
+static void log_decode_path(const engine *e) {
+    const backend *b = engine_backend(e);
+    if (!engine_proposes(e, PROPOSER_LOOKUP)) {
+        log_info("decode path: %s; no speculation", b->description);
+        return;
+    }
+    char draft[80] = "", block[32] = "adaptive blocks";
+    if (b->draft)
+        snprintf(draft, sizeof draft, "a DFlash draft (%d layers, %s), ", b->draft->decoder.config.layers,
+                 bytes_text(b->draft->decoder.bytes).text);
+    if (engine_fixed_block(e)) snprintf(block, sizeof block, "blocks of %d", engine_fixed_block(e));
+    log_info("decode path: %s; speculation with %srepeats and forced tokens, in %s", b->description, draft,
+             block);
+}
+
 static void log_model(const mach_model *m, double seconds) {
     const backend *b = engine_backend(m->engine);
     const weights *w = b->weights;
@@ -49,7 +65,7 @@ static void log_model(const mach_model *m, double seconds) {
     log_info("packing: %s, %s, loaded in %.1f s", checkpoint_packing(m->checkpoint),
              bytes_text(w->bytes).text, seconds);
     log_info("device: %s", b->device);
-    log_info("decode path: %s", b->description);
+    log_decode_path(m->engine);
     log_cache(m->engine);
     if (!m->format.compiled) log_warning("%s", m->format.unusable.message);
 }

@@ -1,17 +1,25 @@
-/* Lays out a step. */
+/* Lays out a step. The row after a guess is sampled just as it would be if the guess were the reply's last
+ * token: with that position's draw, penalties and mask. So a guess is right only if it is the very token that
+ * plain decoding gives, and the results up to the first wrong one are plain decoding's too. */
 #include "engine/batch.h"
 
-mach_status batch_open(batch *b, int max_rows, int streams, int vocab, mach_error *err) {
-    size_t outputs = (size_t)batch_most_outputs(streams);
-    *b = (batch){.mask_words = (size_t)CEIL_DIV(vocab, 32)};
-    b->chunks = arena_alloc(&b->storage, (size_t)streams, sizeof *b->chunks);
-    b->results = arena_alloc(&b->storage, outputs, sizeof *b->results);
-    b->tokens = arena_alloc(&b->storage, (size_t)max_rows, sizeof *b->tokens);
-    b->spans = arena_alloc(&b->storage, (size_t)streams, sizeof *b->spans);
-    b->outputs = arena_alloc(&b->storage, outputs, sizeof *b->outputs);
-    b->masks = arena_alloc(&b->storage, (outputs - SCORED_ROWS) * b->mask_words, sizeof *b->masks);
-    return b->masks && b->chunks && b->results && b->tokens && b->spans && b->outputs ? MACH_OK
-                                                                                      : FAIL_MEMORY(err);
+enum { GUESSED_ADJUSTMENTS = 1 << 17 }; /* in one step; guesses that would need more are left out */
+
+mach_status batch_open(batch *b, const backend *device, int streams, int vocab, mach_error *err) {
+    size_t outputs = (size_t)batch_most_outputs(streams) + (size_t)device->max_trial_rows;
+    arena *a = &b->storage;
+    *b = (batch){.masks.mask_words = (size_t)CEIL_DIV(vocab, 32)};
+    b->chunks = arena_alloc(a, (size_t)streams, sizeof *b->chunks);
+    b->results = arena_alloc(a, outputs, sizeof *b->results);
+    b->tokens = arena_alloc(a, (size_t)device->max_rows, sizeof *b->tokens);
+    b->spans = arena_alloc(a, (size_t)streams, sizeof *b->spans);
+    b->outputs = arena_alloc(a, outputs, sizeof *b->outputs);
+    b->kept_rows = arena_alloc(a, (size_t)streams, sizeof *b->kept_rows);
+    b->masks.words = arena_alloc(a, (outputs - SCORED_ROWS) * b->masks.mask_words, sizeof *b->masks.words);
+    b->adjustments = arena_alloc(a, device->max_trial_rows ? GUESSED_ADJUSTMENTS : 1, sizeof *b->adjustments);
+    bool ok = b->chunks && b->results && b->tokens && b->spans && b->outputs && b->kept_rows &&
+              b->masks.words && b->adjustments;
+    return ok ? MACH_OK : FAIL_MEMORY(err);
 }
 
 void batch_close(batch *b) {
@@ -20,7 +28,8 @@ void batch_close(batch *b) {
 
 void batch_clear(batch *b) {
     b->step = (step){.tokens = b->tokens, .spans = b->spans, .outputs = b->outputs};
-    b->scores = b->mask_count = 0;
+    b->scores = b->guesses = b->adjustment_count = 0;
+    b->masks.count = 0;
 }
 
 static void add_score(batch *b, int row, const engine_request *r, int32_t token) {
@@ -32,22 +41,31 @@ static void add_score(batch *b, int row, const engine_request *r, int32_t token)
     };
 }
 
-/* Before their first token all choices have the same penalties, so those of `q` serve for each. */
-static void add_draw(batch *b, int row, const sequence *q, int choice) {
+/* For the token that comes `ahead` places after the sequence's next. */
+static void add_draw(batch *b, int row, const sequence *q, int ahead, const penalties *p,
+                     const uint32_t *mask) {
     const engine_request *r = &q->generation->request;
-    uint32_t *mask = b->masks + (size_t)b->mask_count * b->mask_words;
-    bool masked = generation_copy_mask(q->generation, choice, mask, b->mask_words);
-    b->mask_count += masked;
+    int position = sequence_length(q) + ahead;
     b->outputs[b->step.output_count++] = (step_output){
         .row = row,
         .sampling = r->sampling,
-        .draw = random_word(random_word(r->seed, (uint64_t)choice), (uint64_t)sequence_length(q)),
-        .adjustments = q->penalties.list,
-        .adjustment_count = q->penalties.count,
-        .mask = masked ? mask : NULL,
+        .draw = random_word(random_word(r->seed, (uint64_t)q->choice), (uint64_t)position),
+        .adjustments = p->list,
+        .adjustment_count = p->count,
+        .mask = mask,
         .forced = -1,
         .logprobs = r->logprobs,
     };
+}
+
+static void add_chunk(batch *b, const chunk *c) {
+    step_span span = history_span(&c->sequence->history, c->rows + c->guesses);
+    span.trial = c->guesses > 0;
+    b->chunks[b->step.span_count] = *c;
+    b->spans[b->step.span_count++] = span;
+    b->step.rows += span.rows;
+    b->scores += c->scores;
+    b->guesses += c->guesses;
 }
 
 int batch_add(batch *b, sequence *q, int rows) {
@@ -66,12 +84,50 @@ int batch_add(batch *b, sequence *q, int rows) {
     }
     if (c.rows == 0) return 0;
     if (start + c.rows == sequence_length(q)) c.draws = sequence_choices(q);
-    for (int i = 0; i < c.draws; i++) add_draw(b, first_row + c.rows - 1, q, q->choice + i);
 
-    b->chunks[b->step.span_count] = c;
-    b->spans[b->step.span_count++] =
-        (step_span){.rows = c.rows, .position = start, .state = q->history.state, .pages = q->history.pages};
-    b->step.rows += c.rows;
-    b->scores += c.scores;
+    /* Before their first token all choices have the same penalties, so those of `q` serve for each. */
+    for (int i = 0; i < c.draws; i++) {
+        const uint32_t *mask;
+        sequence_look_ahead(&q[i], 0, &b->masks, &mask);
+        add_draw(b, first_row + c.rows - 1, &q[i], 0, &q->penalties, mask);
+    }
+    add_chunk(b, &c);
     return c.rows;
+}
+
+void batch_add_decoding(batch *b, sequence *q) {
+    const penalties *own = &q->penalties;
+    int count = q->guesses.count;
+    if (penalties_follow_reply(own))
+        count = MIN(count, (GUESSED_ADJUSTMENTS - b->adjustment_count) / (own->count + MAX_GUESSES));
+    int32_t *tokens = q->tokens + q->history.length;
+    memcpy(tokens + 1, guesses_tokens(&q->guesses), (size_t)count * sizeof *tokens);
+    const uint32_t *masks[MAX_TRIAL];
+    count = sequence_look_ahead(q, count, &b->masks, masks);
+
+    chunk c = {.sequence = q, .rows = 1, .first_output = b->step.output_count, .draws = 1, .guesses = count};
+    penalties supposed = *own;
+    for (int i = 0; i <= count; i++) {
+        if (i > 0 && penalties_follow_reply(own)) {
+            token_adjustment *list = b->adjustments + b->adjustment_count;
+            supposed.count = penalties_suppose(own, supposed.list, supposed.count, tokens[i], list);
+            supposed.list = list;
+            b->adjustment_count += supposed.count;
+        }
+        b->tokens[b->step.rows + i] = tokens[i];
+        add_draw(b, b->step.rows + i, q, i, &supposed, masks[i]);
+    }
+    add_chunk(b, &c);
+}
+
+mach_status batch_verify(batch *b, backend *device, mach_error *err) {
+    if (!b->guesses) return MACH_OK;
+    for (int i = 0; i < b->step.span_count; i++) {
+        chunk *c = &b->chunks[i];
+        const int32_t *guessed = c->sequence->tokens + sequence_length(c->sequence);
+        while (c->right < c->guesses && b->results[c->first_output + c->right].token == guessed[c->right])
+            c->right++;
+        b->kept_rows[i] = c->rows + c->right;
+    }
+    return device->ops->keep(device, b->kept_rows, err);
 }

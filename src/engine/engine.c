@@ -4,10 +4,13 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/log.h"
+#include "checkpoint/draft.h"
 #include "engine/scheduler.h"
 
 struct engine {
     backend *backend;
+    draft_model *draft; /* if the engine opened one */
     capacity capacity;
     int vocab;
     disk_tier *disk; /* the scheduler's, for what any thread may ask of it; or NULL */
@@ -100,12 +103,15 @@ backend_options engine_backend_options(const weights *w, const engine_options *o
     if (b.context <= 0 || b.context > w->config.max_positions) b.context = w->config.max_positions;
     if (b.vocab <= 0 || b.vocab > w->config.vocab) b.vocab = w->config.vocab;
     b.max_outputs = batch_most_outputs(wanted_streams(options));
+    b.trials = !options->speculation.off;
+    if (!b.trials) b.draft = NULL;
     return b;
 }
 
 static void engine_free(engine *e) {
     scheduler_close(&e->scheduler);
     e->backend->ops->close(e->backend);
+    draft_close(e->draft);
     pthread_cond_destroy(&e->answered);
     pthread_cond_destroy(&e->asked);
     pthread_mutex_destroy(&e->lock);
@@ -117,9 +123,10 @@ static mach_status engine_run(engine *e, const engine_options *options, mach_err
     TRY(capacity_plan(e->backend, options->backend.context, wanted_streams(options), &e->capacity, err));
     TRY(backend_load(e->backend, err));
     capacity_add_cache(e->backend, &options->cache, &e->capacity);
-    TRY(scheduler_open(s, e->backend, &e->capacity, e->vocab, err));
+    TRY(scheduler_open(s, e->backend, &e->capacity, &options->speculation, e->vocab, err));
+    const char *draft_folder = e->backend->draft ? options->speculation.draft_folder : NULL;
     if (options->cache.folder && !options->cache.off)
-        TRY(disk_open(&options->cache, &s->blocks, (waker){e, wake}, &s->reuse.disk, err));
+        TRY(disk_open(&options->cache, draft_folder, &s->blocks, (waker){e, wake}, &s->reuse.disk, err));
     e->disk = s->reuse.disk;
     publish(e);
     if (pthread_create(&e->thread, NULL, engine_main, e) == 0) return MACH_OK;
@@ -150,11 +157,42 @@ mach_status engine_start(backend *b, const engine_options *options, engine **out
     return MACH_OK;
 }
 
-mach_status engine_open(const weights *w, const engine_options *options, engine **out, mach_error *err) {
+static mach_status open_device(const weights *w, const engine_options *options, engine **out,
+                               mach_error *err) {
     backend_options wanted = engine_backend_options(w, options);
     backend *b;
-    TRY(backend_measure(w, &wanted, &b, err));
-    return engine_start(b, options, out, err);
+    TRY(backend_open(w, &wanted, &b, err));
+    if (!wanted.draft || (b->draft && b->max_trial_rows)) return engine_start(b, options, out, err);
+    error_set(err, MACH_ERR_UNSUPPORTED, "the %s device cannot run one", b->device);
+    b->ops->close(b);
+    return MACH_ERR_UNSUPPORTED;
+}
+
+static mach_status open_with_draft(const weights *w, engine_options options, engine **out, mach_error *err) {
+    draft_model *draft;
+    TRY(draft_open(options.speculation.draft_folder, w, &draft, err));
+    options.backend.draft = draft_model_weights(draft);
+    mach_status status = open_device(w, &options, out, err);
+    if (status == MACH_OK)
+        (*out)->draft = draft;
+    else
+        draft_close(draft);
+    return status;
+}
+
+/* A failure was the draft's only if the engine then opens without it. */
+mach_status engine_open(const weights *w, const engine_options *options, engine **out, mach_error *err) {
+    const speculation_options *wanted = &options->speculation;
+    if (wanted->block < 0 || wanted->block == 1 || wanted->block > MAX_TRIAL)
+        return FAIL(err, MACH_ERR_ARGUMENT, "the draft's block must be from 2 to %d, or 0 to adapt",
+                    MAX_TRIAL);
+    if (wanted->off || !wanted->draft_folder) return open_device(w, options, out, err);
+
+    mach_error refusal;
+    if (open_with_draft(w, *options, out, &refusal) == MACH_OK) return MACH_OK;
+    TRY(open_device(w, options, out, err));
+    log_warning(WITHOUT_DRAFT "%s", refusal.message);
+    return MACH_OK;
 }
 
 void engine_close(engine *e) {
@@ -176,6 +214,14 @@ int engine_context(const engine *e) {
 
 int engine_max_streams(const engine *e) {
     return e->capacity.streams;
+}
+
+bool engine_proposes(const engine *e, proposer which) {
+    return e->scheduler.speculator.most_rows > 0 && (which != PROPOSER_DRAFT || e->backend->draft);
+}
+
+int engine_fixed_block(const engine *e) {
+    return e->scheduler.speculator.block;
 }
 
 size_t engine_peak_memory(engine *e) {

@@ -23,17 +23,32 @@ typedef struct cache_options {
     size_t memory_bytes;      /* the most that it may hold besides what runs; 0 for a share of what is free */
     const char *folder;       /* of the disk tier, or NULL for none */
     uint64_t disk_bytes;      /* 0 for the default */
-    const char *model_folder; /* the disk tier is keyed by what its files hold */
+    const char *model_folder; /* the disk tier is keyed by what its files hold, and the draft's */
 } cache_options;
 
+/* Guessing tokens, so that one step can yield several. It changes no output. All zero gives the defaults. */
+typedef struct speculation_options {
+    bool off;
+    int block;                /* the rows of every trial, from 2 to MAX_TRIAL; 0 adapts them */
+    const char *draft_folder; /* or NULL. A draft that cannot be used is left out, with a warning */
+} speculation_options;
+
+#define WITHOUT_DRAFT "going on without the draft: " /* how that warning begins */
+
+typedef enum { PROPOSER_DRAFT, PROPOSER_LOOKUP, PROPOSER_GRAMMAR, PROPOSERS } proposer;
+extern const char *const proposer_names[PROPOSERS];
+
 typedef struct engine_options {
-    backend_options backend; /* a context of 0 is the most that fits; the engine sets max_outputs */
-    int max_streams;         /* sequences that run together; 0 for the default */
+    /* A context of 0 is the most that fits. The engine sets max_outputs and trials, and `draft` is for one
+     * that has no folder. */
+    backend_options backend;
+    int max_streams; /* sequences that run together; 0 for the default */
     cache_options cache;
+    speculation_options speculation;
 } engine_options;
 
 /* Acts on one choice, token by token (an end token too), on the engine's thread. It is called before the
- * token's event can be read, and must not call the engine or wait for the generation's reader. Either
+ * token's event can be read, and must not call the engine or wait for the generation's reader. Any
  * function may be NULL. */
 typedef struct controller {
     void *self;
@@ -41,6 +56,14 @@ typedef struct controller {
     /* Asked before each token: a bit for each of the back end's `vocab` ids that may come next, at least one,
      * or NULL for all. The engine copies it at once, and may ask again about the same token. */
     const uint32_t *(*mask)(void *self);
+
+    /* Guesses are passed to `advance` between these two, and `rewind` undoes them. A choice whose controller
+     * advances but cannot rewind goes a token at a time. */
+    void (*mark)(void *self);
+    void (*rewind)(void *self);
+    /* Writes up to `most` tokens that spell text which must come next, and returns how many. It may `mark`.
+     */
+    int (*foretell)(void *self, int32_t *tokens, int most);
 } controller;
 
 /* A place where a later prompt is likely to part from this one, such as the end of a message. The cache keeps
@@ -98,7 +121,7 @@ mach_status engine_open(const weights *w, const engine_options *options, engine 
 void engine_close(engine *e);
 
 /* engine_open in two halves, for a caller that brings its own back end, opened with the options that the
- * first gives. The second takes the back end over, even if it fails. */
+ * first gives, and its own draft. The second takes the back end over, even if it fails. */
 backend_options engine_backend_options(const weights *w, const engine_options *options);
 mach_status engine_start(backend *b, const engine_options *options, engine **out, mach_error *err);
 
@@ -106,6 +129,9 @@ const backend *engine_backend(const engine *e); /* for its constant fields */
 int engine_context(const engine *e);
 int engine_max_streams(const engine *e); /* fewer than were asked for, if memory holds no more */
 size_t engine_peak_memory(engine *e);    /* waits for the step in progress */
+
+bool engine_proposes(const engine *e, proposer which);
+int engine_fixed_block(const engine *e); /* 0 if trials adapt */
 
 typedef struct tier_stats {
     uint64_t snapshots, tokens; /* tokens that snapshots share count once */
@@ -135,11 +161,16 @@ typedef struct wait_stats {
     double seconds, last_seconds;
 } wait_stats;
 
-/* Rows of one kind, and the time of the steps that ran them. A mixed step is shared out by its rows. */
+/* Rows of one kind, without wrong guesses, and the time of the steps that ran them, with the draft's. A mixed
+ * step is shared out by its rows. */
 typedef struct work_stats {
     uint64_t rows;
     double seconds;
 } work_stats;
+
+typedef struct proposer_stats {
+    uint64_t trials, guesses, accepted; /* only guesses that got a row count */
+} proposer_stats;
 
 /* As of the last step. */
 typedef struct engine_stats {
@@ -151,10 +182,13 @@ typedef struct engine_stats {
     uint64_t steps;
     uint64_t pauses; /* times that a sequence gave up its blocks, to be computed again later */
     work_stats prefill, decode;
+    proposer_stats proposers[PROPOSERS];
+    uint64_t draft_passes;
     wait_stats first_token; /* from engine_submit */
     cache_stats cache;
 } engine_stats;
 engine_stats engine_statistics(engine *e);
+proposer_stats engine_all_guesses(const engine_stats *stats);
 
 /* For timing one phase of several requests: no token from `position` on is computed until a later call raises
  * it. It starts at INT_MAX. */

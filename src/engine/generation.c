@@ -80,7 +80,7 @@ static void request_copy(engine_request *r, const engine_request *from, int cont
 /* A stalled request joins no further step, so it overshoots by one step's events at most. */
 static int most_unread_events(const engine_request *r) {
     int64_t all = (r->score_prompt ? r->prompt_count : 0) + r->choices * ((int64_t)r->max_tokens + 1);
-    return (int)MIN(all, MAX_UNREAD_EVENTS + SCORED_ROWS + 2 * r->choices);
+    return (int)MIN(all, MAX_UNREAD_EVENTS + SCORED_ROWS + (MAX_TRIAL + 1) * r->choices);
 }
 
 mach_status generation_open(const engine_request *request, int context, int vocab, generation **out,
@@ -137,24 +137,52 @@ static bool is_end_token(const engine_request *r, int32_t token) {
     return false;
 }
 
-bool generation_copy_mask(generation *g, int choice, uint32_t *mask, size_t words) {
-    const controller *c = g->request.controllers ? &g->request.controllers[choice] : NULL;
-    if (!c || !c->mask || !channel_begin(&g->events)) return false;
-    const uint32_t *allowed = c->mask(c->self);
-    if (allowed) memcpy(mask, allowed, words * sizeof *mask);
-    channel_commit(&g->events);
-    return allowed != NULL;
+static const uint32_t *copy_mask(const controller *c, mask_list *copies) {
+    const uint32_t *allowed = c->mask ? c->mask(c->self) : NULL;
+    if (!allowed) return NULL;
+    return memcpy(copies->words + copies->count++ * copies->mask_words, allowed,
+                  copies->mask_words * sizeof *allowed);
 }
 
-bool sequence_accept_token(sequence *q, const sample_result *result) {
+/* A controller runs inside the channel, so that its owner cannot leave meanwhile. */
+int sequence_look_ahead(const sequence *q, int count, mask_list *copies, const uint32_t **masks) {
+    const controller *c = sequence_controller(q);
+    const int32_t *ahead = q->tokens + sequence_length(q);
+    for (int i = count - 1; i >= 0; i--)
+        if (is_end_token(&q->generation->request, ahead[i])) count = i;
+    for (int i = 0; i <= count; i++) masks[i] = NULL;
+    if (!c) return count;
+    if (!channel_begin(&q->generation->events)) return 0;
+
+    bool moves = count && c->advance;
+    if (moves) c->mark(c->self);
+    int passed = 0;
+    for (;; passed++) {
+        masks[passed] = copy_mask(c, copies);
+        if (passed == count || (masks[passed] && !sampling_allows(masks[passed], ahead[passed]))) break;
+        if (moves && !c->advance(c->self, ahead[passed])) break;
+    }
+    if (moves) c->rewind(c->self);
+    channel_commit(&q->generation->events);
+    return passed;
+}
+
+int sequence_foretell(const sequence *q, int32_t *tokens, int most) {
+    const controller *c = sequence_controller(q);
+    if (!c || !c->foretell || !channel_begin(&q->generation->events)) return 0;
+    int count = c->foretell(c->self, tokens, most);
+    channel_commit(&q->generation->events);
+    return count;
+}
+
+/* Inside the channel. */
+static bool accept_token(sequence *q, const sample_result *result) {
     const engine_request *r = &q->generation->request;
     channel *events = &q->generation->events;
     q->tokens[r->prompt_count + q->reply_count++] = result->token;
     penalties_add(&q->penalties, result->token);
 
-    /* The controller runs inside the channel, so that its owner cannot leave meanwhile. */
-    if (!channel_begin(events)) return false;
-    const controller *c = r->controllers ? &r->controllers[q->choice] : NULL;
+    const controller *c = sequence_controller(q);
     bool stopped = c && c->advance && !c->advance(c->self, result->token);
     bool ended = is_end_token(r, result->token);
     bool last = ended || stopped || q->reply_count == r->max_tokens;
@@ -163,8 +191,15 @@ bool sequence_accept_token(sequence *q, const sample_result *result) {
         finish_reason reason = ended ? FINISH_END_TOKEN : stopped ? FINISH_CONTROLLER : FINISH_LENGTH;
         channel_put(events, &(engine_event){.kind = EVENT_FINISH, .choice = q->choice, .reason = reason});
     }
-    channel_commit(events);
     return !last;
+}
+
+bool sequence_accept_tokens(sequence *q, const sample_result *results, int count) {
+    if (!channel_begin(&q->generation->events)) return false;
+    bool goes_on = true;
+    for (int i = 0; i < count && goes_on; i++) goes_on = accept_token(q, &results[i]);
+    channel_commit(&q->generation->events);
+    return goes_on;
 }
 
 bool sequence_accept_scores(sequence *q, const sample_result *results, int count) {

@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "engine/channel.h"
+#include "engine/guesses.h"
 #include "engine/history.h"
 #include "engine/marks.h"
 #include "engine/penalties.h"
@@ -28,13 +29,14 @@ typedef struct sequence {
     int choice;
     sequence_state state;
     uint64_t arrival; /* earlier sequences are admitted first and paused last */
-    int32_t *tokens;  /* the prompt, then the reply */
+    int32_t *tokens;  /* the prompt, then the reply; during a step, then its guesses */
     int reply_count;
     history history;
 
     /* While it runs. */
     penalties penalties;
     marks marks;
+    guesses guesses;
     int resumed; /* the position that it started from */
     int awaited; /* the furthest mark that another request waits for, or 0 */
 } sequence;
@@ -77,10 +79,24 @@ static inline int sequence_choices(const sequence *q) {
     return q->reply_count ? 1 : q->generation->request.choices;
 }
 
-/* Returns whether the choice's next token is restricted. A copy, since the controller's owner may leave while
- * the step runs. */
-bool generation_copy_mask(generation *g, int choice, uint32_t *mask, size_t words);
+static inline const controller *sequence_controller(const sequence *q) {
+    const controller *all = q->generation->request.controllers;
+    return all ? &all[q->choice] : NULL;
+}
+
+/* Copies of masks, since a controller's owner may leave while the step runs. */
+typedef struct mask_list {
+    uint32_t *words; /* [most draws][mask_words] */
+    size_t mask_words, count;
+} mask_list;
+
+/* Plays the `count` guesses after the sequence's tokens through its controller, and takes them back. Returns
+ * how many come before the first that is forbidden or would end the reply. `masks` gets one item more than
+ * that: the mask of the next token, or NULL, and then of the token after each guess. */
+int sequence_look_ahead(const sequence *q, int count, mask_list *copies, const uint32_t **masks);
+
+int sequence_foretell(const sequence *q, int32_t *tokens, int most); /* as its controller does */
 
 /* Each hands results to the reader, and returns whether the sequence goes on. */
-bool sequence_accept_token(sequence *q, const sample_result *result);
+bool sequence_accept_tokens(sequence *q, const sample_result *results, int count);
 bool sequence_accept_scores(sequence *q, const sample_result *results, int count);

@@ -44,6 +44,11 @@ typedef struct history {
     bool cached; /* it is the cache's, and pins nothing */
 } history;
 
+/* The span of a step that goes on from it. */
+static inline step_span history_span(const history *h, int rows) {
+    return (step_span){.rows = rows, .position = h->length, .state = h->state, .pages = h->pages};
+}
+
 /* Takes the blocks for `tokens` tokens in all, provided that `spare` more pages would be left. On failure,
  * which is MACH_ERR_MEMORY if blocks ran short, `h` is as it was. */
 mach_status history_grow(block_store *store, history *h, int tokens, int spare, mach_error *err);

@@ -43,9 +43,21 @@ void penalties_close(penalties *p) {
     *p = (penalties){0};
 }
 
-void penalties_add(penalties *p, int32_t token) {
-    if (!p->places) return;
-    token_adjustment *a = adjustment_of(p, token);
+static void note_use(token_adjustment *a) {
     a->seen = 1;
     a->generated++;
+}
+
+void penalties_add(penalties *p, int32_t token) {
+    if (p->places) note_use(adjustment_of(p, token));
+}
+
+int penalties_suppose(const penalties *p, const token_adjustment *list, int count, int32_t token,
+                      token_adjustment *out) {
+    memcpy(out, list, (size_t)count * sizeof *out);
+    int i = p->places[token] ? p->places[token] - 1 : p->count;
+    while (i < count && out[i].token != token) i++;
+    if (i == count) out[count++] = (token_adjustment){.token = token};
+    note_use(&out[i]);
+    return count;
 }

@@ -17,3 +17,12 @@ void penalties_close(penalties *p);
 
 /* Notes one more token of the reply. It allocates nothing. */
 void penalties_add(penalties *p, int32_t token);
+
+static inline bool penalties_follow_reply(const penalties *p) {
+    return p->places != NULL;
+}
+
+/* Writes to `out` the list as it would be after one more token, and returns its length. `list` is that of
+ * penalties that follow the reply, or what this function has made of it. */
+int penalties_suppose(const penalties *p, const token_adjustment *list, int count, int32_t token,
+                      token_adjustment *out /* [count + 1] */);

@@ -1,4 +1,4 @@
-/* Every decoding sequence gets its row. Prompts share a budget of further rows, the shortest first. */
+/* Every decoding sequence gets its rows. Prompts share a budget of further rows, the shortest first. */
 #include "engine/plan.h"
 
 #include <limits.h>
@@ -50,6 +50,14 @@ static void insert_by_length(const planner *p, sequence **prompts, int count, se
     prompts[i] = q;
 }
 
+static bool can_run(const planner *p, const sequence *q) {
+    return q->state != SEQUENCE_LOADING && !q->generation->events.stalled && pending_rows(p, q) > 0;
+}
+
+bool planner_decodes(const planner *p, const sequence *q) {
+    return q->state == SEQUENCE_DECODING && can_run(p, q);
+}
+
 void planner_fill(const planner *p, batch *b, sequence *const *running, int count, sequence **scratch) {
     sequence **prompts = scratch, *oldest = NULL;
     int prompt_count = 0, loading = 0;
@@ -57,10 +65,9 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
     for (int i = 0; i < count; i++) {
         sequence *q = running[i];
         loading += q->state == SEQUENCE_LOADING;
-        if (q->state == SEQUENCE_LOADING || q->generation->events.stalled || pending_rows(p, q) <= 0)
-            continue;
+        if (!can_run(p, q)) continue;
         if (q->state == SEQUENCE_DECODING) {
-            batch_add(b, q, 1);
+            batch_add_decoding(b, q);
         } else {
             if (!oldest) oldest = q;
             insert_by_length(p, prompts, prompt_count++, q);
@@ -69,7 +76,8 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
     if (!oldest) return;
 
     /* A load from disk needs steps to be short as decoding does, since it gets one parcel between two. */
-    int budget = prefill_budget(p, p->max_rows - b->step.rows, b->step.rows + loading, prompts, prompt_count);
+    int budget =
+        prefill_budget(p, p->max_rows - b->step.rows, b->step.span_count + loading, prompts, prompt_count);
     int kept = MIN(rows_to_mark(p, oldest), budget / OLDEST_SHARE);
     for (int i = 0; i < prompt_count; i++) {
         sequence *q = prompts[i];
@@ -84,14 +92,14 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
     }
 }
 
-void planner_observe(planner *p, const step *s, double seconds) {
-    if (s->rows == s->span_count) {
+void planner_observe(planner *p, const batch *b, double seconds) {
+    if (batch_prefill_rows(b) == 0) {
         /* One slow step, such as a GPU's first of its size, must not widen the gap by much. */
         double widest = MIN(1.25 * p->gap, LONGEST_GAP_SECONDS);
         p->gap = MAX(SHORTEST_GAP_SECONDS, MIN(GAP_FACTOR * seconds, widest));
     }
     /* A step with little prefill shows the device's latency, not its throughput. */
-    if (s->rows - s->span_count < SLOWEST_PACE / 2 || seconds <= 0) return;
-    double rows = s->rows * p->gap / seconds;
+    if (batch_prefill_rows(b) < SLOWEST_PACE / 2 || seconds <= 0) return;
+    double rows = b->step.rows * p->gap / seconds;
     p->pace = MAX(SLOWEST_PACE, (int)MIN(rows, p->max_rows));
 }

@@ -13,8 +13,11 @@ typedef struct planner {
 
 planner planner_make(const backend *b);
 
+/* Whether the sequence is one that decodes in the next step. */
+bool planner_decodes(const planner *p, const sequence *q);
+
 /* `running` is in order of arrival, and each holds the blocks for all its tokens. `scratch` is as long. */
 void planner_fill(const planner *p, batch *b, sequence *const *running, int count, sequence **scratch);
 
 /* Learns the gap and the pace from a step that has run. */
-void planner_observe(planner *p, const step *s, double seconds);
+void planner_observe(planner *p, const batch *b, double seconds);

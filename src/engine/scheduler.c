@@ -1,4 +1,4 @@
-/* A step: find pages for what is running, admit what is waiting, plan, run, and hand out the results.
+/* A step: find pages for what is running, admit what is waiting, guess, plan, run, and hand out the results.
  *
  * Admission is in order of arrival, and takes the blocks for the tokens that a sequence has, not for those it
  * may generate. When blocks run out, the cache gives way first. Then the youngest sequence is paused: it
@@ -34,6 +34,7 @@ static void set_state(scheduler *s, sequence *q, sequence_state state) {
     if (from == &s->running && to != from) {
         reuse_leave(&s->reuse, q);
         penalties_close(&q->penalties);
+        guesses_close(&q->guesses);
     }
     q->state = state;
     if (from == to) return;
@@ -156,6 +157,7 @@ static mach_status start_sequence(scheduler *s, sequence *q, const origin *from,
 
     mach_status status = penalties_open(&q->penalties, &g->request, q->tokens + g->request.prompt_count,
                                         q->reply_count, s->vocab, err);
+    if (status == MACH_OK) status = speculator_admit(&s->speculator, q, err);
     if (status == MACH_OK && !from->stored) status = go_on(s, q, err);
     if (status != MACH_OK) end_generation(s, g, err);
     return MACH_OK;
@@ -198,6 +200,34 @@ static void collect_loaded(scheduler *s) {
     }
 }
 
+/* Guessing. */
+
+/* The cache gives way to guesses, as it would to the same tokens a few steps later. Nothing else does. */
+static int make_room_for_guesses(scheduler *s, sequence *q) {
+    int length = sequence_length(q),
+        room = MIN(speculator_room(&s->speculator, q), s->planner.horizon - length);
+    while (history_grow(&s->blocks, &q->history, length + room, 0, NULL) == MACH_ERR_MEMORY)
+        if (!cache_make_room(&s->reuse.cache, NULL)) break;
+    return MIN(room, q->history.page_count * PAGE_TOKENS - length);
+}
+
+/* Unless the device is lost, the step can do without a draft that failed. */
+static void guess(scheduler *s) {
+    int count = 0;
+    for (int i = 0; i < s->running.count; i++) {
+        sequence *q = s->running.items[i];
+        q->guesses.count = 0;
+        if (!planner_decodes(&s->planner, q)) continue;
+        q->guesses.room = make_room_for_guesses(s, q);
+        s->scratch[count++] = q;
+    }
+    mach_error err;
+    if (speculator_guess(&s->speculator, s->scratch, count, &err) == MACH_ERR_DEVICE) s->fault = err;
+    if (!s->speculator.drafter.step.rows) return;
+    s->totals.draft_passes++;
+    s->totals.decode.seconds += s->speculator.draft_seconds;
+}
+
 /* Results. */
 
 static mach_status check_results(const sample_result *results, int count, mach_error *err) {
@@ -218,7 +248,25 @@ static mach_status keep_prompt(scheduler *s, const sequence *first, mach_error *
     return status == MACH_ERR_MEMORY ? MACH_OK : status;
 }
 
+static bool accept_tokens(scheduler *s, sequence *q, const sample_result *results, int count) {
+    s->totals.generated_tokens += (uint64_t)count;
+    for (int i = 0; i < count; i++) guesses_judge(&q->guesses, results[i].token, &s->speculator.usual);
+    if (sequence_accept_tokens(q, results, count)) return true;
+    finish_sequence(s, q, NULL);
+    return false;
+}
+
+/* No guess ends the reply, so the reader gets all that were right, even if the result after them is bad. */
+static mach_status accept_trial(scheduler *s, const chunk *c, mach_error *err) {
+    const sample_result *results = s->batch.results + c->first_output;
+    mach_status status = check_results(&results[c->right], 1, err);
+    c->sequence->history.length += c->rows + c->right;
+    accept_tokens(s, c->sequence, results, c->right + (status == MACH_OK));
+    return status;
+}
+
 static mach_status accept_chunk(scheduler *s, const chunk *c, mach_error *err) {
+    if (c->guesses) return accept_trial(s, c, err);
     sequence *q = c->sequence;
     const sample_result *scores = s->batch.results + c->first_output, *draws = scores + c->scores;
     TRY(check_results(scores, c->scores + c->draws, err));
@@ -230,35 +278,33 @@ static mach_status accept_chunk(scheduler *s, const chunk *c, mach_error *err) {
     TRY(go_on(s, q, err));
     if (c->draws && q->reply_count == 0)
         statistics_note_wait(&s->totals.first_token, q->generation->submitted);
-    s->totals.generated_tokens += (uint64_t)c->draws;
     if (c->draws > 1) TRY(keep_prompt(s, q, err));
-    for (int i = 0; i < c->draws; i++) {
-        if (sequence_accept_token(&q[i], &draws[i]))
+    for (int i = 0; i < c->draws; i++)
+        if (accept_tokens(s, &q[i], &draws[i], 1))
             set_state(s, &q[i], i == 0 ? SEQUENCE_DECODING : SEQUENCE_WAITING);
-        else
-            finish_sequence(s, &q[i], NULL);
-    }
     if (c->draws > 1) release_unwanted_prompt(s, q->generation);
     return MACH_OK;
 }
 
-/* A GPU's steps are short, and run only once all their layers are queued. */
 static mach_status run_step(scheduler *s, mach_error *err) {
     batch *b = &s->batch;
-    bool is_long =
-        b->step.rows - b->step.span_count > s->planner.pace && strcmp(s->backend->device, "cpu") == 0;
-    if (is_long) return recall_run(&s->recall, b, !s->waiting.count && has_free_stream(s), err);
-    return decoder_step(s->backend, &b->step, b->results, err);
+    if (s->backend->interruptible && batch_prefill_rows(b) > s->planner.pace)
+        TRY(recall_run(&s->recall, b, !s->waiting.count && has_free_stream(s), err));
+    else
+        TRY(decoder_step(s->backend, &b->step, b->results, err));
+    return batch_verify(b, s->backend, err);
 }
 
-static void run_batch(scheduler *s) {
+/* Its time counts from `start`, before the masks were made. */
+static void run_batch(scheduler *s, double start) {
     batch *b = &s->batch;
     mach_error err;
-    double start = platform_seconds();
     mach_status status = run_step(s, &err);
     if (status == MACH_ERR_CANCELLED) return;
     double seconds = platform_seconds() - start;
-    planner_observe(&s->planner, &b->step, seconds);
+    planner_observe(&s->planner, b, seconds);
+    if (status == MACH_OK && batch_prefill_rows(b) == 0)
+        speculator_observe(&s->speculator, &b->step, seconds);
     statistics_note_step(&s->totals, b, seconds);
 
     for (const chunk *c = b->chunks; c < b->chunks + b->step.span_count; c++) {
@@ -272,9 +318,11 @@ bool scheduler_step(scheduler *s) {
     collect_loaded(s);
     grow_running(s);
     admit_waiting(s);
+    guess(s);
+    double start = platform_seconds();
     planner_fill(&s->planner, &s->batch, s->running.items, s->running.count, s->scratch);
     bool busy = s->batch.step.rows > 0 && s->fault.status == MACH_OK;
-    if (busy) run_batch(s);
+    if (busy) run_batch(s, start);
     if (s->fault.status != MACH_OK) fail_everything(s, s->fault);
     drop_ended(s);
     cache_trim(&s->reuse.cache);
@@ -326,7 +374,8 @@ engine_stats scheduler_statistics(const scheduler *s) {
     return stats;
 }
 
-mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int vocab, mach_error *err) {
+mach_status scheduler_open(scheduler *s, backend *b, const capacity *c,
+                           const speculation_options *speculation, int vocab, mach_error *err) {
     s->backend = b;
     s->streams = c->streams;
     s->vocab = vocab;
@@ -334,7 +383,8 @@ mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int voca
     s->recall.blocks = s->reuse.cache.blocks = &s->blocks;
     s->reuse.cache.budget = c->cache_bytes;
     TRY(block_store_open(&s->blocks, b, c->blocks, err));
-    return batch_open(&s->batch, b->max_rows, c->streams, vocab, err);
+    TRY(speculator_open(&s->speculator, b, speculation, c->streams, err));
+    return batch_open(&s->batch, b, c->streams, vocab, err);
 }
 
 void scheduler_close(scheduler *s) {
@@ -342,5 +392,6 @@ void scheduler_close(scheduler *s) {
     drop_ended(s);
     reuse_close(&s->reuse);
     batch_close(&s->batch);
+    speculator_close(&s->speculator);
     block_store_close(&s->blocks);
 }

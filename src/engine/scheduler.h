@@ -5,6 +5,7 @@
 #include "engine/plan.h"
 #include "engine/recall.h"
 #include "engine/reuse.h"
+#include "engine/speculation.h"
 
 /* In order of arrival. */
 typedef struct sequence_list {
@@ -18,6 +19,7 @@ typedef struct scheduler {
     block_store blocks;
     reuse reuse;
     planner planner;
+    speculator speculator;
     recall recall;
     batch batch;
     sequence_list waiting, running;
@@ -30,7 +32,8 @@ typedef struct scheduler {
 } scheduler;
 
 /* `s` starts as all zero but for `recall.arrival`. Close it even if this fails. */
-mach_status scheduler_open(scheduler *s, backend *b, const capacity *c, int vocab, mach_error *err);
+mach_status scheduler_open(scheduler *s, backend *b, const capacity *c,
+                           const speculation_options *speculation, int vocab, mach_error *err);
 void scheduler_close(scheduler *s); /* fails what is left, and saves what is worth it */
 
 /* Takes over the engine's share of `g`. Unfinished sequences must stay within MAX_SEQUENCES. */

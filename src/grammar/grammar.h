@@ -89,3 +89,7 @@ bool matcher_advance(matcher *m, int32_t token);
 
 /* The same for bytes, such as the `<tool_call>⏎` of a call that began inside the reasoning. */
 bool matcher_feed(matcher *m, const char *bytes, size_t size);
+
+/* Remembers one place, and goes back to it. */
+void matcher_mark(matcher *m);
+void matcher_rewind(matcher *m);

@@ -12,7 +12,7 @@
 #include "hub/listing.h"
 #include "text/tokenizer.h"
 
-typedef enum { GOAL_PREVIEW, GOAL_RUN, GOAL_PULL } goal;
+typedef enum { GOAL_PREVIEW, GOAL_RUN, GOAL_DRAFT, GOAL_PULL } goal;
 
 /* Brings the groups from `first` to `last` into the snapshot. With no client it only verifies. */
 static mach_status bring(http_client *c, const revision *r, goal aim, file_group first, file_group last,
@@ -35,6 +35,24 @@ static mach_status describe(const revision *r, hub_outline *out, mach_error *err
     return status;
 }
 
+/* What Mach cannot run is refused before its weights. A pull goes on, for other tools share the cache. */
+static mach_status bring_text(http_client *c, const revision *r, goal aim, mach_error *err) {
+    bool is_draft = revision_is_draft(r);
+    if (aim == GOAL_DRAFT && !is_draft)
+        return FAIL(err, MACH_ERR_UNSUPPORTED, "%s is no DFlash draft; check the name", r->repo->id);
+    if (aim == GOAL_RUN && is_draft)
+        return FAIL(err, MACH_ERR_UNSUPPORTED, "%s is a draft model; give it to --draft-dir", r->repo->id);
+    if (is_draft) return bring(c, r, aim, FILES_TEXT, FILES_TEXT, err);
+
+    mach_error refusal;
+    mach_status status = revision_check_support(r, &refusal);
+    if (status == MACH_OK || aim == GOAL_PULL) TRY(bring(c, r, aim, FILES_TEXT, FILES_TEXT, err));
+    if (status == MACH_OK) status = tokenizer_check(r->snapshot.text, &refusal);
+    if (status != MACH_OK && aim == GOAL_RUN) return FAIL(err, status, "%s", refusal.message);
+    if (status != MACH_OK) log_warning("Mach cannot run %s: %s", r->repo->id, refusal.message);
+    return MACH_OK;
+}
+
 /* The listing is saved before any file, so a snapshot that was cut short is always known as such. The
  * reference moves last, so a broken update leaves the earlier revision in use. */
 static mach_status download(http_client *c, const revision *r, goal aim, hub_outline *out, mach_error *err) {
@@ -46,14 +64,7 @@ static mach_status download(http_client *c, const revision *r, goal aim, hub_out
     TRY(bring(c, r, aim, FILES_OUTLINE, FILES_OUTLINE, err));
     if (aim == GOAL_PREVIEW) return describe(r, out, err);
 
-    /* What Mach cannot run is refused before its weights. A pull goes on, for other tools share the cache. */
-    mach_error refusal;
-    status = revision_check_support(r, &refusal);
-    if (status == MACH_OK || aim == GOAL_PULL) TRY(bring(c, r, aim, FILES_TEXT, FILES_TEXT, err));
-    if (status == MACH_OK) status = tokenizer_check(r->snapshot.text, &refusal);
-    if (status != MACH_OK && aim == GOAL_RUN) return FAIL(err, status, "%s", refusal.message);
-    if (status != MACH_OK) log_warning("Mach cannot run %s: %s", r->repo->id, refusal.message);
-
+    TRY(bring_text(c, r, aim, err));
     TRY(bring(c, r, aim, FILES_WEIGHTS, FILES_GOLDENS, err));
     TRY(revision_make_current(r, err));
     return describe(r, out, err);
@@ -136,6 +147,20 @@ static mach_status find_directory(const char *model, goal aim, path *directory, 
 
 mach_status hub_resolve(const char *model, path *directory, mach_error *err) {
     return find_directory(model, GOAL_RUN, directory, err);
+}
+
+mach_status hub_resolve_draft(const char *draft, path *directory, mach_error *err) {
+    return find_directory(draft, GOAL_DRAFT, directory, err);
+}
+
+bool hub_is_cached(const char *id, path *directory) {
+    repository repo;
+    revision r;
+    if (repository_locate(id, &repo, NULL) != MACH_OK) return false;
+    bool whole = revision_open_whole(&repo, &r);
+    *directory = r.snapshot;
+    revision_close(&r);
+    return whole;
 }
 
 mach_status hub_pull(const char *model, path *directory, mach_error *err) {

@@ -12,6 +12,12 @@ mach_status hub_resolve(const char *model, path *directory, mach_error *err);
 /* The same, but it moves to the newest revision, and verifies and mends the files that are already cached. */
 mach_status hub_pull(const char *model, path *directory, mach_error *err);
 
+/* As hub_resolve, for a draft model. */
+mach_status hub_resolve_draft(const char *draft, path *directory, mach_error *err);
+
+/* Whether the cache has a whole copy of a repository. It never uses the network. */
+bool hub_is_cached(const char *id, path *directory);
+
 typedef struct hub_outline {
     path directory;
     bool downloaded; /* the folder holds the whole model; if not, config.json and a pack's codec.json */
@@ -23,7 +29,7 @@ typedef struct hub_outline {
 /* Like hub_resolve, but it fetches no weights. */
 mach_status hub_preview(const char *model, hub_outline *out, mach_error *err);
 
-typedef enum { HUB_READY, HUB_INCOMPLETE, HUB_UNSUPPORTED } hub_state;
+typedef enum { HUB_READY, HUB_INCOMPLETE, HUB_UNSUPPORTED, HUB_DRAFT /* and ready */ } hub_state;
 
 typedef struct hub_entry {
     char id[200];

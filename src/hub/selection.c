@@ -145,11 +145,26 @@ mach_status revision_check_support(const revision *r, mach_error *err) {
     return fault.status == MACH_OK ? MACH_OK : FAIL(err, fault.status, "%s", fault.message);
 }
 
+bool revision_is_draft(const revision *r) {
+    path name;
+    json_object *config;
+    if (path_format(&name, NULL, "%s/config.json", r->snapshot.text) != MACH_OK ||
+        json_load(name.text, &config, NULL) != MACH_OK)
+        return false;
+    bool is_draft = json_member(config, "dflash_config") != NULL;
+    json_object_put(config);
+    return is_draft;
+}
+
+static bool snapshot_has(const revision *r, const char *name) {
+    path file;
+    return path_format(&file, NULL, "%s/%s", r->snapshot.text, name) == MACH_OK && path_is_file(file.text);
+}
+
 static bool snapshot_opens(const revision *r) {
-    path tokenizer;
+    if (revision_is_draft(r)) return snapshot_has(r, SINGLE_FILE);
     checkpoint *c;
-    if (path_format(&tokenizer, NULL, "%s/tokenizer.json", r->snapshot.text) != MACH_OK ||
-        !path_is_file(tokenizer.text) || checkpoint_open(r->snapshot.text, &c, NULL) != MACH_OK)
+    if (!snapshot_has(r, "tokenizer.json") || checkpoint_open(r->snapshot.text, &c, NULL) != MACH_OK)
         return false;
     checkpoint_close(c);
     return true;

@@ -22,6 +22,7 @@ typedef enum {
 mach_status selection_add(selection *s, const revision *r, file_group group, mach_error *err);
 
 bool revision_is_packed(const revision *r);
+bool revision_is_draft(const revision *r); /* by the snapshot's outline */
 
 /* Fails if the snapshot's outline describes a model that Mach cannot run. */
 mach_status revision_check_support(const revision *r, mach_error *err);

@@ -37,6 +37,7 @@ static uint64_t folder_bytes(const char *name, int depth, bool follow) {
 }
 
 static hub_state state_of(const revision *r) {
+    if (revision_is_draft(r)) return revision_is_whole(r) ? HUB_DRAFT : HUB_INCOMPLETE;
     mach_status support = revision_check_support(r, NULL);
     if (support == MACH_ERR_UNSUPPORTED) return HUB_UNSUPPORTED;
     return support == MACH_OK && revision_is_whole(r) ? HUB_READY : HUB_INCOMPLETE;

@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 
-/* Asked between layers, with the share of them that is done. Only for a back end that defers nothing. */
+/* Asked between layers, with the share of them that is done. Only for an interruptible back end. */
 typedef struct step_watch {
     void *self;
     bool (*stop)(void *self, double done); /* or NULL */

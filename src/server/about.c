@@ -48,6 +48,16 @@ static mach_status show_model(exchange *x, field body) {
     return MACH_OK;
 }
 
+static void write_speculation(buffer *out, const engine *e) {
+    buffer_puts(out, "\"speculation\":{");
+    for (proposer which = 0; which < PROPOSERS; which++)
+        buffer_printf(out, "\"%s\":%s,", proposer_names[which], engine_proposes(e, which) ? "true" : "false");
+    if (engine_fixed_block(e))
+        buffer_printf(out, "\"block\":%d},", engine_fixed_block(e));
+    else
+        buffer_puts(out, "\"block\":null},");
+}
+
 static mach_status show_capabilities(exchange *x, field body) {
     (void)body;
     const mach_model *m = x->service->model;
@@ -61,6 +71,7 @@ static mach_status show_capabilities(exchange *x, field body) {
     buffer_puts(out, "\"serving\":{");
     write_member(out, "device", b->device);
     write_member(out, "decode_path", b->description);
+    write_speculation(out, m->engine);
     const char *chat = m->format.compiled ? "true" : "false";
     buffer_printf(out,
                   "\"context_length\":%d,\"max_streams\":%d,\"chat\":%s,\"reasoning\":%s,\"tools\":%s,"

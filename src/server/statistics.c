@@ -90,6 +90,29 @@ static void write_work(sheet *s, const char *name, const work_stats *work) {
     group_close(s, outer);
 }
 
+static void write_guesses(sheet *s, const proposer_stats *p) {
+    count(s, COUNTER, "trials", p->trials, "Runs of guesses that a step checked");
+    count(s, COUNTER, "drafted", p->guesses, "Guessed tokens that a step checked");
+    count(s, COUNTER, "accepted", p->accepted, "Those that were right");
+    ratio(s, "acceptance", (double)p->accepted, (double)p->guesses);
+    ratio(s, "tokens_per_trial", (double)(p->accepted + p->trials), (double)p->trials);
+}
+
+static void write_speculation(sheet *s, const engine_stats *e) {
+    proposer_stats all = engine_all_guesses(e);
+    count(s, COUNTER, "specdec_drafted", all.guesses, "Guessed tokens that a step checked");
+    count(s, COUNTER, "specdec_accepted", all.accepted, "Those that were right");
+    ratio(s, "specdec_acceptance", (double)all.accepted, (double)all.guesses);
+    size_t outer = group_open(s, "speculation");
+    count(s, COUNTER, "draft_passes", e->draft_passes, "Passes of the draft model");
+    for (proposer which = 0; which < PROPOSERS; which++) {
+        size_t inner = group_open(s, proposer_names[which]);
+        write_guesses(s, &e->proposers[which]);
+        group_close(s, inner);
+    }
+    group_close(s, outer);
+}
+
 static void write_memory(sheet *s, const backend *b, const engine_stats *e) {
     uint64_t running = 0, cached = 0, reserved = 0;
     for (block_kind kind = 0; kind < BLOCK_KINDS; kind++) {
@@ -98,7 +121,8 @@ static void write_memory(sheet *s, const backend *b, const engine_stats *e) {
         reserved += (uint64_t)e->blocks_reserved[kind] * b->block_bytes[kind];
     }
     size_t outer = group_open(s, "memory");
-    count(s, GAUGE, "weights_bytes", b->weights->bytes, "The model's weights");
+    count(s, GAUGE, "weights_bytes", b->weights->bytes + (b->draft ? b->draft->decoder.bytes : 0),
+          "The model's weights, and the draft's");
     count(s, GAUGE, "running_bytes", running,
           "Pages and states of running replies, and of queued disk writes");
     count(s, GAUGE, "cached_bytes", cached, "Pages and states that only the prefix cache holds");
@@ -135,9 +159,8 @@ static void write_all(sheet *s, const service *v) {
     count(s, COUNTER, "requests", e.requests, "Prompts that the engine took");
     count(s, COUNTER, "prompt_tokens", e.prompt_tokens, "Tokens of prompts, cached or not");
     count(s, COUNTER, "generated_tokens", e.generated_tokens, "Tokens of replies");
-    count(s, COUNTER, "steps", e.steps, "Forward passes");
-    count(s, COUNTER, "specdec_drafted", 0, "Tokens that a draft model proposed; this version has none");
-    count(s, COUNTER, "specdec_accepted", 0, "Proposed tokens that were accepted");
+    count(s, COUNTER, "steps", e.steps, "Forward passes of the model");
+    write_speculation(s, &e);
     write_work(s, "prefill", &e.prefill);
     write_work(s, "decode", &e.decode);
     write_waits(s, &e.first_token);

@@ -20,6 +20,7 @@
 #include "model/decoder.h"
 
 #define TINY_PACK "tests/fixtures/tiny-pack"
+#define TINY_DRAFT "tests/fixtures/tiny-draft"
 #define EXPECTED "tests/fixtures/expected/"
 enum { TINY_VOCAB = 781 }; /* its ids from here up are padding */
 

@@ -5,8 +5,6 @@
 #include "backend/harness.h"
 #include "checkpoint/draft.h"
 
-#define TINY_DRAFT "tests/fixtures/tiny-draft"
-
 enum { VOCAB = 1024, BLOCK = 16, PAGES = 3, CONTEXT = PAGES * PAGE_TOKENS };
 
 static const int32_t own_pages[PAGES] = {0, 1, 2}, other_pages[PAGES] = {5, 3, 4};

@@ -145,7 +145,7 @@ static const backend_ops fake_ops = {
 
 static engine_options engine_options_of(fake_options options) {
     options.cache.off = !options.caches;
-    return (engine_options){{.context = options.context}, options.streams, options.cache};
+    return (engine_options){{.context = options.context}, options.streams, options.cache, {0}};
 }
 
 fake_device *fake_open(fake_options options) {
@@ -194,7 +194,7 @@ static void expect_choice(const engine_request *r, int choice, uint64_t text, tr
     for (int i = 0; i < r->prompt_count; i++) all[r->prompt[i]].seen = repeats;
 
     finish_reason reason = FINISH_LENGTH;
-    int32_t last = choice;
+    steered last = {.last_token = choice};
     for (int n = 0; n < r->max_tokens && reason == FINISH_LENGTH; n++) {
         uint64_t draw = random_word(random_word(r->seed, choice), r->prompt_count + n);
         const uint32_t *mask = r->controllers ? r->controllers[choice].mask(&last) : NULL;

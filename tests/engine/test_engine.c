@@ -28,7 +28,7 @@ static const cache_options NO_CACHE = {.off = true};
 static engine *open_engine(const subject *s, const checkpoint *c, int streams, bool cramped,
                            cache_options cache) {
     const weights *w = checkpoint_weights(c);
-    engine_options options = {{.context = CONTEXT, .vocab = TINY_VOCAB}, streams, cache};
+    engine_options options = {{.context = CONTEXT, .vocab = TINY_VOCAB}, streams, .cache = cache};
     backend *b = open_backend(s, w, engine_backend_options(w, &options));
     if (cramped) {
         real_ops = b->ops;
@@ -41,14 +41,6 @@ static engine *open_engine(const subject *s, const checkpoint *c, int streams, b
     engine *e;
     MUST(engine_start(b, &options, &e, &err));
     return e;
-}
-
-static void expect_alone(void *idle_engine, const engine_request *r, transcript *t) {
-    generation *g;
-    MUST(engine_submit(idle_engine, r, &g, &err));
-    transcript_read(t, r, g, INT_MAX);
-    generation_release(g);
-    assert_string_equal(t->error.message, "");
 }
 
 /* The rounds take turns at a cramped device, a small cache, a tiny one over a disk tier, and ample room.

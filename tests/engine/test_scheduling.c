@@ -91,18 +91,18 @@ static void a_short_request_neither_waits_behind_a_long_prompt_nor_freezes(void 
 static void the_pace_follows_the_device(void **state) {
     (void)state;
     planner p = planner_make(&(backend){.max_rows = 4096});
-    planner_observe(&p, &(step){.rows = 1000, .span_count = 2}, 0.1);
+    planner_observe(&p, &(batch){.step = {.rows = 1000, .span_count = 2}}, 0.1);
     assert_in_range(p.pace, 1249, 1250);
-    planner_observe(&p, &(step){.rows = 100, .span_count = 100}, 0.02);
+    planner_observe(&p, &(batch){.step = {.rows = 100, .span_count = 100}}, 0.02);
     assert_in_range(p.pace, 1249, 1250);
-    planner_observe(&p, &(step){.rows = 1000, .span_count = 2}, 1e-12);
+    planner_observe(&p, &(batch){.step = {.rows = 1000, .span_count = 2}}, 1e-12);
     assert_int_equal(p.pace, 4096);
-    planner_observe(&p, &(step){.rows = 1000, .span_count = 2}, 60);
+    planner_observe(&p, &(batch){.step = {.rows = 1000, .span_count = 2}}, 60);
     assert_int_equal(p.pace, 16);
 
     /* Where decoding itself is slow, streams are made to wait longer. */
-    for (int i = 0; i < 20; i++) planner_observe(&p, &(step){.rows = 1, .span_count = 1}, 0.125);
-    planner_observe(&p, &(step){.rows = 64, .span_count = 2}, 1);
+    for (int i = 0; i < 20; i++) planner_observe(&p, &(batch){.step = {.rows = 1, .span_count = 1}}, 0.125);
+    planner_observe(&p, &(batch){.step = {.rows = 64, .span_count = 2}}, 1);
     assert_int_equal(p.pace, 48);
 }
 
@@ -110,7 +110,7 @@ static void the_pace_follows_the_device(void **state) {
 static int rows_beside(const planner *p, sequence_state state, int prompt_count) {
     generation *g[2];
     batch b;
-    MUST(batch_open(&b, p->max_rows, 2, FAKE_VOCAB, &err));
+    MUST(batch_open(&b, &(backend){.max_rows = p->max_rows}, 2, FAKE_VOCAB, &err));
     for (int i = 0; i < 2; i++)
         MUST(generation_open(&plain_job(i, i ? prompt_count : 4000, 1)->request, JOB_TOKENS, FAKE_VOCAB,
                              &g[i], &err));
@@ -134,7 +134,7 @@ static void a_load_from_disk_does_not_wait_out_whole_steps(void **state) {
 static void a_short_prompt_ends_in_a_short_step_even_on_a_slow_device(void **state) {
     (void)state;
     planner p = planner_make(&(backend){.max_rows = 512});
-    planner_observe(&p, &(step){.rows = 512, .span_count = 1}, 10);
+    planner_observe(&p, &(batch){.step = {.rows = 512, .span_count = 1}}, 10);
     for (int rows = 2 * p.pace; rows <= 256; rows++)
         assert_in_range(rows_beside(&p, SEQUENCE_PREFILLING, rows), rows * 4 / 3, rows * 4 / 3 + 1);
 }

@@ -87,8 +87,8 @@ void job_take_reply(job *j, int count) {
     j->transcript = (transcript){0};
 }
 
-static void job_rewind(job *j) {
-    for (int i = 0; i < MAX_CHOICES; i++) j->last_tokens[i] = i;
+void job_rewind(job *j) {
+    for (int i = 0; i < MAX_CHOICES; i++) j->steered[i].last_token = i;
 }
 
 void job_submit(job *j, engine *e) {
@@ -131,14 +131,38 @@ static bool one_in(uint64_t *seed, int n) {
 
 /* A controller whose state is the last token. */
 static bool stop_at_some_tokens(void *self, int32_t token) {
-    *(int32_t *)self = token;
+    ((steered *)self)->last_token = token;
     return token % 37 != 0;
 }
 
 static const uint32_t *allow_some_tokens(void *self) {
     static const uint32_t masks[][MAX_VOCAB / 32] = {{1U << 7}, {0xAAAAAAAA, 0, 0xF0F0F0F0}};
-    int kind = *(int32_t *)self % 3;
+    int kind = ((steered *)self)->last_token % 3;
     return kind < 2 ? masks[kind] : NULL;
+}
+
+static void mark_place(void *self) {
+    steered *s = self;
+    s->marked = s->last_token;
+}
+
+static void rewind_to_mark(void *self) {
+    steered *s = self;
+    s->last_token = s->marked;
+}
+
+static int foretell_only_token(void *self, int32_t *tokens, int most) {
+    (void)most;
+    tokens[0] = 7;
+    return ((steered *)self)->last_token % 3 == 0;
+}
+
+void job_steer(job *j) {
+    j->request.controllers = j->controllers;
+    for (int i = 0; i < MAX_CHOICES; i++)
+        j->controllers[i] = (controller){&j->steered[i], stop_at_some_tokens, allow_some_tokens,
+                                         mark_place,     rewind_to_mark,      foretell_only_token};
+    job_rewind(j);
 }
 
 static void random_sampling(sampling_params *p, uint64_t *seed) {
@@ -179,7 +203,6 @@ static void random_prompt(job *j, const job *before, const mix *m, uint64_t *see
 static void job_randomise(job *j, const job *before, const mix *m, uint64_t *seed) {
     job_init(j, *seed, 0, one_in(seed, 10) ? 0 : 1 + random_below(seed, m->longest_reply), m->vocab);
     random_prompt(j, before, m, seed);
-    job_rewind(j);
     engine_request *r = &j->request;
     random_sampling(&r->sampling, seed);
     r->logprobs = random_below(seed, 5) - 1;
@@ -187,12 +210,18 @@ static void job_randomise(job *j, const job *before, const mix *m, uint64_t *see
     if (one_in(seed, 3)) r->choices = 2 + random_below(seed, one_in(seed, 5) ? MAX_CHOICES - 1 : 3);
     if (one_in(seed, 3)) r->end_count = COUNT_OF(j->end_tokens);
     if (one_in(seed, 3)) r->bias_count = COUNT_OF(j->biases);
-    if (one_in(seed, 4)) r->controllers = j->controllers;
+    if (one_in(seed, 4)) job_steer(j);
     for (int i = 0; i < r->end_count; i++) j->end_tokens[i] = random_below(seed, m->vocab);
     for (int i = 0; i < r->bias_count; i++)
         j->biases[i] = (token_bias){random_below(seed, 8), (float)random_below(seed, 9) - 2};
-    for (int i = 0; i < r->choices; i++)
-        j->controllers[i] = (controller){&j->last_tokens[i], stop_at_some_tokens, allow_some_tokens};
+}
+
+void expect_alone(void *idle_engine, const engine_request *r, transcript *t) {
+    generation *g;
+    MUST(engine_submit(idle_engine, r, &g, &err));
+    transcript_read(t, r, g, INT_MAX);
+    generation_release(g);
+    assert_string_equal(t->error.message, "");
 }
 
 enum { TURNS = 3 };

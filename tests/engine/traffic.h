@@ -29,6 +29,10 @@ void transcript_read(transcript *t, const engine_request *r, generation *g, int 
 
 enum { JOB_TOKENS = 4096, JOB_BOUNDARIES = 64 };
 
+typedef struct steered {
+    int32_t last_token, marked;
+} steered;
+
 /* A request with its arrays, so it must not be moved. */
 typedef struct job {
     engine_request request;
@@ -36,13 +40,15 @@ typedef struct job {
     token_bias biases[4];
     boundary boundaries[JOB_BOUNDARIES];
     controller controllers[MAX_CHOICES];
-    int32_t last_tokens[MAX_CHOICES]; /* their states */
+    steered steered[MAX_CHOICES]; /* their states */
     generation *generation;
     transcript transcript;
 } job;
 
 /* A sampled request for one choice, with a prompt that follows from `seed`. */
 void job_init(job *j, uint64_t seed, int prompt_count, int max_tokens, int vocab);
+void job_steer(job *j);  /* gives its choices controllers that mask, force and stop */
+void job_rewind(job *j); /* those, to a reply's start */
 void job_submit(job *j, engine *e);
 void job_finish(job *j); /* reads what is left, and releases the generation */
 
@@ -66,6 +72,8 @@ typedef struct mix {
     void (*expect)(void *self, const engine_request *r, transcript *t);
     void *self;
 } mix;
+
+void expect_alone(void *idle_engine, const engine_request *r, transcript *t); /* a mix's `expect` */
 
 /* Has several threads hold random conversations that share prefixes, and cancel some of their turns. Checks
  * every reply that was read whole. */

@@ -2,13 +2,14 @@
  * which everything from the scheduler up is the product's own code.
  *
  * Each prompt reads the JSON file that MACH_TEST_SCRIPT names:
- *     tokens   what to say, one a step; the last repeats for ever. -1 loses the device, and -2 stands for
+ *     tokens   what to say, one a row; the last repeats for ever. -1 loses the device, and -2 stands for
  *              logits that are not finite
  *     cue      a token: if the uncached part of the prompt holds it, `on_cue` is said instead of `tokens`
  *     record   a file to which the tokens of the prompt are appended, as they are computed
  *     step_ms  how long each step takes
  *
- * Masks are obeyed. A token that one forbids waits, and the allowed token with the lowest id is said. */
+ * Masks are obeyed. A token that one forbids waits, and the allowed token with the lowest id is said. In a
+ * trial, it speaks for as long as the guesses are right. */
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,8 +32,9 @@ static voice voices[MAX_STATES];
 
 static mach_status listen(voice *v, const step_span *span, const int32_t *tokens, mach_error *err) {
     bool follows = span->position > 0 && span->position == v->position;
-    v->position = span->position + span->rows;
-    if (follows && span->rows == 1 && tokens[0] == v->last) return MACH_OK;
+    int known = span->trial ? 1 : span->rows;
+    v->position = span->position + known;
+    if (follows && known == 1 && tokens[0] == v->last) return MACH_OK;
 
     const char *file = getenv("MACH_TEST_SCRIPT");
     json_object_put(v->script);
@@ -58,10 +60,23 @@ static int32_t speak(voice *v, const uint32_t *mask) {
     return v->last;
 }
 
+static mach_status keep_nothing(backend *b, const int *rows, mach_error *err) {
+    (void)b, (void)rows, (void)err;
+    return MACH_OK;
+}
+
+/* The back end has seen no trial. */
+static void disarm(backend *b) {
+    static backend_ops ops;
+    ops = *b->ops;
+    ops.keep = keep_nothing;
+    b->ops = &ops;
+}
+
 mach_status decoder_step_watched(backend *b, const step *s, step_watch watch, sample_result *results,
                                  mach_error *err) {
     (void)watch;
-    (void)b;
+    if (b->ops->keep != keep_nothing) disarm(b);
     int pause = 0;
     for (int i = 0, row = 0; i < s->span_count; row += s->spans[i++].rows) {
         const step_span *span = &s->spans[i];
@@ -73,6 +88,11 @@ mach_status decoder_step_watched(backend *b, const step *s, step_watch watch, sa
         for (int j = 0; j < s->output_count; j++) {
             const step_output *o = &s->outputs[j];
             if (o->row < row || o->row >= row + span->rows) continue;
+            if (span->trial && o->row > row) {
+                if (s->tokens[o->row] != v->last) break;
+                v->position++;
+                spoken = false;
+            }
             results[j] = (sample_result){.token = spoken ? v->last : speak(v, o->mask)};
             spoken = true;
             if (v->last == -1) return FAIL(err, MACH_ERR_DEVICE, "the scripted device is lost");

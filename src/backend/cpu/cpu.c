@@ -246,6 +246,7 @@ static mach_status cpu_init(cpu *c, const weights *w, const backend_options *opt
                         .max_rows = MAX(options->max_outputs + trial_rows, STEP_ROWS),
                         .max_outputs = MAX(options->max_outputs, STEP_OUTPUTS) + trial_rows,
                         .max_trial_rows = trial_rows,
+                        .interruptible = !reference,
                         .block_bytes = {[BLOCK_PAGE] = attention_page_bytes(w, c->kernels),
                                         [BLOCK_STATE] = deltanet_state_bytes(c->config)}};
     if (options->draft)

@@ -48,12 +48,13 @@ static void hash_file(void *context, int index, int thread) {
     if (file >= 0) close(file);
 }
 
+/* Adds to `names`. */
 static mach_status find_files(const char *folder, glob_t *names, mach_error *err) {
     static const char *const endings[] = {"safetensors", "json"};
     buffer stem = {0};
     for (const char *c = folder; *c; c++) buffer_printf(&stem, strchr("*?[\\", *c) ? "\\%c" : "%c", *c);
     mach_status status = MACH_OK;
-    for (int depth = 0, flags = 0; depth <= DEEPEST_FOLDER; depth++) {
+    for (int depth = 0, flags = names->gl_pathc ? GLOB_APPEND : 0; depth <= DEEPEST_FOLDER; depth++) {
         buffer_puts(&stem, "/*");
         for (size_t i = 0; i < COUNT_OF(endings) && status == MACH_OK; i++, flags = GLOB_APPEND) {
             path pattern;
@@ -121,8 +122,8 @@ static digest with_text(digest d, const char *text) {
     return digest_extend(d, text, strlen(text));
 }
 
-mach_status fingerprint_make(const backend *b, const char *model_folder, const char *cache_folder,
-                             digest *out, record_name *note, mach_error *err) {
+mach_status fingerprint_make(const backend *b, const char *model_folder, const char *draft_folder,
+                             const char *cache_folder, digest *out, record_name *note, mach_error *err) {
     digest d = with_text(with_text((digest){0}, build_digest), b->device);
     d = digest_extend(d, b->description, strcspn(b->description, ",")); /* threads change no bits */
     d = digest_extend(d, b->block_bytes, sizeof b->block_bytes);
@@ -132,6 +133,7 @@ mach_status fingerprint_make(const backend *b, const char *model_folder, const c
     hashing h = {0};
     digest files = {0};
     mach_status status = find_files(model_folder, &h.names, err);
+    if (status == MACH_OK && draft_folder) status = find_files(draft_folder, &h.names, err);
     if (status == MACH_OK) status = digest_files(&h, cache_folder, &files, note, err);
     free(h.pieces);
     free(h.files);

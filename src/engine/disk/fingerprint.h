@@ -1,11 +1,11 @@
-/* A digest of all that decides the bits of a block, apart from the tokens: the model's files, the device, and
- * the code that computes on it. Nobody has to remember to change it. */
+/* A digest of all that decides the bits of a block, apart from the tokens: the model's and the draft's files,
+ * the device, and the code that computes on it. Nobody has to remember to change it. */
 #pragma once
 
 #include "backend/backend.h"
 #include "engine/disk/folder.h"
 
-/* Reads every .safetensors and .json file under the model's folder, unless the cache's folder has their
- * digest, in the file that `note` then names. */
-mach_status fingerprint_make(const backend *b, const char *model_folder, const char *cache_folder,
-                             digest *out, record_name *note, mach_error *err);
+/* Reads every .safetensors and .json file under the model's folder and the draft's, which may be NULL, unless
+ * the cache's folder has their digest, in the file that `note` then names. */
+mach_status fingerprint_make(const backend *b, const char *model_folder, const char *draft_folder,
+                             const char *cache_folder, digest *out, record_name *note, mach_error *err);

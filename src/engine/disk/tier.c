@@ -285,7 +285,8 @@ static void lane_close(lane *l) {
     pthread_cond_destroy(&l->changed);
 }
 
-static mach_status tier_start(disk_tier *d, const cache_options *options, mach_error *err) {
+static mach_status tier_start(disk_tier *d, const cache_options *options, const char *draft_folder,
+                              mach_error *err) {
     store *s = &d->store;
     const backend *b = d->blocks->backend;
     if (!digest_available)
@@ -300,7 +301,8 @@ static mach_status tier_start(disk_tier *d, const cache_options *options, mach_e
     mach_error trouble;
     d->failing = folder_prepare(s->folder.text, &trouble) != MACH_OK;
     if (d->failing) log_warning("disk cache: %s", trouble.message);
-    TRY(fingerprint_make(b, options->model_folder, s->folder.text, &s->fingerprint, &s->model, err));
+    TRY(fingerprint_make(b, options->model_folder, draft_folder, s->folder.text, &s->fingerprint, &s->model,
+                         err));
     int foreign = store_measure(s, &d->stats.held);
     if (foreign)
         log_warning("disk cache: %d snapshots in %s are of another model, device or build, and will miss",
@@ -309,8 +311,8 @@ static mach_status tier_start(disk_tier *d, const cache_options *options, mach_e
     return lane_open(&d->saves, err);
 }
 
-mach_status disk_open(const cache_options *options, block_store *blocks, waker w, disk_tier **out,
-                      mach_error *err) {
+mach_status disk_open(const cache_options *options, const char *draft_folder, block_store *blocks, waker w,
+                      disk_tier **out, mach_error *err) {
     disk_tier *d = malloc(sizeof *d);
     if (!d) return FAIL_MEMORY(err);
     *d = (disk_tier){.blocks = blocks,
@@ -318,7 +320,7 @@ mach_status disk_open(const cache_options *options, block_store *blocks, waker w
                      .loads = {.tier = d, .changed = PTHREAD_COND_INITIALIZER},
                      .saves = {.tier = d, .changed = PTHREAD_COND_INITIALIZER},
                      .lock = PTHREAD_MUTEX_INITIALIZER};
-    mach_status status = tier_start(d, options, err);
+    mach_status status = tier_start(d, options, draft_folder, err);
     if (status == MACH_OK)
         *out = d;
     else

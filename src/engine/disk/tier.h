@@ -17,8 +17,8 @@ typedef struct waker {
 } waker;
 
 /* A folder that cannot be written is no failure, only a warning. */
-mach_status disk_open(const cache_options *options, block_store *blocks, waker w, disk_tier **out,
-                      mach_error *err);
+mach_status disk_open(const cache_options *options, const char *draft_folder /* or NULL */,
+                      block_store *blocks, waker w, disk_tier **out, mach_error *err);
 void disk_close(disk_tier *d); /* drops what is queued; takes NULL */
 
 /* Both pin the history's blocks and copy its tokens, and return whether it was queued. */

@@ -19,7 +19,7 @@ typedef struct memo {
 struct matcher {
     const vocabulary *vocabulary;
     position position;
-    state view;
+    state view, marked;
     walk walk;
     uint64_t clock;
     memo memos[MEMOS];
@@ -47,6 +47,19 @@ bool matcher_feed(matcher *m, const char *bytes, size_t size) {
     return position_feed(&m->position, bytes, size);
 }
 
+static void copy_state(state *to, const state *from) {
+    to->count = from->count;
+    memcpy(to->items, from->items, from->count * sizeof(frame));
+}
+
+void matcher_mark(matcher *m) {
+    copy_state(&m->marked, &m->position.now);
+}
+
+void matcher_rewind(matcher *m) {
+    copy_state(&m->position.now, &m->marked);
+}
+
 bool matcher_advance(matcher *m, int32_t token) {
     const tokenizer *t = m->vocabulary->tokenizer;
     if (vocabulary_is_end(m->vocabulary, token)) return position_may_end(&m->position);
@@ -65,8 +78,7 @@ static const rule *text_of(const matcher *m, const frame *thread) {
 /* The state as far as one token can see: without the greatest lengths that none could reach. */
 static frames take_view(matcher *m) {
     const state *now = &m->position.now;
-    m->view.count = now->count;
-    memcpy(m->view.items, now->items, now->count * sizeof(frame));
+    copy_state(&m->view, now);
     for (frame *t = m->view.items; t < m->view.items + now->count; t += 1 + t->length) {
         const rule *r = text_of(m, t);
         if (r && t[t->length].room > m->vocabulary->longest + r->text.automaton->farthest)

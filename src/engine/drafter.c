@@ -1,0 +1,45 @@
+/* A block is a sequence's last token and then mask tokens, each of whose rows predicts its own position. */
+#include "engine/drafter.h"
+
+#include "model/decoder.h"
+
+mach_status drafter_open(drafter *d, backend *b, int most_rows, mach_error *err) {
+    size_t rows = (size_t)most_rows;
+    *d = (drafter){.backend = b};
+    d->sequences = arena_alloc(&d->storage, rows, sizeof(sequence *));
+    d->tokens = arena_alloc(&d->storage, rows, sizeof *d->tokens);
+    d->spans = arena_alloc(&d->storage, rows, sizeof *d->spans);
+    d->outputs = arena_alloc(&d->storage, rows, sizeof *d->outputs);
+    d->results = arena_alloc(&d->storage, rows, sizeof *d->results);
+    return d->sequences && d->tokens && d->spans && d->outputs && d->results ? MACH_OK : FAIL_MEMORY(err);
+}
+
+void drafter_close(drafter *d) {
+    arena_free(&d->storage);
+}
+
+void drafter_clear(drafter *d) {
+    d->step = (step){.tokens = d->tokens, .spans = d->spans, .outputs = d->outputs, .drafting = true};
+}
+
+void drafter_add(drafter *d, sequence *q, int rows) {
+    step *s = &d->step;
+    d->sequences[s->span_count] = q;
+    d->spans[s->span_count++] = history_span(&q->history, rows);
+    d->tokens[s->rows++] = q->tokens[q->history.length];
+    for (int i = 1; i < rows; i++) {
+        d->outputs[s->output_count++] = (step_output){
+            .row = s->rows, .sampling = {.top_p = 1, .repetition_penalty = 1}, .forced = -1, .logprobs = 0};
+        d->tokens[s->rows++] = d->backend->draft->mask_token;
+    }
+}
+
+mach_status drafter_run(drafter *d, mach_error *err) {
+    TRY(decoder_step(d->backend, &d->step, d->results, err));
+    const sample_result *results = d->results;
+    for (int i = 0; i < d->step.span_count; i++) {
+        guesses_take_draft(&d->sequences[i]->guesses, results, d->spans[i].rows - 1);
+        results += d->spans[i].rows - 1;
+    }
+    return MACH_OK;
+}

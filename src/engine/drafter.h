@@ -1,0 +1,26 @@
+/* One pass of the draft model, for several sequences at once. For the engine's thread only. */
+#pragma once
+
+#include "engine/generation.h"
+
+typedef struct drafter {
+    backend *backend;
+    step step;
+    sequence **sequences; /* [step.span_count] */
+    int32_t *tokens;
+    step_span *spans;
+    step_output *outputs;
+    sample_result *results;
+    arena storage;
+} drafter;
+
+/* Close it even if this fails. */
+mach_status drafter_open(drafter *d, backend *b, int most_rows, mach_error *err);
+void drafter_close(drafter *d);
+void drafter_clear(drafter *d);
+
+/* Adds a block of `rows` rows, for a decoding sequence that holds the pages for them. */
+void drafter_add(drafter *d, sequence *q, int rows);
+
+/* Gives each sequence a new proposal. */
+mach_status drafter_run(drafter *d, mach_error *err);

@@ -1,0 +1,69 @@
+/* Stands between the engine and a back end's `begin` and `finish`. */
+#include "engine/script.h"
+
+enum { SCRIPT_POSITIONS = 1024, SCRIPT_VOCAB = 1024 };
+
+static struct {
+    const backend_ops *real;
+    backend_ops ops;
+    const step *step;
+    int16_t next[SCRIPT_POSITIONS][SCRIPT_VOCAB]; /* what was drawn after a token at a position */
+    int blocks;
+} script;
+
+static int16_t *next_after(int position, int32_t token) {
+    return &script.next[position % SCRIPT_POSITIONS][token % SCRIPT_VOCAB];
+}
+
+static void watch(const step *s, const sample_result *results) {
+    for (int i = 0; i < s->output_count; i++) {
+        const step_span *span = s->spans;
+        int row = s->outputs[i].row, offset = row;
+        while (offset >= span->rows) offset -= span++->rows;
+        if (!span->trial && s->outputs[i].forced < 0 && results[i].token >= 0)
+            *next_after(span->position + offset, s->tokens[row]) = (int16_t)results[i].token;
+    }
+}
+
+/* After the wrong guess come the right ones again, which must not count. */
+static void propose(const step *s, sample_result *results) {
+    const int32_t *block = s->tokens;
+    for (const step_span *span = s->spans; span < s->spans + s->span_count; block += span++->rows) {
+        int wrong = script.blocks++ % MAX_TRIAL;
+        int32_t token = block[0];
+        for (int i = 0; i < span->rows - 1; i++) {
+            token = *next_after(span->position + i, token);
+            *results++ = (sample_result){.token = i == wrong ? (token ? token - 1 : 1) : token};
+        }
+    }
+}
+
+static void script_begin(backend *b, const step *s) {
+    script.step = s;
+    script.real->begin(b, s);
+}
+
+static mach_status script_finish(backend *b, sample_result *results, mach_error *err) {
+    TRY(script.real->finish(b, results, err));
+    if (script.step->drafting)
+        propose(script.step, results);
+    else
+        watch(script.step, results);
+    return MACH_OK;
+}
+
+void script_attach(backend *b) {
+    script.real = b->ops;
+    script.ops = *b->ops;
+    script.ops.begin = script_begin;
+    script.ops.finish = script_finish;
+    b->ops = &script.ops;
+}
+
+void script_forget(void) {
+    memset(script.next, 0, sizeof script.next);
+}
+
+void script_restart(void) {
+    script.blocks = 0;
+}

@@ -1,0 +1,196 @@
+/* Speculation on real back ends: whatever is guessed, a reply has the bits of plain decoding.
+ *
+ *     test_speculation [DEVICE...] [--long]
+ *
+ * The default is cpu. --long sends more and longer requests, to a model of the real width. */
+#include <limits.h>
+#include <stdlib.h>
+
+#include "checkpoint/draft.h"
+#include "engine/script.h"
+
+enum { CONTEXT = 6 * PAGE_TOKENS, KINDS = 4 };
+
+/* A first token, and then a round that fails at each guess, and one that does not fail. */
+enum { RIGHT_GUESSES = MAX_TRIAL * (MAX_TRIAL - 1) / 2, EVERY_FAILURE = 1 + MAX_TRIAL + RIGHT_GUESSES };
+
+static job jobs[KINDS];
+
+typedef struct rig {
+    checkpoint *model;
+    draft_model *draft;
+    engine *plain, *guessing;
+} rig;
+
+static engine *open_engine(const subject *s, const rig *r, speculation_options speculation, bool scripted) {
+    const weights *w = checkpoint_weights(r->model);
+    engine_options options = {
+        {.context = CONTEXT, .vocab = TINY_VOCAB, .draft = draft_model_weights(r->draft)},
+        .max_streams = 6,
+        .cache.off = speculation.off,
+        .speculation = speculation};
+    backend *b = open_backend(s, w, engine_backend_options(w, &options));
+    if (scripted) script_attach(b);
+    engine *e;
+    MUST(engine_start(b, &options, &e, &err));
+    return e;
+}
+
+static rig rig_open(const subject *s, int block, bool scripted) {
+    rig r = {.model = scripted ? open_model(s) : open_checkpoint(NULL)};
+    const weights *w = checkpoint_weights(r.model);
+    if (scripted && (s->is_long || s->folder))
+        MUST(draft_synthesize(&(synthetic_draft_options){.layers = 2}, w, &r.draft, &err));
+    else
+        MUST(draft_open(TINY_DRAFT, w, &r.draft, &err));
+    script_forget();
+    r.plain = open_engine(s, &r, (speculation_options){.off = true}, scripted);
+    r.guessing = open_engine(s, &r, (speculation_options){.block = block}, scripted);
+    return r;
+}
+
+static void rig_close(rig *r) {
+    assert_idle(r->guessing);
+    engine_close(r->guessing);
+    engine_close(r->plain);
+    draft_close(r->draft);
+    checkpoint_close(r->model);
+}
+
+static proposer_stats drafted(engine *e) {
+    engine_settle(e);
+    return engine_statistics(e).proposers[PROPOSER_DRAFT];
+}
+
+static transcript reply_of(engine *e, job *j) {
+    transcript t = {0};
+    job_rewind(j);
+    expect_alone(e, &j->request, &t);
+    job_rewind(j);
+    engine_settle(e);
+    return t;
+}
+
+/* Greedy; sampled with penalties; with several choices; and under a controller. */
+static void job_of_kind(job *j, int kind) {
+    job_init(j, (uint64_t)kind, 50 + 3 * kind, kind < 2 ? EVERY_FAILURE : 24, TINY_VOCAB);
+    engine_request *r = &j->request;
+    r->logprobs = 3;
+    if (kind == 0) r->sampling.temperature = 0;
+    if (kind == 1) r->sampling = (sampling_params){0.8F, 20, 0.95F, 0, 1.3F, 1, 0.5F};
+    if (kind == 2) r->choices = 3;
+    if (kind == 3) job_steer(j);
+}
+
+static void scripted_drafts_that_fail_at_every_position_change_no_bit(void **state) {
+    rig r = rig_open(subject_of(state), MAX_TRIAL, true);
+    transcript expected[KINDS];
+    for (int kind = 0; kind < KINDS; kind++) {
+        job *j = &jobs[kind];
+        job_of_kind(j, kind);
+        expected[kind] = reply_of(r.plain, j);
+        for (int cached = 0; cached < 2; cached++) {
+            proposer_stats before = drafted(r.guessing);
+            script_restart();
+            transcript got = reply_of(r.guessing, j);
+            assert_same_transcript(&got, &expected[kind]);
+            assert_int_equal(got.cached_tokens, cached ? j->request.prompt_count - 1 : 0);
+            uint64_t accepted = drafted(r.guessing).accepted - before.accepted;
+            assert_in_range(accepted, kind < 2 ? RIGHT_GUESSES : 1, RIGHT_GUESSES);
+        }
+    }
+
+    engine_forget(r.guessing);
+    for (int cached = 0; cached < 2; cached++) {
+        proposer_stats before = drafted(r.guessing);
+        uint64_t passes = engine_statistics(r.guessing).draft_passes;
+        for (int kind = 0; kind < KINDS; kind++) job_of_kind(&jobs[kind], kind);
+        passes = run_together(r.guessing, jobs, KINDS).draft_passes - passes;
+        for (int kind = 0; kind < KINDS; kind++) {
+            job_finish(&jobs[kind]);
+            assert_same_transcript(&jobs[kind].transcript, &expected[kind]);
+            assert_int_equal(jobs[kind].transcript.cached_tokens > 0, cached);
+        }
+        assert_true(drafted(r.guessing).trials - before.trials > 3 * passes / 2);
+        assert_true(drafted(r.guessing).accepted - before.accepted > RIGHT_GUESSES);
+    }
+    rig_close(&r);
+}
+
+/* The snapshot at a reply's end holds the state that the last trial kept. */
+static void the_next_turn_resumes_after_a_reply_that_ended_inside_a_block(void **state) {
+    rig r = rig_open(subject_of(state), MAX_TRIAL, true);
+    job *j = &jobs[0];
+    for (int reply = 12; reply <= 16; reply++) {
+        job_init(j, (uint64_t)reply, PAGE_TOKENS - 14, 40, TINY_VOCAB);
+        j->end_tokens[0] = reply_of(r.plain, j).reply[reply - 1];
+        j->request.end_count = 1;
+        script_restart();
+        j->transcript = reply_of(r.guessing, j);
+        assert_int_equal(j->transcript.choices[0].reason, FINISH_END_TOKEN);
+
+        job_take_reply(j, j->transcript.choices[0].count);
+        j->request.max_tokens = 3;
+        transcript expected = reply_of(r.plain, j), got = reply_of(r.guessing, j);
+        assert_same_transcript(&got, &expected);
+        assert_int_equal(got.cached_tokens, j->request.prompt_count - 1);
+    }
+    rig_close(&r);
+}
+
+static void random_mixes_give_the_replies_of_plain_decoding(void **state) {
+    const subject *s = subject_of(state);
+    for (int block = 0; block <= 5; block += 5) {
+        rig r = rig_open(s, block, true);
+        mix m = {(uint64_t)block, 9, 3, 2 * PAGE_TOKENS, 16, TINY_VOCAB, expect_alone, r.plain};
+        if (s->is_long) m.jobs = 48, m.clients = 12, m.longest_prompt = CONTEXT - 80, m.longest_reply = 80;
+        mix_run(&m, r.guessing); /* which teaches the script */
+        mix_run(&m, r.guessing);
+        assert_true(drafted(r.guessing).accepted > 0 || !block);
+        rig_close(&r);
+    }
+}
+
+/* Its context must have come with the prefix, or it would guess worse the second time. */
+static void the_fixtures_draft_saves_as_many_steps_from_the_cache_as_cold(void **state) {
+    rig r = rig_open(subject_of(state), MAX_TRIAL, false);
+    json_object *examples = json_object_from_file(EXPECTED "greedy.json");
+    assert_non_null(examples);
+    uint64_t accepted[2] = {0}, published = 0;
+    for (size_t i = 0; i < json_object_array_length(examples); i++) {
+        json_object *example = json_object_array_get_idx(examples, i),
+                    *rounds = json_member(example, "draft_rounds");
+        for (size_t n = 0; n < json_object_array_length(rounds); n++)
+            published +=
+                json_object_get_uint64(json_member(json_object_array_get_idx(rounds, n), "accepted"));
+        job *j = &jobs[0];
+        job_init(j, 0, 0, 32 + MAX_TRIAL, TINY_VOCAB); /* it knows 32 tokens, and only whole blocks */
+        j->request.prompt_count = read_tokens(example, "prompt", j->prompt);
+        j->request.sampling.temperature = 0;
+        transcript expected = reply_of(r.plain, j);
+        for (int cached = 0; cached < 2; cached++) {
+            uint64_t before = drafted(r.guessing).accepted;
+            transcript got = reply_of(r.guessing, j);
+            assert_same_transcript(&got, &expected);
+            assert_int_equal(got.cached_tokens > 0, cached);
+            accepted[cached] += drafted(r.guessing).accepted - before;
+        }
+    }
+    print_message("%d guesses were right\n", (int)accepted[0]);
+    assert_true(accepted[0] > 0); /* a device that rounds soon leaves the text that the draft knows */
+    if (subject_is(*state, "reference")) assert_int_equal(accepted[0], published);
+    assert_int_equal(accepted[1], accepted[0]);
+    json_object_put(examples);
+    rig_close(&r);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(scripted_drafts_that_fail_at_every_position_change_no_bit),
+        cmocka_unit_test(the_next_turn_resumes_after_a_reply_that_ended_inside_a_block),
+        cmocka_unit_test(random_mixes_give_the_replies_of_plain_decoding),
+        cmocka_unit_test(the_fixtures_draft_saves_as_many_steps_from_the_cache_as_cold),
+    };
+    if (argc < 2) return harness_main(2, (char *[]){argv[0], "cpu"}, tests, COUNT_OF(tests));
+    return harness_main(argc, argv, tests, COUNT_OF(tests));
+}
