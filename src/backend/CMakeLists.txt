@@ -20,3 +20,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
 endif()
 
 add_subdirectory(cuda)
+add_subdirectory(vulkan)

@@ -18,6 +18,7 @@ static const subject devices[] = {
     {.name = "avx512", .device = "cpu", .isa = "avx512"},
 #endif
     {.name = "cuda", .device = "cuda"},
+    {.name = "vulkan", .device = "vulkan"},
     {.name = "cpu", .device = "cpu"},
 };
 
@@ -59,7 +60,8 @@ int harness_main_on(const char *device, int argc, char **argv, const struct CMUn
     }
     int failures = 0;
     for (size_t d = 0; d < COUNT_OF(devices); d++) {
-        if (common.named ? !named[d] : subject_is(&devices[d], "cpu")) continue;
+        bool on_request = subject_is(&devices[d], "cpu") || subject_is(&devices[d], "vulkan");
+        if (common.named ? !named[d] : on_request) continue;
         if (device && !subject_is(&devices[d], device)) continue;
         common.name = devices[d].name;
         common.device = devices[d].device;

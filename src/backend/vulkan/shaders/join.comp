@@ -1,0 +1,38 @@
+// Ends one sublayer and begins the next: adds the last results to the stream, normalises it, and makes the
+// next inputs. A workgroup is (member of `next`, row); each works the sum out for itself.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+#include "row.glsl"
+
+layout(constant_id = 3) const uint WIDTH = 4;
+layout(constant_id = 4) const uint ROUTED = 0; // experts for each row, whose results are ready to add
+
+ARGUMENTS(join_args);
+
+void main() {
+    uint member = gl_WorkGroupID.x, slot = gl_WorkGroupID.y;
+    uint source = args.pick != 0 ? load_uint(args.pick, slot) : slot;
+    expect_input(args.next, 0, member);
+
+    vec4 norm[HELD];
+    precise vec4 sum[HELD];
+    UNROLLED(k, HELD) {
+        norm[k] = args.norm != 0 ? load_quad(args.norm, k, WIDTH) : vec4(0);
+        sum[k] = load_quad(row_at(args.stream, source, WIDTH), k, WIDTH);
+        UNROLLED(i, ROUTED) sum[k] += load_quad(row_at(args.routed, source * ROUTED + i, args.routed_stride), k, WIDTH);
+    }
+    if (bundle_members(args.last) > 0) {
+        take_results(args.last, args.results, source, 0, 0);
+        UNROLLED(k, HELD) sum[k] += row[k];
+    }
+    UNROLLED(k, HELD) row[k] = sum[k];
+    if (member == 0 && args.sum != 0) store_row(row_at(args.sum, slot, args.sum_stride), WIDTH);
+
+    if (args.norm != 0) {
+        float scale = inversesqrt(mean_square(WIDTH) + args.epsilon);
+        UNROLLED(k, HELD) row[k] = row[k] * scale * norm[k];
+    }
+    if (member == 0 && args.normed != 0) store_row(row_at(args.normed, slot, WIDTH), WIDTH);
+    if (bundle_members(args.next) > 0) give_input(args.next, args.inputs, slot, member);
+}

@@ -1,0 +1,16 @@
+// Rotates a coded product's results back, in place. A workgroup is (member, slot).
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+#include "row.glsl"
+
+ACCESSORS(expert_route, 4)
+ARGUMENTS(leave_args);
+
+void main() {
+    uint member = gl_WorkGroupID.x, slot = gl_WorkGroupID.y;
+    uint expert = args.routes != 0 ? load_expert_route(args.routes, slot).expert : 0;
+    take_results(args.w, args.results, slot, expert, member);
+    address results = row_at(args.results, slot, bundle_height(args.w));
+    store_row(results + 4 * member_start(args.w, member), member_height(args.w, member));
+}

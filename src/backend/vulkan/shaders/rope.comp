@@ -1,0 +1,52 @@
+// Normalises and turns queries and keys, and puts keys and values in their pages. A workgroup of 64 is
+// (key-value head and then query head, row), and a thread has four dimensions.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+#include "attention.glsl"
+
+shared float head[4 * 64];
+
+uvec2 pack_halves(vec4 x) {
+    x = clamp(x, -65504, 65504);
+    return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+}
+
+void main() {
+    uint index = gl_WorkGroupID.y, quad = min(THREAD, args.dim / 4 - 1), pairs = args.rotary_dim / 2;
+    bool is_key = gl_WorkGroupID.x < args.kv_heads;
+    uint h = is_key ? gl_WorkGroupID.x : gl_WorkGroupID.x - args.kv_heads;
+    address projected = row_at(args.projected, index, args.stride) + 4 * h * args.dim;
+    address norm = is_key ? args.k_norm : args.q_norm, turns = row_at(args.turns, index, args.rotary_dim);
+
+    vec4 x = load_vec4(is_key ? projected + 4 * args.k_start : projected_query(index, h), quad);
+    if (norm != 0) {
+        vec4 weight = load_vec4(norm, quad);
+        head[THREAD] = dot(x, x);
+        barrier();
+        precise float squares = 0;
+        for (uint i = 0; i < args.dim / 4; i++) squares += head[i];
+        x = x * inversesqrt(squares / float(args.dim) + args.epsilon) * weight;
+        barrier();
+    }
+    UNROLLED(k, 4) head[4 * THREAD + k] = x[k];
+    barrier();
+    if (THREAD != quad) return;
+    UNROLLED(k, 4) {
+        uint i = 4 * quad + k, pair = i < pairs ? i : i - pairs;
+        if (pair >= pairs) continue;
+        float other = i < pairs ? -head[i + pairs] : head[pair];
+        x[k] = x[k] * load_float(turns, pair) + other * load_float(turns, pairs + pair);
+    }
+
+    if (!is_key) {
+        store_vec4(mixed_at(index, h), quad, x * inversesqrt(float(args.dim)));
+        return;
+    }
+    attention_row row = load_attention_row(args.rows, index);
+    address keys = keys_at(row, row.position, h);
+    uint key = row.position % PAGE_KEYS;
+    vec4 value = load_vec4(projected + 4 * args.v_start, quad);
+    store_uvec2(keys, (quad / 2 * PAGE_KEYS + key) * 2 + quad % 2, pack_halves(x));
+    store_uvec2(values_of(keys), key * args.dim / 4 + quad, pack_halves(value));
+}

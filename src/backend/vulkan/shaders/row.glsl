@@ -1,0 +1,125 @@
+// One row of values in a workgroup's registers, and the two ends of a coded product that act on it.
+
+layout(constant_id = 1) const uint HELD = 1; // quads of values in each thread
+layout(constant_id = 2) const uint ROOM = 64; // quads in `exchange`: a rotation's, and THREADS + 16
+
+vec4 row[HELD];
+uvec2 next_su[HELD];
+shared vec4 exchange[ROOM];
+
+// Which of the row's quads is this thread's k-th.
+uint quad(uint k) {
+    return k * THREADS + THREAD;
+}
+
+// Zero past the row's `width`. No branch guards the load, so that several can be in flight.
+vec4 load_quad(address at, uint k, uint width) {
+    vec4 x = load_vec4(at, min(quad(k), width / 4 - 1));
+    return quad(k) < width / 4 ? x : vec4(0);
+}
+
+uvec2 load_half_quad(address at, uint k, uint width) {
+    return load_uvec2(at, min(quad(k), width / 4 - 1));
+}
+
+void store_row(address at, uint width) {
+    UNROLLED(k, HELD) if (quad(k) < width / 4) store_vec4(at, quad(k), row[k]);
+}
+
+// Magnitudes are compared as integers, so that a NaN wins.
+float combine(float a, float b, bool largest) {
+    precise float sum = a + b;
+    return largest ? uintBitsToFloat(max(floatBitsToUint(a), floatBitsToUint(b))) : sum;
+}
+
+// The sum, or the largest, of a value from each thread.
+float reduce(float x, bool largest) {
+    barrier();
+    exchange[THREAD] = vec4(x);
+    barrier();
+    if (THREAD < 16) {
+        for (uint i = 16; i < THREADS; i += 16) x = combine(x, exchange[THREAD + i].x, largest);
+        exchange[THREADS + THREAD] = vec4(x);
+    }
+    barrier();
+    x = 0;
+    for (uint i = 0; i < 16; i++) x = combine(x, exchange[THREADS + i].x, largest);
+    return x;
+}
+
+float mean_square(uint width) {
+    precise vec4 squares = vec4(0);
+    UNROLLED(k, HELD) squares = fma(row[k], row[k], squares);
+    return reduce(sum_of(squares), false) / float(width);
+}
+
+// Keeps the butterflies with small strides off each other's banks.
+uint skew(uint i) {
+    return i ^ (i >> 3 & 3) ^ (i >> 2 & 4);
+}
+
+// The Walsh-Hadamard transform of each run of hadamard_block(width) values. The matrix's scale normalises it.
+void hadamard(uint width) {
+    uint quads = width / 4, block = quads & -quads, stride = 1;
+    barrier();
+    UNROLLED(k, HELD) {
+        precise vec4 x = row[k].xxzz + vec4(1, -1, 1, -1) * row[k].yyww;
+        x = vec4(x.xy + x.zw, x.xy - x.zw);
+        if (quad(k) < quads) exchange[skew(quad(k))] = x;
+    }
+    barrier();
+    for (; 4 * stride <= block; stride *= 4) {
+        STRIDED(i, quads / 4) {
+            uint first = 4 * i - 3 * (i & (stride - 1));
+            uvec4 at = uvec4(skew(first), skew(first + stride), skew(first + 2 * stride), skew(first + 3 * stride));
+            vec4 a = exchange[at.x], b = exchange[at.y], c = exchange[at.z], d = exchange[at.w];
+            precise vec4 sum0 = a + b, difference0 = a - b, sum1 = c + d, difference1 = c - d;
+            exchange[at.x] = sum0 + sum1;
+            exchange[at.y] = difference0 + difference1;
+            exchange[at.z] = sum0 - sum1;
+            exchange[at.w] = difference0 - difference1;
+        }
+        barrier();
+    }
+    UNROLLED(k, HELD) {
+        uint i = min(quad(k), quads - 1);
+        vec4 x = exchange[skew(i)];
+        if (stride < block) x = exchange[skew(i ^ stride)] + ((i & stride) == 0 ? x : -x);
+        row[k] = quad(k) < quads ? x : vec4(0);
+    }
+}
+
+// Makes the row one member's results for a slot, rotated back.
+void take_results(bundle b, address results, uint slot, uint expert, uint member) {
+    uint height = member_height(b, member);
+    address at = row_at(results, slot, bundle_height(b)) + 4 * member_start(b, member);
+    UNROLLED(k, HELD) row[k] = load_quad(at, k, height);
+    if (!bundle_coded(b)) return;
+    uvec2 sv[HELD];
+    UNROLLED(k, HELD) sv[k] = load_half_quad(member_at(b, expert, member) + sv_offset(b), k, height);
+    hadamard(height);
+    UNROLLED(k, HELD) row[k] *= unpack_halves(sv[k]);
+}
+
+// Starts the load that give_input needs. Call it early.
+void expect_input(bundle b, uint expert, uint member) {
+    if (!bundle_coded(b)) return;
+    UNROLLED(k, HELD) next_su[k] = load_half_quad(member_at(b, expert, member) + SU_OFFSET, k, b.width);
+}
+
+// Makes the row one member's input for a slot: rotated and rounded to 8 bits, if the bundle is coded.
+void give_input(bundle b, address inputs, uint slot, uint member) {
+    address at = input_at(b, inputs, slot, member);
+    if (!bundle_coded(b)) {
+        store_row(at, b.width);
+        return;
+    }
+    UNROLLED(k, HELD) row[k] *= unpack_halves(next_su[k]);
+    hadamard(b.width);
+    float reach = 0;
+    UNROLLED(k, HELD) UNROLLED(i, 4) reach = combine(reach, abs(row[k][i]), true);
+    reach = reduce(reach, true);
+    float inverse = 1 / max(reach, 1e-30);
+    UNROLLED(k, HELD) if (quad(k) < b.width / 4) store_uint(at, quad(k), packSnorm4x8(row[k] * inverse));
+    if (THREAD == 0) store_float(at, b.width / 4, reach / 127);
+}

@@ -1,0 +1,248 @@
+// The second half of sampling, by the rule of backend/sampling.h and without a sort. A workgroup of 256 is an
+// output. It lists the tokens that can matter, and finds each cut in their ranks a few bits at a time.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+ACCESSORS(draw_request, 8)
+ARGUMENTS(sample_args);
+
+// One thread writes an item, and another reads it.
+layout(buffer_reference, buffer_reference_align = 4) coherent buffer List { uint tokens[]; };
+
+const uint TOKEN_BITS = 22, TOKEN_MASK = (1 << TOKEN_BITS) - 1, RANK_BITS = 32 + TOKEN_BITS;
+const uint DIGIT_BITS = 6, DIGITS = 1 << DIGIT_BITS;
+const uint MAX_TOP = 20, RESULT_WORDS = 2 + 2 * MAX_TOP; // of a sample_result
+const float FULL_MASS = 1099511627776.0;
+const float MASSLESS = 28; // temperatures under the best, where a token has no mass and cannot win a draw
+
+shared uint low_sums[DIGITS], high_sums[DIGITS], digit, list_size, live_count, live[256], broken;
+shared uint64_t ranks[256], still_needed;
+shared float masses[256];
+
+draw_request request;
+uint chunks;
+address logits, summary, list;
+bool adjusted; // whether tokens are ranked by their adjusted logits
+float best;
+
+uint64_t make_rank(uint bits, uint token) {
+    return uint64_t(bits) << TOKEN_BITS | uint64_t(TOKEN_MASK - token);
+}
+
+uint64_t rank_of(uint token) {
+    uint bits = load_uint(adjusted ? row_at(args.adjusted, gl_WorkGroupID.x, args.stride) : logits, token);
+    return make_rank(adjusted ? bits : ordered_bits(uintBitsToFloat(bits)), token);
+}
+
+uint token_of(uint64_t rank) {
+    return TOKEN_MASK - (uint(rank) & TOKEN_MASK);
+}
+
+float value_of(uint64_t rank) {
+    return ordered_value(uint(rank >> TOKEN_BITS));
+}
+
+float below_best(uint64_t rank) {
+    return value_of(rank) == best ? 0 : (value_of(rank) - best) / request.temperature;
+}
+
+uint64_t mass_of(uint64_t rank) {
+    float x = below_best(rank);
+    return uint64_t((x == 0 ? 1 : exp(x)) * FULL_MASS);
+}
+
+// The greatest, or the sum, of a value from each thread.
+uint64_t reduce(uint64_t x, bool greatest) {
+    barrier();
+    ranks[THREAD] = x;
+    for (uint stride = THREADS / 2; stride > 0; stride /= 2) {
+        barrier();
+        if (THREAD >= stride) continue;
+        uint64_t other = ranks[THREAD + stride];
+        x = !greatest ? x + other : other > x ? other : x;
+        ranks[THREAD] = x;
+    }
+    barrier();
+    return ranks[0];
+}
+
+// Each chunk's best token.
+address leaders() {
+    return row_at(summary, uint(adjusted), chunks);
+}
+
+uint64_t best_rank() {
+    uint64_t top = 0;
+    STRIDED(i, chunks) {
+        uint64_t rank = rank_of(load_uint(leaders(), i));
+        if (rank > top) top = rank;
+    }
+    return reduce(top, true);
+}
+
+// The highest rank at which the listed tokens from the best down reach `need`, in number or in mass; or
+// `least`, if that is higher or they never do.
+uint64_t find_cut(address tokens, uint count, uint64_t least, uint64_t need, bool by_mass) {
+    uint64_t cut = 0;
+    for (int shift = int(RANK_BITS - DIGIT_BITS); shift >= 0; shift -= int(DIGIT_BITS)) {
+        barrier();
+        if (THREAD < DIGITS) low_sums[THREAD] = high_sums[THREAD] = 0;
+        barrier();
+        STRIDED(i, count) {
+            uint64_t rank = rank_of(List(tokens).tokens[i]);
+            if (rank < least || (rank ^ cut) >> shift >= DIGITS) continue;
+            // Not every GPU has 64-bit atomics, so the carry is passed by hand.
+            uint64_t weight = by_mass ? mass_of(rank) : 1ul;
+            uint d = uint(rank >> shift) % DIGITS, before = atomicAdd(low_sums[d], uint(weight));
+            uint high = uint(weight >> 32) + uint(before + uint(weight) < before);
+            if (high != 0) atomicAdd(high_sums[d], high);
+        }
+        barrier();
+        if (THREAD < DIGITS) {
+            uint64_t above = 0, own = uint64_t(high_sums[THREAD]) << 32 | low_sums[THREAD];
+            for (uint d = THREAD + 1; d < DIGITS; d++) above += uint64_t(high_sums[d]) << 32 | low_sums[d];
+            if (above < need && (above + own >= need || THREAD == 0)) {
+                digit = THREAD;
+                still_needed = need - above;
+            }
+        }
+        barrier();
+        cut |= uint64_t(digit) << shift;
+        need = still_needed;
+    }
+    return cut > least ? cut : least;
+}
+
+// Lists every token from the rank `least` up, in no order.
+void gather(uint64_t least) {
+    barrier();
+    if (THREAD == 0) list_size = 0;
+    for (uint first = 0; first < chunks; first += THREADS) {
+        if (THREAD == 0) live_count = 0;
+        barrier();
+        uint chunk = first + THREAD;
+        if (chunk < chunks && rank_of(load_uint(leaders(), chunk)) >= least) live[atomicAdd(live_count, 1)] = chunk;
+        barrier();
+        for (uint i = 0; i < live_count; i++) {
+            uint token = live[i] * CHUNK_TOKENS + THREAD;
+            if (token < args.vocab && rank_of(token) >= least) List(list).tokens[atomicAdd(list_size, 1)] = token;
+        }
+        memoryBarrierBuffer();
+        barrier();
+    }
+}
+
+// Lists the best k tokens from the rank `least` up, among others, and returns the rank that parts them. The
+// k-th best of the chunks' leaders is a floor that few reach.
+uint64_t gather_best(uint k, uint64_t least) {
+    for (uint round = k <= chunks ? 0 : 1; round < 2; round++) {
+        if (round == 1) gather(least);
+        uint count = round == 0 ? chunks : list_size;
+        if (count > k || round == 0) least = find_cut(round == 0 ? leaders() : list, count, least, k, false);
+    }
+    return least;
+}
+
+// sampling_share, in integers. The share is below 1.
+uint64_t share_of(uint64_t mass, float share) {
+    uint bits = floatBitsToUint(share) & 0x7FFFFFFFu, shift = 126 - (bits >> 23);
+    uint64_t digits = bits & 0x7FFFFF | 0x800000;
+    return shift >= 64 ? 0ul : ((mass >> 24) * digits + ((mass & 0xFFFFFF) * digits >> 24)) >> shift;
+}
+
+float gumbel(uint token) {
+    uint64_t x = request.draw + uint64_t(token + 1) * 0x9E3779B97F4A7C15ul;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ul;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBul;
+    precise float u = (float(uint((x ^ x >> 31) >> 41)) + 0.5) / 8388608.0;
+    // Winners have u near 1, where a GPU's logarithm is coarse; there, -log u = 2 atanh z.
+    precise float z = (1 - u) / (1 + u), series = 0;
+    UNROLLED(i, 8) series = series * (z * z) + 2.0 / float(15 - 2 * i);
+    return -log(u > 0.5 ? z * series : -log(u));
+}
+
+uint draw(uint64_t least) {
+    if (request.top_p < 1) {
+        uint64_t total = 0;
+        STRIDED(i, list_size) {
+            uint64_t rank = rank_of(List(list).tokens[i]);
+            if (rank >= least) total += mass_of(rank);
+        }
+        uint64_t need = share_of(reduce(total, false), request.top_p);
+        least = find_cut(list, list_size, least, need > 0 ? need : 1ul, true);
+    }
+    uint64_t winner = 0;
+    STRIDED(i, list_size) {
+        uint64_t rank = rank_of(List(list).tokens[i]);
+        if (rank < least || mass_of(rank) < request.least_mass) continue;
+        rank = make_rank(ordered_bits(below_best(rank) + gumbel(token_of(rank))), token_of(rank));
+        if (rank > winner) winner = rank;
+    }
+    return token_of(reduce(winner, true));
+}
+
+void report_logprobs(address result, uint token, uint64_t least) {
+    precise float total = 0;
+    STRIDED(i, chunks) total += load_float(summary, 2 * chunks + i) * exp(load_float(logits, load_uint(summary, i)) - best);
+    barrier();
+    masses[THREAD] = total;
+    if (THREAD == 0) live_count = 0;
+    barrier();
+    STRIDED(i, list_size) {
+        uint64_t rank = rank_of(List(list).tokens[i]);
+        if (rank >= least) ranks[atomicAdd(live_count, 1)] = rank;
+    }
+    barrier();
+    if (THREAD >= MAX_TOP) return;
+
+    total = 0;
+    for (uint i = 0; i < THREADS; i++) total += masses[i];
+    if (THREAD == 0) store_float(result, 1, load_float(logits, token) - best - log(total));
+    uint place = THREAD;
+    uvec2 entry = uvec2(~0u, 0xFF800000u); // no token, at minus infinity
+    if (THREAD < live_count) {
+        place = 0;
+        for (uint i = 0; i < live_count; i++) place += uint(ranks[i] > ranks[THREAD]);
+        entry = uvec2(token_of(ranks[THREAD]), floatBitsToUint(value_of(ranks[THREAD]) - best - log(total)));
+    }
+    if (place < request.logprobs) store_uvec2(result, 1 + place, entry);
+}
+
+void main() {
+    request = load_draw_request(args.requests, gl_WorkGroupID.x);
+    chunks = (args.vocab + CHUNK_TOKENS - 1) / CHUNK_TOKENS;
+    logits = row_at(args.logits, gl_WorkGroupID.x, args.stride);
+    list = row_at(args.lists, gl_WorkGroupID.x, args.stride);
+    summary = row_at(args.chunks, gl_WorkGroupID.x, 3 * chunks);
+    address result = row_at(args.results, gl_WorkGroupID.x, RESULT_WORDS);
+
+    if (THREAD == 0) broken = 0;
+    if (THREAD < RESULT_WORDS) store_uint(result, THREAD, THREAD == 0 ? ~0u : 0);
+    memoryBarrierBuffer();
+    barrier();
+    STRIDED(i, chunks) if (load_float(summary, 2 * chunks + i) < 0) broken = 1;
+    barrier();
+    if (broken != 0) return;
+
+    // The draw ranks the adjusted logits, and then the log-probabilities rank the plain ones.
+    uint token = request.forced;
+    for (uint round = request.forced >= 0 ? 1 : 0; round < (request.logprobs >= 0 ? 2 : 1); round++) {
+        adjusted = round == 0;
+        uint64_t top = best_rank(), least = 0;
+        uint wanted = max(request.logprobs, 1);
+        best = value_of(top);
+        if (adjusted) {
+            token = token_of(top);
+            if (request.temperature == 0 || (floatBitsToUint(best) & 0x7F800000u) == 0x7F800000u) continue;
+            least = make_rank(ordered_bits(best - MASSLESS * request.temperature) - 1, TOKEN_MASK);
+            wanted = request.top_k > 0 ? request.top_k : args.vocab;
+        }
+        least = gather_best(wanted, least);
+        if (adjusted)
+            token = draw(least);
+        else
+            report_logprobs(result, token, least);
+    }
+    if (THREAD == 0) store_uint(result, 0, token);
+}

@@ -1,0 +1,65 @@
+// The first half of sampling: applies penalties and the mask, and sums up each chunk of the vocabulary, so
+// that sample.comp can pass over most of them. A workgroup of CHUNK_TOKENS is (chunk, output).
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+struct adjustment { // a token_adjustment
+    uint token;
+    int generated, seen;
+    float bias;
+};
+
+ACCESSORS(adjustment, 4)
+ACCESSORS(draw_request, 8)
+ARGUMENTS(sample_args);
+
+shared float values[CHUNK_TOKENS];
+shared uint best_bits[2], best_token[2], broken; // before adjustment, and after
+
+float adjust(float logit, adjustment a, draw_request r) {
+    precise float x = logit;
+    if (a.seen != 0) x = x > 0 ? x / r.repetition_penalty : x * r.repetition_penalty;
+    if (a.generated != 0) x -= r.presence_penalty + r.frequency_penalty * float(a.generated);
+    x += a.bias;
+    return x;
+}
+
+void main() {
+    uint chunk = gl_WorkGroupID.x, index = gl_WorkGroupID.y, token = chunk * CHUNK_TOKENS + THREAD;
+    draw_request r = load_draw_request(args.requests, index);
+    bool real = token < args.vocab;
+    float logit = real ? load_float(row_at(args.logits, index, args.stride), token) : 0;
+    values[THREAD] = logit;
+    if (THREAD < 2) {
+        best_bits[THREAD] = broken = 0;
+        best_token[THREAD] = ~0u;
+    }
+    barrier();
+    STRIDED(i, r.adjustment_count) {
+        adjustment a = load_adjustment(r.adjustments, i);
+        if (a.token / CHUNK_TOKENS == chunk) values[a.token % CHUNK_TOKENS] = adjust(values[a.token % CHUNK_TOKENS], a, r);
+    }
+    barrier();
+
+    // The adjusted logits are kept as ordered bits, in which a masked token is 0.
+    uvec2 bits = uvec2(ordered_bits(logit), ordered_bits(values[THREAD]));
+    if (real) {
+        if (r.mask != 0 && (load_uint(r.mask, token / 32) >> token % 32 & 1) == 0) bits.y = 0;
+        store_uint(row_at(args.adjusted, index, args.stride), token, bits.y);
+        if ((floatBitsToUint(logit) & 0x7F800000u) == 0x7F800000u) broken = 1;
+        UNROLLED(i, 2) atomicMax(best_bits[i], bits[i]);
+    }
+    barrier();
+    UNROLLED(i, 2) if (real && bits[i] == best_bits[i]) atomicMin(best_token[i], token);
+    values[THREAD] = real ? exp(logit - ordered_value(best_bits[0])) : 0;
+    barrier();
+
+    if (THREAD != 0) return;
+    precise float mass = 0;
+    for (uint i = 0; i < (r.logprobs >= 0 ? CHUNK_TOKENS : 0); i++) mass += values[i];
+    uint chunks = (args.vocab + CHUNK_TOKENS - 1) / CHUNK_TOKENS;
+    address summary = row_at(args.chunks, index, 3 * chunks);
+    UNROLLED(i, 2) store_uint(summary, i * chunks + chunk, best_token[i]);
+    store_float(summary, 2 * chunks + chunk, broken != 0 ? -1 : mass);
+}

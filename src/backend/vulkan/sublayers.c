@@ -1,0 +1,321 @@
+/* The dispatches of each sublayer. Those between two barriers run together.
+ *
+ * A sublayer ends with its last product, and leaves the results as a debt. The next one's first shader
+ * rotates them back and adds them to the stream. */
+#include "backend/vulkan/device.h"
+
+enum { UNGROUPED_ROWS = 2 }; /* up to here, so few experts are shared that sorting costs more than it saves */
+
+static bool is_idle(const vulkan *v) {
+    return v->error.status != MACH_OK;
+}
+
+static const model_config *config_of(const vulkan *v) {
+    return &v->decoder->weights->config;
+}
+
+static void multiply(vulkan *v, const gpu_matrix *w, product_args args) {
+    gpu_multiply(&v->gpu, w, args, gpu_job_size(w->bundle, args.slots, 1, v->style), 0);
+}
+
+static void multiply_rows(vulkan *v, const gpu_matrix *w, address inputs, address results) {
+    multiply(v, w, (product_args){.inputs = inputs, .results = results, .slots = v->step->rows});
+}
+
+/* Fills in where the stream and its debt are. */
+static void read_stream(vulkan *v, join_args args, uint rows) {
+    const gpu_scratch *s = &v->model.scratch;
+    args.last = v->debt.last;
+    args.results = s->last_results;
+    args.routed = s->routed_results;
+    args.routed_stride = v->debt.routed_stride;
+    args.stream = s->stream[v->stream];
+    args.epsilon = config_of(v)->norm_eps;
+    gpu_join(&v->gpu, &args, rows, config_of(v)->hidden, v->debt.routed);
+}
+
+/* Settles the stream, normalises it, and multiplies it by `w`, and by `side` if there is one. */
+static void begin_sublayer(vulkan *v, address norm, const gpu_matrix *w, const gpu_matrix *side) {
+    const gpu_scratch *s = &v->model.scratch;
+    read_stream(v,
+                (join_args){.next = w->bundle,
+                            .inputs = s->inputs,
+                            .norm = norm,
+                            .normed = side ? s->normed : 0,
+                            .sum = s->stream[!v->stream],
+                            .sum_stride = config_of(v)->hidden},
+                v->step->rows);
+    v->stream = !v->stream;
+    gpu_barrier(&v->gpu);
+    if (side) multiply_rows(v, side, s->normed, s->scores);
+    multiply_rows(v, w, s->inputs, s->results);
+    gpu_barrier(&v->gpu);
+}
+
+static void leave(vulkan *v, const gpu_matrix *w, address results, address routes, uint slots) {
+    if (!bundle_coded(w->bundle)) return;
+    gpu_leave(&v->gpu, &(leave_args){w->bundle, results, routes}, slots);
+    gpu_barrier(&v->gpu);
+}
+
+static void last_product(vulkan *v, const gpu_matrix *w, address inputs) {
+    multiply_rows(v, w, inputs, v->model.scratch.last_results);
+    v->debt = (stream_debt){.last = w->bundle};
+}
+
+static void end_mixer(vulkan *v, const gpu_matrix *out, uint width) {
+    const gpu_scratch *s = &v->model.scratch;
+    if (bundle_coded(out->bundle)) {
+        gpu_join(&v->gpu, &(join_args){.next = out->bundle, .stream = s->mixed, .inputs = s->last_inputs},
+                 v->step->rows, width, 0);
+        gpu_barrier(&v->gpu);
+    }
+    last_product(v, out, bundle_coded(out->bundle) ? s->last_inputs : s->mixed);
+    gpu_barrier(&v->gpu);
+}
+
+/* ---- DeltaNet ---- */
+
+static deltanet_args deltanet_of(const vulkan *v, int layer) {
+    const gpu_model *m = &v->model;
+    const model_config *c = &m->target.weights->config;
+    const gpu_layer *l = &m->target.layers[layer];
+    size_t index = m->target.weights->layers[layer].mixer_index;
+    return (deltanet_args){.spans = v->plan.spans,
+                           .projected = m->scratch.results,
+                           .rates = m->scratch.scores,
+                           .mixed = m->scratch.mixed,
+                           .saved = m->scratch.saved +
+                                    index * v->base.max_trial_rows * m->saved_stride * sizeof(float),
+                           .conv = l->conv,
+                           .decay = l->decay,
+                           .dt_bias = l->dt_bias,
+                           .norm = l->norm,
+                           .state_offset = index * c->value_heads * DELTA_HEAD_BYTES,
+                           .stride = bundle_height(l->inward.bundle),
+                           .z_start = l->inward.bundle.first_height,
+                           .rate_stride = bundle_height(l->rates.bundle),
+                           .b_start = l->rates.bundle.first_height,
+                           .saved_stride = m->saved_stride,
+                           .key_heads = c->key_heads,
+                           .value_heads = c->value_heads,
+                           .epsilon = c->norm_eps};
+}
+
+void vulkan_deltanet(backend *b, int layer) {
+    vulkan *v = vulkan_of(b);
+    if (is_idle(v)) return;
+    const gpu_layer *l = &v->decoder->layers[layer];
+    begin_sublayer(v, l->mixer_norm, &l->inward, &l->rates);
+    leave(v, &l->inward, v->model.scratch.results, 0, v->step->rows);
+    deltanet_args args = deltanet_of(v, layer);
+    gpu_deltanet(&v->gpu, &args, v->step->span_count);
+    gpu_barrier(&v->gpu);
+    end_mixer(v, &l->out, args.value_heads * DELTA_DIM);
+}
+
+/* A trial left its state alone and saved its inputs, so the rows that are kept run again. */
+mach_status vulkan_keep(backend *b, const int *rows, mach_error *err) {
+    (void)err; /* the next wait reports */
+    vulkan *v = vulkan_of(b);
+    const weights *w = b->weights;
+    int trials = w->config.deltanet_layers ? vulkan_plan_replay(v, rows) : 0;
+    for (int layer = 0; trials > 0 && layer < w->config.layers; layer++) {
+        if (w->layers[layer].mixer != MIXER_DELTANET) continue;
+        deltanet_args args = deltanet_of(v, layer);
+        args.projected = args.saved;
+        args.rates = args.saved + (size_t)w->layers[layer].deltanet.qkv.rows * sizeof(float);
+        args.stride = args.rate_stride = args.saved_stride;
+        args.mixed = 0;
+        gpu_deltanet(&v->gpu, &args, trials);
+    }
+    gpu_barrier(&v->gpu);
+    return MACH_OK;
+}
+
+/* ---- Attention ---- */
+
+static attention_args attention_of(const vulkan *v, const gpu_decoder *d, int layer) {
+    const model_config *c = &d->weights->config;
+    const layer_weights *w = &d->weights->layers[layer];
+    const gpu_layer *l = &d->layers[layer];
+    const gpu_scratch *s = &v->model.scratch;
+    return (attention_args){.rows = v->plan.rows,
+                            .tiles = v->plan.tiles,
+                            .projected = s->results,
+                            .turns = v->plan.turns,
+                            .q_norm = l->q_norm,
+                            .k_norm = l->k_norm,
+                            .mixed = s->mixed,
+                            .partials = s->partials,
+                            .page_offset = d->page_offset +
+                                           w->mixer_index * attention_part_bytes(c->kv_heads, c->head_dim),
+                            .stride = bundle_height(l->inward.bundle),
+                            .k_start = member_start(l->inward.bundle, 1),
+                            .v_start = member_start(l->inward.bundle, 2),
+                            .heads = c->heads,
+                            .kv_heads = c->kv_heads,
+                            .dim = c->head_dim,
+                            .rotary_dim = c->rotary_dim,
+                            .gated = c->attention_gate,
+                            .window = w->attention.window,
+                            .bidirectional = w->attention.bidirectional,
+                            .epsilon = c->norm_eps};
+}
+
+void vulkan_attention(backend *b, int layer) {
+    vulkan *v = vulkan_of(b);
+    if (is_idle(v)) return;
+    const gpu_layer *l = &v->decoder->layers[layer];
+    begin_sublayer(v, l->mixer_norm, &l->inward, NULL);
+    leave(v, &l->inward, v->model.scratch.results, 0, v->step->rows);
+    attention_args args = attention_of(v, v->decoder, layer);
+    gpu_rope(&v->gpu, &args, v->step->rows);
+    gpu_barrier(&v->gpu);
+    gpu_attend(&v->gpu, &v->plan.schedule, args);
+    end_mixer(v, &l->out, args.heads * args.dim);
+}
+
+/* ---- MLPs ---- */
+
+static activate_args common_middle(const vulkan *v, const gpu_mlp *w) {
+    const gpu_scratch *s = &v->model.scratch;
+    return (activate_args){w->inward.bundle, w->down.bundle, s->results, .inputs = s->last_inputs};
+}
+
+void vulkan_mlp(backend *b, int layer) {
+    vulkan *v = vulkan_of(b);
+    if (is_idle(v)) return;
+    const gpu_layer *l = &v->decoder->layers[layer];
+    begin_sublayer(v, l->mlp_norm, &l->common.inward, NULL);
+    activate_args middle = common_middle(v, &l->common);
+    gpu_activate(&v->gpu, &middle, v->step->rows);
+    gpu_barrier(&v->gpu);
+    last_product(v, &l->common.down, middle.inputs);
+    gpu_barrier(&v->gpu);
+}
+
+/* The shared expert runs beside the routed ones, a phase ahead. */
+void vulkan_experts(backend *b, int layer) {
+    vulkan *v = vulkan_of(b);
+    if (is_idle(v)) return;
+    gpu *g = &v->gpu;
+    const model_config *c = config_of(v);
+    const gpu_scratch *s = &v->model.scratch;
+    const gpu_layer *l = &v->decoder->layers[layer];
+    const gpu_matrix *inward = &l->routed.inward, *down = &l->routed.down;
+    uint rows = v->step->rows, slots = rows * c->active_experts,
+         score_stride = bundle_height(l->router.bundle);
+    begin_sublayer(v, l->mlp_norm, &l->common.inward, &l->router);
+
+    gpu_route(g,
+              &(route_args){inward->bundle, s->scores, s->normed, s->routes, s->jobs, s->routed_inputs,
+                            score_stride, c->hidden, c->experts, c->active_experts},
+              rows);
+    activate_args shared = common_middle(v, &l->common);
+    shared.gates = s->scores + l->router.bundle.first_height * sizeof(float);
+    shared.gate_stride = score_stride;
+    gpu_activate(g, &shared, rows);
+    gpu_barrier(g);
+
+    uint size = gpu_job_size(inward->bundle, slots, c->experts, v->style), jobs = slots;
+    uint down_size = gpu_job_size(down->bundle, slots, c->experts, v->style), job_size = MIN(size, down_size);
+    product_args routed = {.inputs = s->routed_inputs, .results = s->routed_middle, .jobs = s->jobs};
+    last_product(v, &l->common.down, shared.inputs);
+    if (rows > UNGROUPED_ROWS) {
+        jobs = MIN(slots, c->experts + slots / job_size);
+        routed.order = s->order;
+        gpu_group(g, &(group_args){s->routes, s->jobs, s->order, slots, c->experts, job_size, jobs});
+        gpu_barrier(g);
+    }
+    gpu_multiply(g, inward, routed, size, jobs);
+    gpu_barrier(g);
+    gpu_activate(g,
+                 &(activate_args){inward->bundle, down->bundle, s->routed_middle, s->routed_inputs,
+                                  .routes = s->routes},
+                 slots);
+    gpu_barrier(g);
+    routed.results = s->routed_results;
+    gpu_multiply(g, down, routed, down_size, jobs);
+    gpu_barrier(g);
+    leave(v, down, s->routed_results, s->routes, slots);
+    v->debt.routed = c->active_experts;
+    v->debt.routed_stride = bundle_height(down->bundle);
+}
+
+/* ---- The draft's context ---- */
+
+/* The debt stays, so this runs beside the next sublayer's first shader. */
+void vulkan_tap(backend *b, int index) {
+    vulkan *v = vulkan_of(b);
+    if (is_idle(v)) return;
+    size_t hidden = config_of(v)->hidden;
+    read_stream(v,
+                (join_args){.sum = v->model.scratch.taps + index * hidden * sizeof(float),
+                            .sum_stride = b->draft->tap_count * hidden},
+                v->step->rows);
+}
+
+void vulkan_inform(backend *b) {
+    vulkan *v = vulkan_of(b);
+    if (is_idle(v)) return;
+    gpu *g = &v->gpu;
+    const gpu_model *m = &v->model;
+    const gpu_scratch *s = &m->scratch;
+    const model_config *c = &m->draft.weights->config;
+    gpu_barrier(g);
+    multiply_rows(v, &m->fuse, s->taps, s->results);
+    gpu_barrier(g);
+    gpu_join(g,
+             &(join_args){
+                 .stream = s->results, .norm = m->context_norm, .normed = s->normed, .epsilon = c->norm_eps},
+             v->step->rows, c->hidden, 0);
+    gpu_barrier(g);
+    for (int layer = 0; layer < c->layers; layer++) {
+        /* A draft's matrices are plain, so k and v are a matrix by themselves. */
+        bundle all = m->draft.layers[layer].inward.bundle;
+        gpu_matrix keys = {.bundle = {all.at + (address)all.first_height * row_bytes(all), all.width,
+                                      all.other_height, all.other_height, all.kind - 256}};
+        multiply_rows(v, &keys, s->normed, s->results);
+        gpu_barrier(g);
+        attention_args args = attention_of(v, &m->draft, layer);
+        args.turns = v->plan.draft_turns;
+        args.heads = args.k_start = 0;
+        args.v_start = all.other_height;
+        args.stride = bundle_height(keys.bundle);
+        gpu_rope(g, &args, v->step->rows);
+        gpu_barrier(g);
+    }
+}
+
+/* ---- The head ---- */
+
+void vulkan_logits(backend *b) {
+    vulkan *v = vulkan_of(b);
+    uint outputs = v->step->output_count;
+    if (is_idle(v) || outputs == 0) return;
+    const gpu_model *m = &v->model;
+    read_stream(
+        v, (join_args){.pick = v->plan.picks, .norm = v->decoder->final_norm, .normed = m->scratch.normed},
+        outputs);
+    gpu_barrier(&v->gpu);
+    product_args args = {.inputs = m->scratch.normed,
+                         .results = m->scratch.logits,
+                         .slots = outputs,
+                         .stride = bundle_height(m->head.bundle)};
+    multiply(v, &m->head, args);
+    gpu_barrier(&v->gpu);
+    if (!m->exact_rows) return;
+    args.scatter = m->exact_rows;
+    multiply(v, &m->exact, args);
+    gpu_barrier(&v->gpu);
+}
+
+void vulkan_sample(backend *b) {
+    vulkan *v = vulkan_of(b);
+    const gpu_scratch *s = &v->model.scratch;
+    if (is_idle(v) || v->step->output_count == 0) return;
+    sample_args args = {v->plan.requests, s->drawn,  s->logits,      s->adjusted,
+                        s->lists,         s->chunks, v->model.vocab, bundle_height(v->model.head.bundle)};
+    gpu_sample(&v->gpu, &args, v->step->output_count);
+}
