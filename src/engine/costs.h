@@ -8,7 +8,7 @@ enum { COST_OCTAVES = 11, COSTED_ROWS = 1 << COST_OCTAVES };
 
 typedef struct costs {
     /* From 2^i rows to twice as many, the time of a step grows as rows to the power of growth[i]. */
-    double growth[COST_OCTAVES];
+    double growth[COST_OCTAVES], variance[COST_OCTAVES];
     double draft[COST_OCTAVES + 1]; /* of a pass of up to 2^i rows; 0 if none was timed */
 
     /* A GPU prepares each size of pass when it first meets it, so that time is left out. */
@@ -23,6 +23,9 @@ void costs_init(costs *c);
 /* Both are in steps of one row. All rows are from 1 to COSTED_ROWS. */
 double cost_of_step(const costs *c, int rows);
 double cost_of_draft(const costs *c, int rows);
+
+/* Whether little is known of what the last step's further rows cost, beyond one for each stream. */
+bool costs_are_unsure(const costs *c, int streams);
 
 /* The timing of a step that only decoded, and of the draft's pass before it. */
 typedef struct round_timing {

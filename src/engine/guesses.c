@@ -1,8 +1,10 @@
 /* Makes proposals, weighs them, and judges them. */
 #include "engine/guesses.h"
 
-mach_status guesses_open(guesses *g, const odds *usual, int longest, mach_error *err) {
-    *g = (guesses){.odds = odds_inherited(usual)};
+static const float LONG_ODDS = 0.6F;
+
+mach_status guesses_open(guesses *g, odds *usual, int longest, mach_error *err) {
+    *g = (guesses){.usual = usual};
     return lookup_open(&g->lookup, longest, err);
 }
 
@@ -51,7 +53,7 @@ static outlook outlook_of(const guesses *g, proposer which) {
     const proposal *p = &g->proposals[which];
     outlook o = {0};
     for (int i = p->next; i < p->count && o.count < g->room && p->tokens[i] >= 0; i++)
-        outlook_extend(&o, g->odds.chance[p->clues[i]]);
+        outlook_extend(&o, odds_chance(&g->own, g->usual, p->clues[i]));
     return o;
 }
 
@@ -68,22 +70,28 @@ void guesses_choose_best(guesses *g) {
 
 outlook guesses_expect_draft(const guesses *g, int count) {
     outlook o = {0};
-    while (o.count < MIN(count, g->room)) outlook_extend(&o, g->odds.chance[CLUE_DEPTH + o.count]);
+    while (o.count < MIN(count, g->room))
+        outlook_extend(&o, odds_chance(&g->own, g->usual, CLUE_DEPTH + o.count));
     return o;
 }
 
-static void learn(guesses *g, odds *usual, clue c, bool right) {
-    odds_learn(&g->odds, c, right);
-    odds_learn(usual, c, right);
+bool guesses_draft_surprised(const guesses *g, int count) {
+    return g->proposals[PROPOSER_DRAFT].next >= count &&
+           odds_chance(&g->own, g->usual, CLUE_DEPTH) < LONG_ODDS;
 }
 
-void guesses_judge(guesses *g, int32_t token, odds *usual) {
+static void learn(guesses *g, clue c, bool right) {
+    odds_learn(&g->own, c, right);
+    odds_learn(g->usual, c, right);
+}
+
+void guesses_judge(guesses *g, int32_t token) {
     for (proposer which = 0; which < PROPOSERS; which++) {
         proposal *p = &g->proposals[which];
         if (p->next == p->count) continue;
         bool right = p->tokens[p->next] == token;
-        learn(g, usual, p->clues[p->next], right);
-        if (which == PROPOSER_DRAFT) learn(g, usual, CLUE_DEPTH + p->next, right);
+        learn(g, p->clues[p->next], right);
+        if (which == PROPOSER_DRAFT) learn(g, CLUE_DEPTH + p->next, right);
         if (right)
             p->next++;
         else

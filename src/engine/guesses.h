@@ -23,7 +23,7 @@ typedef struct outlook {
 /* All zero if the sequence never guesses. */
 typedef struct guesses {
     lookup lookup;
-    odds odds;
+    odds own, *usual; /* the latter are borrowed, and shared by all sequences */
     proposal proposals[PROPOSERS];
 
     /* For the next step. */
@@ -33,7 +33,7 @@ typedef struct guesses {
     int count;       /* of its guesses, those that are worth a row */
 } guesses;
 
-mach_status guesses_open(guesses *g, const odds *usual, int longest, mach_error *err);
+mach_status guesses_open(guesses *g, odds *usual, int longest, mach_error *err);
 void guesses_close(guesses *g);
 
 /* Each replaces one proposal. */
@@ -48,9 +48,12 @@ void guesses_choose_best(guesses *g);
 /* What a draft of `count` guesses would promise. */
 outlook guesses_expect_draft(const guesses *g, int count);
 
+/* Whether the draft's last proposal began with so many right guesses, against the odds. */
+bool guesses_draft_surprised(const guesses *g, int count);
+
 static inline const int32_t *guesses_tokens(const guesses *g) {
     return g->proposals[g->chosen].tokens + g->proposals[g->chosen].next;
 }
 
-/* Judges every proposal by the sequence's next token, for its own odds and for the `usual` ones. */
-void guesses_judge(guesses *g, int32_t token, odds *usual);
+/* Judges every proposal by the sequence's next token. */
+void guesses_judge(guesses *g, int32_t token);

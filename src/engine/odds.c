@@ -1,7 +1,8 @@
-/* Running means that forget. */
+/* A sequence's odds lean on those of all sequences, and those on what is assumed here. */
 #include "engine/odds.h"
 
-static const float ASSUMED_EVIDENCE = 4, INHERITED_EVIDENCE = 6, MOST_EVIDENCE = 32;
+/* In guesses. */
+static const float ASSUMED_WEIGHT = 2, USUAL_WEIGHT = 12, MEMORY = 32;
 
 static const struct {
     int from;
@@ -13,7 +14,7 @@ static const struct {
 } confidences[CONFIDENCE_CLUES] = {{0, 0.15F},   {0.2F, 0.3F},  {0.4F, 0.5F},
                                    {0.6F, 0.7F}, {0.8F, 0.85F}, {0.95F, 0.95F}};
 
-static const float ASSUMED_FORCED = 0.9F, ASSUMED_AT_ANY_DEPTH = 0.8F;
+static const float ASSUMED_FORCED = 0.9F, ASSUMED_AT_ANY_DEPTH = 0.75F;
 
 clue clue_of_repeat(int tokens) {
     int i = REPEAT_CLUES - 1;
@@ -28,22 +29,21 @@ clue clue_of_confidence(float logprob) {
     return CLUE_CONFIDENCE + i;
 }
 
-odds odds_assumed(void) {
-    odds o = {.chance[CLUE_FORCED] = ASSUMED_FORCED};
-    for (int i = 0; i < REPEAT_CLUES; i++) o.chance[CLUE_REPEAT + i] = repeats[i].assumed;
-    for (int i = 0; i < CONFIDENCE_CLUES; i++) o.chance[CLUE_CONFIDENCE + i] = confidences[i].assumed;
-    for (int i = 0; i < MAX_GUESSES; i++) o.chance[CLUE_DEPTH + i] = ASSUMED_AT_ANY_DEPTH;
-    for (clue c = 0; c < CLUES; c++) o.evidence[c] = ASSUMED_EVIDENCE;
-    return o;
-}
-
-odds odds_inherited(const odds *from) {
-    odds o = *from;
-    for (clue c = 0; c < CLUES; c++) o.evidence[c] = MIN(o.evidence[c], INHERITED_EVIDENCE);
-    return o;
-}
-
 void odds_learn(odds *o, clue c, bool right) {
-    o->evidence[c] = MIN(o->evidence[c] + 1, MOST_EVIDENCE);
-    o->chance[c] += ((right ? 1.0F : 0.0F) - o->chance[c]) / o->evidence[c];
+    o->right[c] += (right ? 1.0F : 0.0F) - o->right[c] / MEMORY;
+    o->judged[c] += 1 - o->judged[c] / MEMORY;
+}
+
+static float assumed(clue c) {
+    if (c >= CLUE_DEPTH) return ASSUMED_AT_ANY_DEPTH;
+    if (c >= CLUE_CONFIDENCE) return confidences[c - CLUE_CONFIDENCE].assumed;
+    return c >= CLUE_REPEAT ? repeats[c - CLUE_REPEAT].assumed : ASSUMED_FORCED;
+}
+
+static float lean(const odds *o, clue c, float on, float weight) {
+    return (o->right[c] + on * weight) / (o->judged[c] + weight);
+}
+
+float odds_chance(const odds *own, const odds *usual, clue c) {
+    return lean(own, c, lean(usual, c, assumed(c), ASSUMED_WEIGHT), USUAL_WEIGHT);
 }

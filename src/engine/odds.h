@@ -17,14 +17,12 @@ typedef enum {
 clue clue_of_repeat(int tokens);
 clue clue_of_confidence(float logprob);
 
+/* Starts as {0}. */
 typedef struct odds {
-    float chance[CLUES];
-    float evidence[CLUES]; /* the guesses that each chance rests on, older ones counting for less */
+    float right[CLUES], judged[CLUES]; /* counts of guesses, in which older ones fade */
 } odds;
 
-odds odds_assumed(void);
-
-/* The same chances on little evidence, for a new sequence, whose text may be of another kind. */
-odds odds_inherited(const odds *from);
-
 void odds_learn(odds *o, clue c, bool right);
+
+/* For one sequence. Until its `own` odds say much, it is taken to be like the `usual` ones. */
+float odds_chance(const odds *own, const odds *usual, clue c);

@@ -250,7 +250,7 @@ static mach_status keep_prompt(scheduler *s, const sequence *first, mach_error *
 
 static bool accept_tokens(scheduler *s, sequence *q, const sample_result *results, int count) {
     s->totals.generated_tokens += (uint64_t)count;
-    for (int i = 0; i < count; i++) guesses_judge(&q->guesses, results[i].token, &s->speculator.usual);
+    for (int i = 0; i < count; i++) guesses_judge(&q->guesses, results[i].token);
     if (sequence_accept_tokens(q, results, count)) return true;
     finish_sequence(s, q, NULL);
     return false;

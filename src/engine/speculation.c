@@ -10,15 +10,15 @@ static const double PROBE_SHARE = 1.0 / 128;
 enum { MOST_PROBES = 8 }; /* that may follow, each because the one before came true */
 
 /* Costs are learned only when the size of steps changes. So now and then a round checks no guess, and another
- * takes rows to be this much cheaper than they seem. */
-enum { EXPLORING_ROUNDS = 64 };
+ * takes rows and the draft to be this much cheaper than they seem. */
+enum { EXPLORING_ROUNDS = 64, UNSURE_ROUNDS = 3 /* while little is known */ };
 static const double EXPLORING_DISCOUNT = 0.5;
 
 static const int BLOCKS[] = {4, 8, MAX_TRIAL}; /* that the draft may run with */
 
 mach_status speculator_open(speculator *s, backend *b, const speculation_options *options, int streams,
                             mach_error *err) {
-    *s = (speculator){.block = options->block, .usual = odds_assumed()};
+    *s = (speculator){.block = options->block};
     if (options->off || b->max_trial_rows == 0) return MACH_OK;
     s->most_rows = MIN(b->max_trial_rows, COSTED_ROWS - MAX_SEQUENCES);
     costs_init(&s->costs);
@@ -34,7 +34,7 @@ void speculator_close(speculator *s) {
     arena_free(&s->storage);
 }
 
-mach_status speculator_admit(const speculator *s, sequence *q, mach_error *err) {
+mach_status speculator_admit(speculator *s, sequence *q, mach_error *err) {
     const engine_request *r = &q->generation->request;
     const controller *c = sequence_controller(q);
     if (!s->most_rows || (c && c->advance && !c->rewind)) return MACH_OK;
@@ -44,7 +44,7 @@ mach_status speculator_admit(const speculator *s, sequence *q, mach_error *err) 
 /* The reply's last token needs no row, so it is never guessed. */
 int speculator_room(const speculator *s, const sequence *q) {
     int left = q->generation->request.max_tokens - q->reply_count;
-    return q->guesses.lookup.buckets ? MIN(s->block ? s->block : MAX_TRIAL, left) - 1 : 0;
+    return q->guesses.usual ? MIN(s->block ? s->block : MAX_TRIAL, left) - 1 : 0;
 }
 
 /* ---- Sharing out rows ---- */
@@ -124,7 +124,8 @@ static int choose_block(round_plan *r) {
     for (size_t i = 0; i < COUNT_OF(BLOCKS); i++) {
         lay_out_draft(r, BLOCKS[i], false);
         if (!s->drafter.step.rows) continue;
-        double rate = share_rows(r, cost_of_draft(&s->costs, s->drafter.step.rows), r->most_guesses, &unused);
+        double cost = (1 - r->discount) * cost_of_draft(&s->costs, s->drafter.step.rows);
+        double rate = share_rows(r, cost, r->most_guesses, &unused);
         if (rate > best) best = rate, chosen = BLOCKS[i];
     }
     return chosen;
@@ -138,10 +139,8 @@ static void plan_draft(round_plan *r) {
 
     bool due = s->since_draft * PROBE_SHARE >= cost_of_draft(&s->costs, s->drafter.step.rows);
     int promising = 0;
-    for (int i = 0; i < s->drafter.step.span_count; i++) {
-        const proposal *last = &s->drafter.sequences[i]->guesses.proposals[PROPOSER_DRAFT];
-        promising += last->next >= BLOCKS[0] - 1;
-    }
+    for (int i = 0; i < s->drafter.step.span_count; i++)
+        promising += guesses_draft_surprised(&s->drafter.sequences[i]->guesses, BLOCKS[0] - 1);
     bool underrated = 2 * promising > s->drafter.step.span_count && s->probes < MOST_PROBES;
     s->probes = due ? 0 : s->probes + underrated;
     if (!due && !underrated) drafter_clear(&s->drafter);
@@ -185,7 +184,8 @@ mach_status speculator_guess(speculator *s, sequence *const *decoding, int count
                     .most_guesses =
                         MIN(s->most_rows - 1, (b->max_rows - count) / 2), /* prompts need rows too */
                     .discount = turn == EXPLORING_ROUNDS / 2 ? EXPLORING_DISCOUNT : 0};
-    if (turn == 0 && !s->block) r.most_guesses = 0;
+    bool unsure = s->rounds % UNSURE_ROUNDS == 0 && costs_are_unsure(&s->costs, count);
+    if (!s->block && (turn == 0 || unsure)) r.most_guesses = 0;
 
     for (int i = 0; i < count; i++) guess_without_draft(decoding[i]);
     if (b->draft && r.most_guesses) plan_draft(&r);

@@ -29,7 +29,7 @@ mach_status speculator_open(speculator *s, backend *b, const speculation_options
 void speculator_close(speculator *s);
 
 /* Readies the guesses of a sequence that starts to run, unless it can make none. */
-mach_status speculator_admit(const speculator *s, sequence *q, mach_error *err);
+mach_status speculator_admit(speculator *s, sequence *q, mach_error *err);
 
 /* The most guesses that a decoding sequence could use. */
 int speculator_room(const speculator *s, const sequence *q);

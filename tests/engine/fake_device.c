@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "engine/script.h"
+
 static fake_device *fake_of(backend *b) {
     return (fake_device *)b;
 }
@@ -26,7 +28,7 @@ static sample_result fake_sample(uint64_t text, const step_output *o) {
 
 static int32_t usable(fake_device *d, block_kind kind, int32_t id) {
     bool valid = id >= 0 && id < d->reserved[kind];
-    d->misuses += !valid;
+    d->misuses += !valid || d->keep_due;
     return valid ? id : 0;
 }
 
@@ -45,23 +47,54 @@ static void run_span(fake_device *d, const step_span *span, int first_row) {
         uint64_t token = *cell(d, span, span->position + i) = (uint64_t)d->step->tokens[first_row + i];
         d->rows[first_row + i] = text = random_word(text, token);
     }
-    if (state) *state = text;
+    if (state && !span->trial) *state = text;
+}
+
+static mach_status fake_keep(backend *b, const int *rows, mach_error *err) {
+    (void)err;
+    fake_device *d = fake_of(b);
+    d->misuses += !d->keep_due;
+    d->keep_due = false;
+    for (int i = 0, first = 0; i < d->step->span_count; first += d->step->spans[i++].rows) {
+        const step_span *span = &d->step->spans[i];
+        if (!span->trial) continue;
+        d->misuses += rows[i] < 1 || rows[i] > span->rows;
+        if (b->block_bytes[BLOCK_STATE])
+            d->states[usable(d, BLOCK_STATE, span->state)] = d->rows[first + rows[i] - 1];
+    }
+    return MACH_OK;
+}
+
+/* It spoils the cells of its blocks, as a real draft does. */
+static mach_status run_draft(fake_device *d, sample_result *results, mach_error *err) {
+    const step *s = d->step;
+    d->misuses += s->rows > FAKE_TRIAL_ROWS;
+    for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
+        d->misuses += span->rows < 2 || span->rows > MAX_TRIAL || span->position + span->rows > d->context;
+        for (int i = 0; i < span->rows; i++) *cell(d, span, span->position + i) = UINT64_MAX;
+    }
+    for (int i = 0; i < s->output_count; i++) results[i] = (sample_result){.token = -1};
+    return d->draft_failure == MACH_OK ? MACH_OK : FAIL(err, d->draft_failure, "the draft failed");
 }
 
 static mach_status fake_finish(backend *b, sample_result *results, mach_error *err) {
     fake_device *d = fake_of(b);
     const step *s = d->step;
+    if (s->drafting) return run_draft(d, results, err);
     if (d->during_step) d->during_step(d->steps);
     mach_status failure = d->step_failure;
     d->step_failure = MACH_OK;
     if (failure != MACH_OK) return FAIL(err, failure, "the step failed");
 
-    int rows = 0, longest = 0, adjustments = 0;
+    int rows = 0, longest = 0, adjustments = 0, trial_rows = 0;
     for (const step_span *span = s->spans; span < s->spans + s->span_count; rows += span++->rows) {
         run_span(d, span, rows);
         longest = MAX(longest, span->rows);
+        trial_rows += span->trial ? span->rows : 0;
+        d->misuses += span->position + span->rows > d->context || (span->trial && span->rows > MAX_TRIAL);
     }
-    d->misuses += rows != s->rows;
+    d->misuses += rows != s->rows || trial_rows > b->max_trial_rows;
+    d->keep_due = trial_rows > 0;
     for (int i = 0; i < s->output_count; i++) {
         results[i] = fake_sample(d->rows[s->outputs[i].row], &s->outputs[i]);
         if (s->tokens[s->outputs[i].row] == d->poison) results[i].token = -1;
@@ -140,12 +173,15 @@ static const backend_ops fake_ops = {
     .logits = fake_nothing,
     .sample = fake_nothing,
     .finish = fake_finish,
+    .keep = fake_keep,
+    .inform = fake_nothing,
     .peak_memory = fake_peak_memory,
 };
 
 static engine_options engine_options_of(fake_options options) {
     options.cache.off = !options.caches;
-    return (engine_options){{.context = options.context}, options.streams, options.cache, {0}};
+    return (engine_options){
+        {.context = options.context}, options.streams, options.cache, {.block = options.block}};
 }
 
 fake_device *fake_open(fake_options options) {
@@ -153,12 +189,17 @@ fake_device *fake_open(fake_options options) {
     engine_options wanted = engine_options_of(options);
     size_t shrink = options.small ? FAKE_SHRINK : 1;
     d->weights.config = (model_config){.vocab = FAKE_VOCAB, .max_positions = JOB_TOKENS};
+    d->draft.block = MAX_TRIAL;
+    d->context = options.context ? options.context : JOB_TOKENS;
+    int trial_rows = options.trials ? FAKE_TRIAL_ROWS : 0;
     d->base = (backend){
         .ops = &fake_ops,
         .weights = &d->weights,
+        .draft = options.drafts || options.scripted ? &d->draft : NULL,
         .device = "fake",
         .max_rows = FAKE_ROWS,
-        .max_outputs = engine_backend_options(&d->weights, &wanted).max_outputs,
+        .max_outputs = engine_backend_options(&d->weights, &wanted).max_outputs + trial_rows,
+        .max_trial_rows = trial_rows,
         .block_bytes = {FAKE_PAGE_BYTES / shrink, options.stateless ? 0 : FAKE_STATE_BYTES / shrink},
         .memory_for_blocks = options.memory ? options.memory / shrink : SIZE_MAX,
     };
@@ -166,6 +207,7 @@ fake_device *fake_open(fake_options options) {
         snprintf(d->base.description, sizeof d->base.description, "%s", options.description);
     d->real_memory = SIZE_MAX;
     d->poison = -1;
+    if (options.scripted) script_attach(&d->base);
     return d;
 }
 

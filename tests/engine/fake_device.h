@@ -8,6 +8,7 @@
 enum {
     FAKE_VOCAB = 200,
     FAKE_ROWS = 512,
+    FAKE_TRIAL_ROWS = 64,
     FAKE_PAGE_BYTES = 1 << 20,
     FAKE_STATE_BYTES = 32 << 20,
     FAKE_SHRINK = 1024,
@@ -23,9 +24,11 @@ typedef struct fake_step {
 typedef struct fake_device {
     backend base;
     weights weights;
+    draft_weights draft;
     const step *step;
     uint64_t pages[FAKE_BLOCKS][PAGE_TOKENS], states[FAKE_BLOCKS], rows[FAKE_ROWS];
-    int reserved[BLOCK_KINDS];
+    int context, reserved[BLOCK_KINDS];
+    bool keep_due;
     int misuses; /* of the back end's interface */
 
     fake_step log[FAKE_LOG]; /* the first steps */
@@ -34,7 +37,7 @@ typedef struct fake_device {
     /* Faults to act out. */
     size_t real_memory;       /* reserving more than this fails */
     mach_status step_failure; /* of the next step only */
-    mach_status copy_failure;
+    mach_status copy_failure, draft_failure;
     int32_t poison;                      /* a row with this token has no finite logits */
     void (*during_step)(int steps_done); /* or NULL */
 } fake_device;
@@ -44,6 +47,9 @@ typedef struct fake_options {
     size_t memory;           /* 0 for plenty */
     const char *description; /* or NULL */
     bool stateless;
+    bool trials, drafts; /* the draft's logits are never finite ... */
+    bool scripted;       /* ... unless it is script.h's */
+    int block;
     bool small;  /* blocks and `memory` shrink by FAKE_SHRINK, for the disk's sake */
     bool caches; /* with these options: */
     cache_options cache;

@@ -20,7 +20,7 @@ static void watch(const step *s, const sample_result *results) {
         const step_span *span = s->spans;
         int row = s->outputs[i].row, offset = row;
         while (offset >= span->rows) offset -= span++->rows;
-        if (!span->trial && s->outputs[i].forced < 0 && results[i].token >= 0)
+        if ((!span->trial || offset == 0) && s->outputs[i].forced < 0 && results[i].token >= 0)
             *next_after(span->position + offset, s->tokens[row]) = (int16_t)results[i].token;
     }
 }

@@ -1,6 +1,6 @@
-/* A scripted draft for any back end that has one. It learns replies by watching plain steps, and then puts
- * them in place of the draft's proposals, with a wrong token at each place in turn. There is one script, so
- * the engines that share it must take turns. */
+/* A scripted draft for any back end that has one. It learns replies from the rows that follow no guess, and
+ * then puts them in place of the draft's proposals, with a wrong token at each place in turn. There is one
+ * script, so the engines that share it must take turns. */
 #pragma once
 
 #include "engine/traffic.h"

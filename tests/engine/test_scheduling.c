@@ -304,7 +304,7 @@ static void decoding_allocates_nothing(void **state) {
     (void)state;
     if (allocations == 0) skip(); /* this linker cannot count them */
     fake_device *d;
-    engine *e = fake_engine((fake_options){0}, &d);
+    engine *e = fake_engine((fake_options){.trials = true, .scripted = true, .block = 4}, &d);
     engine_hold(e, 0);
     for (int i = 0; i < 4; i++) {
         plain_job(i, 10, 500)->request.sampling.repetition_penalty = 1.5F;
@@ -316,7 +316,7 @@ static void decoding_allocates_nothing(void **state) {
     engine_hold(e, INT_MAX);
     engine_settle(e);
     assert_int_equal(allocations, before);
-    assert_int_equal(d->steps, 500);
+    assert_true(d->steps > 400 && engine_statistics(e).proposers[PROPOSER_DRAFT].guesses > 0);
     check_all(e, d, 4);
 }
 
