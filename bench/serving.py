@@ -59,6 +59,7 @@ rng = random.Random(1)
 @dataclass
 class Server:
     port: int
+    pid: int
     tokens_a_word: float = 1
 
     def request(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -98,7 +99,7 @@ def serving(command: list[str]) -> Iterator[Server]:
         reader = threading.Thread(target=show_trouble, args=[process.stderr])
         reader.start()
         try:
-            server = Server(int(ready[1]))
+            server = Server(int(ready[1]), process.pid)
             _, tokens, _ = server.first_token([server.message("user", 500)])
             server.tokens_a_word = (tokens - server.first_token([server.message("user", 1)])[1]) / 499
             yield server
