@@ -1,0 +1,30 @@
+/* The body of a request to one of the APIs, on the scripted decoder. The answer is UTF-8, is JSON unless it
+ * is streamed, and never blames the server. */
+#include "chat/utf8.h"
+#include "fuzz.h"
+#include "server/endpoints.h"
+
+enum { MOST_EVENTS = 200 };
+
+static const endpoint *const endpoints[] = {&chat_endpoint,         &completions_endpoint,
+                                            &responses_endpoint,    &messages_endpoint,
+                                            &count_tokens_endpoint, &warm_prefix_endpoint};
+
+void fuzz_one(fuzz_bytes input) {
+    static service v = {.model_id = "fuzz", .tool_grammar = true};
+    engine_options options = {.backend = {.device = "reference", .threads = 1, .context = 4096},
+                              .cache.off = true};
+    if (!v.model) REQUIRE(model_open(FUZZ_PACK, &options, &v.model, NULL) == MACH_OK);
+
+    exchange x = {.service = &v, .endpoint = endpoints[fuzz_choose(&input, COUNT_OF(endpoints))]};
+    buffer body = {0};
+    buffer_append(&body, input.data, input.size);
+    exchange_begin(&x, &body);
+    buffer_free(&body);
+    for (int i = 0; i < MOST_EVENTS && !x.ended; i++) exchange_advance(&x, -1);
+
+    REQUIRE(x.error.cause.status == MACH_OK || api_error_status(&x.error) < 500);
+    if (x.ended)
+        REQUIRE(x.streamed ? utf8_is_valid(x.out.data, x.out.size) : fuzz_is_json(x.out.data, x.out.size));
+    exchange_close(&x);
+}

@@ -1,0 +1,73 @@
+/* A model's reply: a stop string, a NUL, and text in which the bytes 1 and 2 are the think tokens. What comes
+ * out is UTF-8, however the text is cut into tokens, and the arguments that Mach writes for an XML call are
+ * JSON. */
+#include "chat/parser.h"
+#include "fuzz.h"
+
+enum { PLAIN, THINK_OPEN, THINK_CLOSE };
+
+static const grammar *tool_grammar(void) {
+    static const char schema[] = "{\"properties\": {\"text\": {\"type\": \"string\"}, "
+                                 "\"count\": {\"type\": \"integer\"}, \"any\": {}}}";
+    static grammar *g;
+    static grammar_cache *cache;
+    if (g) return g;
+    grammar_tool tool = {.name = "f"};
+    REQUIRE(json_parse(schema, strlen(schema), &tool.parameters.json, NULL) == MACH_OK);
+    REQUIRE(grammar_cache_open(fuzz_tokenizer(), &(int32_t){0}, 1, &cache, NULL) == MACH_OK);
+    REQUIRE(grammar_compile(cache, &(grammar_spec){.tools = &tool, .tool_count = 1}, &g, NULL) == MACH_OK);
+    json_object_put(tool.parameters.json);
+    return g;
+}
+
+static piece_list parse(reply_parser parser, fuzz_bytes text, size_t longest_token) {
+    piece_list pieces = {0};
+    parser_output out = {&pieces, {.grammar = tool_grammar()}};
+    for (size_t at = 0, size; at < text.size; at += size) {
+        const char *bytes = text.data + at;
+        for (size = 0; size < MIN(longest_token, text.size - at); size++)
+            if (bytes[size] == THINK_OPEN || bytes[size] == THINK_CLOSE) break;
+        if (size) {
+            parser_feed(&parser, PLAIN, bytes, size, &out);
+        } else {
+            const char *tag = *bytes == THINK_OPEN ? "<think>" : "</think>";
+            parser_feed(&parser, *bytes, tag, strlen(tag), &out);
+            size = 1;
+        }
+    }
+    parser_finish(&parser, &out);
+    call_reader_free(&out.reader);
+    return pieces;
+}
+
+static void check(const piece_list *a, const piece_list *b, grammar_form form) {
+    REQUIRE(a->count == b->count);
+    for (size_t i = 0; i < a->count; i++) {
+        const piece *p = &a->items[i], *q = &b->items[i];
+        const char *text = a->text.data + p->start;
+        REQUIRE(p->kind == q->kind && p->size == q->size && !memcmp(text, b->text.data + q->start, p->size));
+        REQUIRE(utf8_is_valid(text, p->size));
+        if (form == GRAMMAR_XML_CALLS && p->kind == MACH_EVENT_ARGUMENTS && i + 1 < a->count &&
+            p[1].kind == MACH_EVENT_CALL_END)
+            REQUIRE(fuzz_is_json(text, p->size));
+    }
+}
+
+void fuzz_one(fuzz_bytes input) {
+    static stop_string stop;
+    size_t mode = fuzz_choose(&input, 6);
+    fuzz_bytes stop_text = fuzz_take(&input);
+    reply_parser parser = {.part = (reply_part)(mode / 2),
+                           .think_open = THINK_OPEN,
+                           .think_close = THINK_CLOSE,
+                           .stops = &stop,
+                           .finds_calls = true,
+                           .form = mode % 2 ? GRAMMAR_JSON_CALLS : GRAMMAR_XML_CALLS};
+    if (stop_text.size && stop_text.size <= MAX_STOP_BYTES && utf8_is_valid(stop_text.data, stop_text.size))
+        stop_prepare(&stop, stop_text.data, stop_text.size), parser.stop_count = 1;
+
+    piece_list fine = parse(parser, input, 1), coarse = parse(parser, input, 7);
+    check(&fine, &coarse, parser.form);
+    pieces_free(&fine);
+    pieces_free(&coarse);
+}

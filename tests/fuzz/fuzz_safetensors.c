@@ -1,0 +1,23 @@
+/* A safetensors file: a header, a NUL and the data, or else the file as it is. Whatever opens can be read. */
+#include "checkpoint/safetensors.h"
+#include "fuzz.h"
+
+void fuzz_one(fuzz_bytes input) {
+    if (bytes_start_with(input.data, input.size, "{")) {
+        fuzz_bytes header = fuzz_take(&input);
+        fuzz_write_safetensors("file", header, input);
+    } else {
+        fuzz_write("file", input);
+    }
+    safetensors *file;
+    if (safetensors_open("file", &file, NULL) != MACH_OK) return;
+    for (const tensor *t = file->tensors; t < file->tensors + file->count; t++) {
+        size_t start = (size_t)((const unsigned char *)t->data - file->map.data);
+        REQUIRE(start <= file->map.size && t->bytes <= file->map.size - start);
+        REQUIRE(t->type == TENSOR_OTHER || t->count * tensor_type_size(t->type) == t->bytes);
+        REQUIRE(safetensors_find(file, t->name));
+        if (t->count) tensor_value(t, t->count - 1);
+    }
+    safetensors_metadata(file, "format");
+    safetensors_close(file);
+}

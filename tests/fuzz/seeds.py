@@ -1,0 +1,120 @@
+"""The inputs that the fuzzers start from. The first comment of each fuzz_*.c gives their form."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent.parent
+PACK = TESTS / "fixtures/tiny-pack"
+
+PATTERNS = [r"^[a-f\d]{2,4}(?:-\w+)*$", r"(ab|c?)+\.\u00e9[^\s]", r"^\p{L}\x41{3,}?$"]
+SCHEMAS = [
+    {"type": "object", "properties": {"a": {"type": "string", "maxLength": 3}}, "required": ["a"]},
+    {"type": "array", "prefixItems": [{"enum": [1, "x", None]}], "items": {"const": {}}, "minItems": 2},
+    {"anyOf": [{"type": "integer", "minimum": -5, "multipleOf": 5}, {"exclusiveMaximum": 2.5}]},
+    {"$defs": {"t": {"properties": {"next": {"$ref": "#/$defs/t"}}}}, "allOf": [{"$ref": "#/$defs/t"}]},
+    {"oneOf": [{"type": "string", "format": "date"}, {"type": ["boolean", "null"]}], "not": {"const": True}},
+    {"patternProperties": {"^x": {"type": "number"}}, "additionalProperties": False, "minProperties": 1},
+]
+FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMAS[0]}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": "b"}'}}
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "é"},
+]
+CHAT = {"messages": MESSAGES, "tools": [{"type": "function", "function": FUNCTION}]}
+
+
+def header(name):
+    data = (PACK / name).read_bytes()
+    return data[8 : 8 + int.from_bytes(data[:8], "little")] if name.endswith(".safetensors") else data
+
+
+def safetensors():
+    tensors = {"a": {"dtype": "BF16", "shape": [2, 2], "data_offsets": [0, 8]}}
+    tensors |= {"b": {"dtype": "I64", "shape": [], "data_offsets": [8, 16]}, "__metadata__": {"format": "pt"}}
+    text = json.dumps(tensors).encode()
+    return [text + bytes(17), len(text).to_bytes(8, "little") + text + bytes(16)]
+
+
+def pack():
+    names = re.findall(r'FUZZ_PACK "/(.+)"', (TESTS / "fuzz/fuzz_pack.c").read_text())
+    return [b"%d" % index + header(name) for index, name in enumerate(names)]
+
+
+def tokenizer():
+    small = json.loads((PACK / "tokenizer.json").read_text())
+    small["model"]["vocab"] = {token: i for token, i in small["model"]["vocab"].items() if i < 259}
+    small["model"]["merges"] = small["model"]["merges"][:3]
+    small["added_tokens"] = [small["added_tokens"][0] | {"id": 259}]
+    text = "It's a test, 12 e\u0301 你好\r\n  <|endoftext|>"
+    return [f"{json.dumps(small, ensure_ascii=False)}\0{text}", f"\0{text}", "\0the  end<think>"]
+
+
+def template():
+    cases = runpy.run_path(str(TESTS / "text/jinja_cases.py"))
+    sources = ["{{ " + each.lstrip("!") + " }}" for each in re.split(r"\n|; ", cases["EXPRESSIONS"])]
+    variables = json.dumps(cases["VARIABLES"])
+    whole = [f"{file.read_text()}\0{json.dumps(CHAT)}" for file in sorted(TESTS.glob("text/templates/*"))]
+    return whole + [f"{source}\0{variables}" for source in sources + cases["TEMPLATES"]]
+
+
+def schema():
+    return [use + json.dumps(each) for each in SCHEMAS for use in "023"] + ["1" + each for each in PATTERNS]
+
+
+def dialects():
+    image = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
+    answer = {"type": "json_schema", "name": "a", "schema": SCHEMAS[0]}
+    chat = [
+        CHAT | {"tool_choice": "required", "max_tokens": 20},
+        {"messages": MESSAGES[:2], "n": 2, "stop": ["x"], "logprobs": True, "logit_bias": {"5": 1}},
+        {"messages": MESSAGES[:2], "response_format": {"type": "json_schema", "json_schema": answer}},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": image}}]}]},
+    ]
+    completions = [{"prompt": "Hi", "echo": True, "logprobs": 2}, {"prompt": [[1, 2], [3]], "seed": 1}]
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+        {"type": "function_call", "call_id": "1", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "1", "output": "ok"},
+    ]
+    responses = [
+        {"input": items, "instructions": "Go", "tools": [{"type": "function", **FUNCTION}]},
+        {"input": "Hi", "text": {"format": answer}, "reasoning": {"effort": "low"}, "max_output_tokens": 20},
+    ]
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": "b"}}
+    turns = [
+        MESSAGES[1],
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm", "signature": ""}, use]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "ok"}]},
+    ]
+    tools = [{"name": "f", "input_schema": SCHEMAS[0]}]
+    thinking = {"type": "enabled", "budget_tokens": 2}
+    messages = [{"messages": turns, "system": "Go", "tools": tools, "thinking": thinking, "max_tokens": 20}]
+    return [
+        f"{index}{json.dumps(body | {'stream': stream})}"
+        for index, bodies in enumerate([chat, completions, responses, messages, messages, [CHAT]])
+        for body in bodies
+        for stream in (False, True)
+    ]
+
+
+def reply():
+    values = "".join(f"<parameter={key}>\n7\n</parameter>\n" for key in ("text", "count", "any"))
+    calls = [f"<function=f>\n{values}</function>", '{"name": "f", "arguments": {"a": ["\\u00e9}"]}}']
+    return [
+        f"{mode}END\0\n\1é\n\2\n\nSo.\n<tool_call>\n{calls[mode % 2]}\n</tool_call>\nEN" for mode in range(6)
+    ]
+
+
+def cache():
+    return [f"{1:016x}-64-{2:032x}.kv".encode() + bytes(400)]
+
+
+SEEDS = {
+    make.__name__: make for make in (safetensors, pack, tokenizer, template, schema, dialects, reply, cache)
+}
