@@ -61,7 +61,7 @@ find_package(Threads REQUIRED)
 # A folder depends only on those before it.
 set(folders base checkpoint backend model engine)
 if(NOT MACH_ENGINE_ONLY)
-  list(APPEND folders text image grammar chat hub convert server)
+  list(APPEND folders text image grammar chat hub convert server studio)
 endif()
 list(APPEND folders cli)
 
@@ -70,11 +70,17 @@ foreach(folder IN LISTS folders)
 endforeach()
 
 # Instrumented, these loops are ten to fifty times slower, and would take most of every test's time. The
-# reference kernels get the buffers that the fast ones get, and no kernel synchronises with another thread.
+# reference kernels get the buffers that the fast ones get, no kernel synchronises with another thread, and none
+# parses anything.
 if(MACH_SANITIZE)
   set(unwatched ${PROJECT_SOURCE_DIR}/src/backend/cpu/kernels/reference.c)
+  if(MACH_SANITIZE MATCHES "thread|fuzzer")
+    file(GLOB unwatched src/backend/cpu/kernels/*.c)
+  endif()
   if(MACH_SANITIZE MATCHES thread)
-    file(GLOB unwatched src/backend/cpu/kernels/*.c src/checkpoint/matrix.c)
+    list(APPEND unwatched ${PROJECT_SOURCE_DIR}/src/checkpoint/matrix.c)
+  elseif(MACH_SANITIZE MATCHES fuzzer)
+    list(APPEND unwatched ${PROJECT_SOURCE_DIR}/src/checkpoint/codebook.c)
   endif()
   set_property(SOURCE ${unwatched} TARGET_DIRECTORY mach_backend mach_checkpoint
     APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all -O2)

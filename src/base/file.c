@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -75,6 +76,18 @@ mach_status directory_make(const char *name, mach_error *err) {
     path inside;
     TRY(path_format(&inside, err, "%s/", name));
     return directory_make_above(inside.text, err);
+}
+
+mach_status directory_of_user(const char *variable, const char *fallback, path *out, mach_error *err) {
+    const char *base = getenv(variable), *home = getenv("HOME");
+    if (base && *base == '/')
+        TRY(path_format(out, err, "%s/mach", base));
+    else if (home && *home)
+        TRY(path_format(out, err, "%s/%s/mach", home, fallback));
+    else
+        return FAIL(err, MACH_ERR_NOT_FOUND, "there is no folder for Mach's files; set HOME or %s", variable);
+    TRY(directory_make_above(out->text, err));
+    return mkdir(out->text, 0700) == 0 || errno == EEXIST ? MACH_OK : file_error("create", out->text, err);
 }
 
 uint64_t directory_room(const char *name) {

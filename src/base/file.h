@@ -19,6 +19,10 @@ bool path_is_directory(const char *name);
 mach_status directory_make(const char *name, mach_error *err);
 mach_status directory_make_above(const char *name, mach_error *err); /* only the parents */
 
+/* Mach's folder in one of the user's base directories: the one that an XDG `variable` names, or else
+ * `fallback` in the home folder. It is made for this user alone, since it holds what prompts said. */
+mach_status directory_of_user(const char *variable, const char *fallback, path *out, mach_error *err);
+
 /* The bytes that this user may still write on its disk; UINT64_MAX if the disk will not say. */
 uint64_t directory_room(const char *name);
 

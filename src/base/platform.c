@@ -17,7 +17,18 @@
 #include "base/number.h"
 
 #ifdef __APPLE__
+#include <mach-o/dyld.h>
 #include <sys/sysctl.h>
+
+mach_status platform_program(path *out, mach_error *err) {
+    path found;
+    if (_NSGetExecutablePath(found.text, &(uint32_t){sizeof found.text}) == 0 &&
+        realpath(found.text, out->text))
+        return MACH_OK;
+    return file_error("find", "this program", err);
+}
+
+void platform_end_with_parent(void) {}
 
 static size_t system_number(const char *name) {
     uint64_t value = 0; /* little-endian, so a 32-bit answer fits too */
@@ -49,6 +60,16 @@ arm_features platform_arm_features(void) {
 
 #else
 #include <sched.h>
+#include <signal.h>
+#include <sys/prctl.h>
+
+mach_status platform_program(path *out, mach_error *err) {
+    return realpath("/proc/self/exe", out->text) ? MACH_OK : file_error("find", "this program", err);
+}
+
+void platform_end_with_parent(void) {
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+}
 
 #ifdef __aarch64__
 #include <asm/hwcap.h>

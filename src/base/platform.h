@@ -5,10 +5,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/error.h"
+
 double platform_seconds(void);          /* monotonic */
 int platform_cores(void);               /* physical cores that this process may use, within its CPU quota */
 size_t platform_memory_available(void); /* for this process, within its container's limit */
 size_t platform_memory_peak(void);      /* most bytes that were ever resident */
+
+/* The file that this process runs, as an absolute path. */
+struct path;
+mach_status platform_program(struct path *out, mach_error *err);
+
+/* Between fork and exec: has this process sent SIGTERM when the thread that forked it ends. Not on macOS. */
+void platform_end_with_parent(void);
 
 /* Zeroed, page-aligned memory that costs nothing until it is touched, on huge pages where possible. */
 void *platform_reserve(size_t size);

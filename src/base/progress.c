@@ -15,6 +15,12 @@
 enum { BAR_WIDTH = 20 };
 static const double REDRAW_SECONDS = 0.1, LINE_SECONDS = 10;
 
+static void (*redirection)(const progress *p);
+
+void progress_redirect(void (*listener)(const progress *p)) {
+    redirection = listener;
+}
+
 short_text bytes_text(uint64_t bytes) {
     static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB", "EB"};
     double value = (double)bytes;
@@ -54,7 +60,9 @@ static void redraw(const char *label, const buffer *figures) {
 static void show(progress *p, double now) {
     buffer figures = {0};
     describe(p, now, &figures);
-    if (!figures.failed) {
+    if (redirection) {
+        redirection(p);
+    } else if (!figures.failed) {
         if (p->terminal)
             redraw(p->label, &figures);
         else
@@ -75,14 +83,15 @@ progress progress_start(const char *label, progress_unit unit, uint64_t done, ui
                       .done_at_start = done,
                       .started = now,
                       .shown = now - LINE_SECONDS,
-                      .terminal = isatty(STDERR_FILENO) && !(kind && strcmp(kind, "dumb") == 0)};
+                      .terminal =
+                          !redirection && isatty(STDERR_FILENO) && !(kind && strcmp(kind, "dumb") == 0)};
 }
 
 void progress_update(progress *p, uint64_t done) {
     p->done = done;
     double now = platform_seconds();
-    if (log_enabled(LOG_INFO) && now - p->shown >= (p->terminal ? REDRAW_SECONDS : LINE_SECONDS))
-        show(p, now);
+    double pause = p->terminal || redirection ? REDRAW_SECONDS : LINE_SECONDS;
+    if (log_enabled(LOG_INFO) && now - p->shown >= pause) show(p, now);
 }
 
 void progress_finish(progress *p) {

@@ -22,6 +22,10 @@ void progress_update(progress *p, uint64_t done); /* cheap enough to call thousa
 /* Ends the bar's line, whether or not the work is complete. Call it before logging; updates may follow. */
 void progress_finish(progress *p);
 
+/* From now on every bar of the process is told to `listener` instead, up to ten times a second. Call it
+ * before there is a second thread. */
+void progress_redirect(void (*listener)(const progress *p));
+
 /* A size for people, in decimal units: `printf("%s", bytes_text(n).text)` gives "269.1 MB". */
 typedef struct short_text {
     char text[32];

@@ -8,6 +8,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/goldens.h"
 #include "cli/command.h"
+#include "cli/draft.h"
 #include "hub/hub.h"
 #include "text/tokenizer.h"
 
@@ -50,6 +51,11 @@ static mach_status examine(const char *model, subject *s, chat_format *format, m
     return format_open(directory, format, err);
 }
 
+static const char *packing_of(const subject *s) {
+    if (s->checkpoint) return checkpoint_packing(s->checkpoint);
+    return s->found.packed ? "Mach-1 pack" : "plain";
+}
+
 static mach_status report_support(const char *model, subject *s, mach_error *err) {
     chat_format format = {0};
     mach_status status = examine(model, s, &format, err);
@@ -62,9 +68,7 @@ static mach_status report_support(const char *model, subject *s, mach_error *err
         printf("%s, %d layers, up to %d tokens\n", s->config.architecture, s->config.layers,
                s->config.max_positions);
         label("weights");
-        const char *packing = s->found.packed ? "Mach-1 pack" : "plain";
-        if (s->checkpoint) packing = checkpoint_packing(s->checkpoint);
-        printf("%s, %s%s\n", packing, bytes_text(s->weight_bytes).text,
+        printf("%s, %s%s\n", packing_of(s), bytes_text(s->weight_bytes).text,
                s->checkpoint ? "" : ", not downloaded");
     }
     if (status == MACH_OK && s->checkpoint) {
@@ -126,7 +130,29 @@ static mach_status report_goldens(const subject *s, mach_error *err) {
     return status;
 }
 
+/* For programs: what the model is and what it needs, whichever device has that. */
+static mach_status report_json(const char *model, mach_error *err) {
+    subject s = {0};
+    chat_format format = {0};
+    mach_status status = examine(model, &s, &format, err);
+    if (status == MACH_OK) {
+        const device_info any = {.device = "cpu"};
+        const char *draft = published_draft(model, &s.config);
+        size_t fixed = bytes_needed(&s, &any, 0);
+        printf("{\"architecture\":\"%s\",\"packing\":\"%s\",\"downloaded\":%s,\"chat\":%s,\"max_context\":%d,"
+               "\"weight_bytes\":%zu,\"state_bytes\":%zu,\"token_bytes\":%zu,\"draft\":\"%s\"}\n",
+               s.config.architecture, packing_of(&s), s.checkpoint ? "true" : "false",
+               format.compiled ? "true" : "false", s.config.max_positions, s.weight_bytes,
+               fixed - s.weight_bytes, (bytes_needed(&s, &any, PAGE_TOKENS) - fixed) / PAGE_TOKENS,
+               draft ? draft : "");
+    }
+    format_close(&format);
+    checkpoint_close(s.checkpoint);
+    return status;
+}
+
 mach_status command_check(const cli_options *options, mach_error *err) {
+    if (options->json) return report_json(options->model, err);
     subject s = {0};
     mach_status status = report_support(options->model, &s, err);
     if (status == MACH_OK) {

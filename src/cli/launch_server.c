@@ -9,7 +9,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -42,16 +41,9 @@ static bool lock(const launch *l, int byte, short type, int how) {
     return fcntl(l->locks, how, &range) == 0;
 }
 
-/* The folder holds what prompts said, so it is private. */
 static mach_status open_folder(launch *l, mach_error *err) {
-    const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    bool named = cache && *cache == '/';
-    if (!named && (!home || !*home))
-        return FAIL(err, MACH_ERR_NOT_FOUND, "there is no folder for the cache; set HOME or XDG_CACHE_HOME");
     path folder, locks;
-    TRY(path_format(&folder, err, "%s%s/mach", named ? cache : home, named ? "" : "/.cache"));
-    TRY(directory_make_above(folder.text, err));
-    if (mkdir(folder.text, 0700) != 0 && errno != EEXIST) return file_error("create", folder.text, err);
+    TRY(directory_of_user("XDG_CACHE_HOME", ".cache", &folder, err));
     TRY(path_format(&l->cache, err, "%s/prefixes", folder.text));
     TRY(path_format(&l->log, err, "%s/server-%d.log", folder.text, l->options.port));
     TRY(path_format(&locks, err, "%s/launch.lock", folder.text));

@@ -10,16 +10,12 @@
 #include "hub/hub.h"
 
 static void print_table(const hub_entry *entries, size_t count) {
-    static const char *const states[] = {[HUB_READY] = "ready",
-                                         [HUB_INCOMPLETE] = "incomplete",
-                                         [HUB_UNSUPPORTED] = "unsupported",
-                                         [HUB_DRAFT] = "draft"};
     int width = (int)strlen("MODEL");
     for (size_t i = 0; i < count; i++) width = MAX(width, (int)strlen(entries[i].id));
     printf("%-*s  %8s  REVISION  STATE\n", width, "MODEL", "SIZE");
     for (const hub_entry *e = entries; e < entries + count; e++)
         printf("%-*s  %8s  %-8.7s  %s\n", width, e->id, bytes_text(e->bytes).text,
-               *e->commit ? e->commit : "-", states[e->state]);
+               *e->commit ? e->commit : "-", hub_state_name(e->state));
 }
 
 mach_status command_list(const cli_options *options, mach_error *err) {

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/number.h"
+#include "cli/completion.h"
 #include "cli/help.h"
 #include "cli/parse.h"
 
@@ -19,15 +20,20 @@ static const command commands[] = {
      command_run},
     {"launch", COMMAND_LAUNCH | COMMAND_SERVE, MODEL_BY_FLAG, "claude|codex|opencode [-- ARGS]",
      "Run a coding agent on a local model", command_launch},
+    {"studio", COMMAND_STUDIO, MODEL_NONE, "", "Open Mach Studio in the browser", command_studio},
     {"pull", COMMAND_PULL, MODEL_REQUIRED, "MODEL", "Download a model", command_pull},
     {"list", COMMAND_LIST, MODEL_NONE, "", "List the downloaded models", command_list},
     {"remove", COMMAND_REMOVE, MODEL_REQUIRED, "MODEL", "Delete a downloaded model", command_remove},
     {"check", COMMAND_CHECK, MODEL_REQUIRED, "MODEL", "Say whether a model is supported and fits",
      command_check},
+    {"devices", COMMAND_DEVICES, MODEL_NONE, "", "List the devices that can run a model", command_devices},
     {"convert", COMMAND_CONVERT, MODEL_REQUIRED, "MODEL --out DIR", "Pack a plain checkpoint",
      command_convert},
 #endif
     {"bench", COMMAND_BENCH, MODEL_OPTIONAL, "MODEL|--synthetic", "Time prefill and decoding", command_bench},
+#ifndef MACH_ENGINE_ONLY
+    {"completion", 0, MODEL_NONE, "bash|zsh|fish", "Print a script that completes commands and flags", NULL},
+#endif
 };
 
 static bool is_help(const char *word) {
@@ -61,6 +67,9 @@ static mach_status command_start(const char *name, char *const *arguments, mach_
         help_print_command(c);
         return MACH_OK;
     }
+#ifndef MACH_ENGINE_ONLY
+    if (!c->run) return completion_print(commands, COUNT_OF(commands), arguments, err);
+#endif
     cli_options options;
     mach_status status = options_parse(c, arguments, &options, err);
     if (status == MACH_OK) status = c->run(&options, err);

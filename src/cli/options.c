@@ -36,6 +36,12 @@ const option option_table[] = {
     {"model", "MODEL", OPTION_TEXT, COMMAND_LAUNCH, FIELD(model), .help = "The model that the agent uses",
      .fallback = "the running server's, or the default model"},
 
+    {"port", "N", OPTION_INTEGER, COMMAND_STUDIO, FIELD(studio_port),
+     .help = "The port of Studio's page; 0, or one that is taken, picks a free one", .initial = "8079",
+     .max = 65535},
+    {"no-browser", NULL, OPTION_ON, COMMAND_STUDIO, FIELD(no_browser),
+     .help = "Only print the page's address"},
+
     {"prompt", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(prompt), .help = "Answer this and exit",
      .fallback = "chat in the terminal"},
     {"system", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(system), .help = "The system prompt"},
@@ -61,7 +67,8 @@ const option option_table[] = {
      .initial = "1", .min = 1, .max = MOST_STREAMS},
     {"depth", "N,...", OPTION_INTEGERS, COMMAND_BENCH, FIELD(depths),
      .help = "Untimed tokens of context before each prompt", .initial = "0", .max = MOST_TOKENS},
-    {"json", NULL, OPTION_ON, COMMAND_BENCH, FIELD(json), .help = "Print one JSON object for each result"},
+    {"json", NULL, OPTION_ON, COMMAND_PULL | COMMAND_CHECK | COMMAND_BENCH | COMMAND_DEVICES, FIELD(json),
+     .help = "Print one JSON object for each result"},
 
     {"temperature", "X", OPTION_REAL, COMMAND_RUN | COMMAND_BENCH, FIELD(temperature),
      .help = "The sampling temperature; 0 is greedy", .fallback = "the model's", .max = 2},

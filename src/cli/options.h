@@ -19,6 +19,8 @@ enum {
     COMMAND_CONVERT = 1 << 6,
     COMMAND_BENCH = 1 << 7,
     COMMAND_LAUNCH = 1 << 8,
+    COMMAND_STUDIO = 1 << 9,
+    COMMAND_DEVICES = 1 << 10,
 };
 
 enum { MAX_LIST_ITEMS = 64 };
@@ -57,6 +59,10 @@ typedef struct cli_options {
     /* launch */
     const char *agent;
     char *const *agent_arguments; /* end with NULL, or are NULL */
+
+    /* studio */
+    int studio_port;
+    bool no_browser;
 
     /* run. The numbers are negative when not given. */
     const char *prompt, *system, *thinking;

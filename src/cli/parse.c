@@ -133,8 +133,7 @@ static mach_status option_store(const option *o, const char *source, const char 
     return MACH_OK;
 }
 
-/* The row that `argument` names, as in "--port" or "--port=80", for any of `commands`. */
-static const option *option_find(unsigned commands, const char *argument) {
+const option *option_find(unsigned commands, const char *argument) {
     if (strncmp(argument, "--", 2) != 0) return NULL;
     size_t size = strcspn(argument + 2, "=");
     for (const option *o = option_table; o < option_table + option_count; o++)

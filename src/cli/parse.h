@@ -8,6 +8,9 @@
 mach_status options_parse(const command *c, char *const *arguments, cli_options *out, mach_error *err);
 void options_free(cli_options *options);
 
+/* The row that `argument` names, as in "--port" or "--port=80", for any of `commands`; or NULL. */
+const option *option_find(unsigned commands, const char *argument);
+
 /* Whether `arguments` hold this flag, other than as another's value. */
 bool options_mention(const command *c, char *const *arguments, const char *flag);
 

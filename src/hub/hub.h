@@ -30,6 +30,7 @@ typedef struct hub_outline {
 mach_status hub_preview(const char *model, hub_outline *out, mach_error *err);
 
 typedef enum { HUB_READY, HUB_INCOMPLETE, HUB_UNSUPPORTED, HUB_DRAFT /* and ready */ } hub_state;
+const char *hub_state_name(hub_state state);
 
 typedef struct hub_entry {
     char id[200];

@@ -36,6 +36,14 @@ static uint64_t folder_bytes(const char *name, int depth, bool follow) {
     return bytes;
 }
 
+const char *hub_state_name(hub_state state) {
+    static const char *const names[] = {[HUB_READY] = "ready",
+                                        [HUB_INCOMPLETE] = "incomplete",
+                                        [HUB_UNSUPPORTED] = "unsupported",
+                                        [HUB_DRAFT] = "draft"};
+    return names[state];
+}
+
 static hub_state state_of(const revision *r) {
     if (revision_is_draft(r)) return revision_is_whole(r) ? HUB_DRAFT : HUB_INCOMPLETE;
     mach_status support = revision_check_support(r, NULL);

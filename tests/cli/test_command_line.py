@@ -9,7 +9,20 @@ from pathlib import Path
 import pytest
 
 TINY_PACK = str(Path(__file__).resolve().parent.parent / "fixtures" / "tiny-pack")
-COMMANDS = ["serve", "run", "launch", "pull", "list", "remove", "check", "convert", "bench"]
+COMMANDS = [
+    "serve",
+    "run",
+    "launch",
+    "studio",
+    "pull",
+    "list",
+    "remove",
+    "check",
+    "devices",
+    "convert",
+    "bench",
+    "completion",
+]
 
 
 @pytest.fixture

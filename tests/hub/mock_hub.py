@@ -140,7 +140,7 @@ class User:
     """Runs commands with a home folder of their own, and none of the real user's hub or proxy settings."""
 
     def __init__(self, build: Path, home: Path, endpoint: str):
-        self.build, self.home = build, home
+        self.build, self.home, self.program = build, home, build / "mach"
         self.cache = home / ".cache" / "huggingface" / "hub"
         self.repository = self.cache / "models--owner--model"
         kept = {
@@ -149,7 +149,7 @@ class User:
         self.environment = kept | {"HOME": str(home), "HF_ENDPOINT": endpoint}
 
     def start(self, verb, *arguments, variables=None, **options) -> subprocess.Popen:
-        program = "tests/hub/hub_driver" if verb in ("resolve", "preview") else "mach"
+        program = "tests/hub/hub_driver" if verb in ("resolve", "preview") else self.program
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.home} | options
         environment = self.environment | (variables or {})
         return subprocess.Popen(

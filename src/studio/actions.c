@@ -1,0 +1,187 @@
+/* Studio's actions. Whatever opens a model or a device runs in a child, so that no file can crash Studio. */
+#include "studio/actions.h"
+
+#include <dirent.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/number.h"
+#include "chat/json_text.h"
+#include "hub/environment.h"
+#include "hub/hub.h"
+#include "studio/documents.h"
+
+enum { MOST_FOLDERS = 2000 };
+
+typedef struct action {
+    workplace *w;
+    json_object *request;
+    const char *subject; /* the member that its row names */
+    buffer *out;
+} action;
+
+static mach_status show_state(const action *a, mach_error *err) {
+    (void)err;
+    buffer_puts(a->out, "{");
+    supervisor_describe(a->w->supervisor, json_object_get_int64(json_member(a->request, "first_line")),
+                        a->out);
+    buffer_puts(a->out, ",\"downloads\":");
+    downloads_describe(&a->w->downloads, a->out);
+    buffer_puts(a->out, ",\"version\":\"" MACH_VERSION "\",\"program\":");
+    json_quote_text(a->out, a->w->program.text);
+    buffer_puts(a->out, "}");
+    return MACH_OK;
+}
+
+static mach_status start_server(const action *a, mach_error *err) {
+    return supervisor_start(a->w->supervisor, a->subject, json_member(a->request, "flags"), err);
+}
+
+static mach_status stop_server(const action *a, mach_error *err) {
+    (void)err;
+    supervisor_stop(a->w->supervisor);
+    return MACH_OK;
+}
+
+static mach_status quit(const action *a, mach_error *err) {
+    (void)err;
+    a->w->quit = true;
+    return MACH_OK;
+}
+
+/* ---- The library ---- */
+
+static mach_status pass_on_report(const action *a, const char *const *arguments, mach_error *err) {
+    child *c;
+    TRY(child_start(&(child_plan){a->w->program.text, arguments, .offline = true}, &c, err));
+    child_state end = child_wait(c);
+    child_close(c);
+    if (end.failed) return FAIL(err, MACH_ERR_FORMAT, "%.500s", end.cause);
+    buffer_puts(a->out, end.report);
+    return MACH_OK;
+}
+
+static mach_status list_devices(const action *a, mach_error *err) {
+    return pass_on_report(a, (const char *const[]){"devices", "--json", NULL}, err);
+}
+
+static mach_status check_model(const action *a, mach_error *err) {
+    return pass_on_report(a, (const char *const[]){"check", "--json", "--", a->subject, NULL}, err);
+}
+
+static mach_status list_models(const action *a, mach_error *err) {
+    hub_entry *entries;
+    size_t count;
+    mach_status status = hub_list(&entries, &count, err);
+    buffer_puts(a->out, "[");
+    for (size_t i = 0; status == MACH_OK && i < count; i++)
+        buffer_printf(a->out, "%s{\"id\":\"%s\",\"bytes\":%" PRIu64 ",\"state\":\"%s\"}", i ? "," : "",
+                      entries[i].id, entries[i].bytes, hub_state_name(entries[i].state));
+    buffer_puts(a->out, "]");
+    free(entries);
+    return status;
+}
+
+static mach_status start_download(const action *a, mach_error *err) {
+    return downloads_start(&a->w->downloads, a->w->program.text, a->subject, err);
+}
+
+static mach_status cancel_download(const action *a, mach_error *err) {
+    (void)err;
+    downloads_cancel(&a->w->downloads, a->subject);
+    return MACH_OK;
+}
+
+static mach_status remove_model(const action *a, mach_error *err) {
+    if (supervisor_uses(a->w->supervisor, a->subject))
+        return FAIL(err, MACH_ERR_BUSY, "%s is running; stop it first", a->subject);
+    downloads_cancel(&a->w->downloads, a->subject);
+    return hub_remove(a->subject, &(uint64_t){0}, err);
+}
+
+static const char *holds_model(const char *folder) {
+    path config;
+    return path_format(&config, NULL, "%s/config.json", folder) == MACH_OK && path_is_file(config.text)
+               ? "true"
+               : "false";
+}
+
+/* A page cannot learn the path of a folder from the browser's own dialog. */
+static mach_status list_folders(const action *a, mach_error *err) {
+    path typed, folder, inner;
+    TRY(environment_expand(a->subject, &typed, err));
+    DIR *listing = realpath(typed.text, folder.text) ? opendir(folder.text) : NULL;
+    if (!listing) return file_error("open", typed.text, err);
+    buffer_printf(a->out, "{\"model\":%s,\"path\":", holds_model(folder.text));
+    json_quote_text(a->out, folder.text);
+    buffer_puts(a->out, ",\"folders\":[");
+    int count = 0;
+    for (const struct dirent *entry; count < MOST_FOLDERS && (entry = readdir(listing));) {
+        if (*entry->d_name == '.' ||
+            path_format(&inner, NULL, "%s/%s", folder.text, entry->d_name) != MACH_OK ||
+            !path_is_directory(inner.text))
+            continue;
+        buffer_printf(a->out, "%s{\"model\":%s,\"name\":", count++ ? "," : "", holds_model(inner.text));
+        json_quote_text(a->out, entry->d_name);
+        buffer_puts(a->out, "}");
+    }
+    buffer_puts(a->out, "]}");
+    closedir(listing);
+    return MACH_OK;
+}
+
+/* ---- Documents ---- */
+
+static mach_status update_settings(const action *a, mach_error *err) {
+    json_object *changes = json_object_object_length(a->request) ? a->request : NULL;
+    return settings_update(a->w->folder.text, changes, a->out, err);
+}
+
+static mach_status list_chats(const action *a, mach_error *err) {
+    return chats_list(a->w->folder.text, a->out, err);
+}
+
+static mach_status read_chat(const action *a, mach_error *err) {
+    return chat_read(a->w->folder.text, a->subject, a->out, err);
+}
+
+static mach_status write_chat(const action *a, mach_error *err) {
+    return chat_write(a->w->folder.text, a->subject, a->request, err);
+}
+
+static mach_status remove_chat(const action *a, mach_error *err) {
+    return chat_remove(a->w->folder.text, a->subject, err);
+}
+
+static const struct {
+    const char *name, *subject;
+    mach_status (*run)(const action *a, mach_error *err);
+} actions[] = {
+    {"state", NULL, show_state},
+    {"quit", NULL, quit},
+    {"server/start", "model", start_server},
+    {"server/stop", NULL, stop_server},
+    {"devices", NULL, list_devices},
+    {"models", NULL, list_models},
+    {"models/check", "model", check_model},
+    {"models/download", "model", start_download},
+    {"models/cancel", "model", cancel_download},
+    {"models/remove", "model", remove_model},
+    {"folders", "path", list_folders},
+    {"settings", NULL, update_settings},
+    {"chats", NULL, list_chats},
+    {"chats/read", "id", read_chat},
+    {"chats/write", "id", write_chat},
+    {"chats/remove", "id", remove_chat},
+};
+
+mach_status action_run(workplace *w, const char *name, json_object *request, buffer *out, mach_error *err) {
+    for (size_t i = 0; i < COUNT_OF(actions); i++) {
+        if (strcmp(name, actions[i].name) != 0) continue;
+        const char *key = actions[i].subject, *subject = key ? json_string(request, key) : NULL;
+        if (key && (!subject || !*subject)) return FAIL(err, MACH_ERR_ARGUMENT, "%s must be a text", key);
+        return actions[i].run(&(action){w, request, subject, out}, err);
+    }
+    return FAIL(err, MACH_ERR_NOT_FOUND, "Studio has no such action");
+}

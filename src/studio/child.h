@@ -1,0 +1,33 @@
+/* Another of Mach's commands, run as a process of its own, so that its crash and its hold on a GPU end with
+ * it. Any thread may use a child, but only one may close it. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+
+typedef struct child child;
+
+typedef struct child_plan {
+    const char *program;
+    const char *const *arguments; /* after the program's name; they end with NULL */
+    bool offline;                 /* it may not use the network */
+
+    /* NULL, or called on the child's own thread for each line of either output. */
+    void (*on_line)(void *context, const char *line);
+    void *context;
+} child_plan;
+
+typedef struct child_state {
+    int pid;
+    bool ended, failed;
+    char cause[512];   /* if it failed: its own last error, or else how it died */
+    char report[1024]; /* its last line that began with a brace */
+} child_state;
+
+mach_status child_start(const child_plan *plan, child **out, mach_error *err);
+child_state child_look(child *c);
+child_state child_wait(child *c);
+
+/* Asks it to stop, kills it if it has not within half a minute, and waits. Takes NULL. */
+void child_close(child *c);

@@ -1,0 +1,69 @@
+/* The downloads that Studio has started. */
+#include "studio/downloads.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "chat/json_text.h"
+#include "hub/cache.h"
+
+static void release(struct download *slot) {
+    child_close(slot->pull);
+    slot->pull = NULL;
+}
+
+static mach_status start(downloads *d, const char *program, const char *model, mach_error *err) {
+    struct download *vacant = NULL;
+    for (struct download *slot = d->slots; slot < d->slots + MAX_DOWNLOADS; slot++) {
+        if (slot->pull && strcmp(slot->model, model) == 0) {
+            if (!child_look(slot->pull).ended) return MACH_OK;
+            release(slot);
+        }
+        if (!slot->pull && !vacant) vacant = slot;
+    }
+    if (!vacant)
+        return FAIL(err, MACH_ERR_BUSY, "there are %d downloads already; wait, or cancel one", MAX_DOWNLOADS);
+    snprintf(vacant->model, sizeof vacant->model, "%s", model);
+    const char *const arguments[] = {"pull", "--json", "--", model, NULL};
+    return child_start(&(child_plan){.program = program, .arguments = arguments}, &vacant->pull, err);
+}
+
+mach_status downloads_start(downloads *d, const char *program, const char *model, mach_error *err) {
+    if (!id_is_valid(model) || !strchr(model, '/'))
+        return FAIL(err, MACH_ERR_ARGUMENT, "'%s' is no repository id of the form owner/name", model);
+    pthread_mutex_lock(&d->lock);
+    mach_status status = start(d, program, model, err);
+    pthread_mutex_unlock(&d->lock);
+    return status;
+}
+
+void downloads_cancel(downloads *d, const char *model) {
+    pthread_mutex_lock(&d->lock);
+    for (struct download *slot = d->slots; slot < d->slots + MAX_DOWNLOADS; slot++)
+        if (!model || strcmp(slot->model, model) == 0) release(slot);
+    pthread_mutex_unlock(&d->lock);
+}
+
+void downloads_describe(downloads *d, buffer *out) {
+    const char *separator = "";
+    buffer_puts(out, "[");
+    pthread_mutex_lock(&d->lock);
+    for (struct download *slot = d->slots; slot < d->slots + MAX_DOWNLOADS; slot++) {
+        if (!slot->pull) continue;
+        child_state c = child_look(slot->pull);
+        if (c.ended && !c.failed) {
+            release(slot);
+            continue;
+        }
+        json_object *report = json_parse_object(c.report, strlen(c.report));
+        buffer_printf(out, "%s{\"model\":\"%s\",\"progress\":", separator, slot->model);
+        json_write(out, json_member(report, "total") ? report : NULL);
+        json_object_put(report);
+        buffer_puts(out, ",\"error\":");
+        json_quote_text(out, c.failed ? c.cause : "");
+        buffer_puts(out, "}");
+        separator = ",";
+    }
+    pthread_mutex_unlock(&d->lock);
+    buffer_puts(out, "]");
+}

@@ -1,0 +1,113 @@
+// The models that the user has or could have, and starting and stopping one.
+
+/** @import { Model, Overrides } from "./types" */
+import { call } from "./api.js";
+import { flagsFor } from "./plan.js";
+import { messageOf, saveSettings, state, update } from "./state.js";
+import { hurry } from "./watch.js";
+
+export const RECOMMENDED = [
+  {
+    id: "SyzygyResearch/Mach-1-Additive-35B",
+    text: "A mixture of experts with 35 billion weights, for reasoning, tools and coding agents.",
+    needs: { weight_bytes: 7.6e9, state_bytes: 66e6, token_bytes: 20480, max_context: 262144 },
+  },
+  {
+    id: "HuggingFaceTB/SmolLM2-135M-Instruct",
+    text: "Tiny, and quick on any machine. Good for a first try, though often wrong.",
+    needs: { weight_bytes: 271e6, state_bytes: 0, token_bytes: 23040, max_context: 8192 },
+  },
+];
+
+/** @param {Model} model */
+export const isFolder = (model) => model.id.startsWith("/");
+
+export const runnableModels = () => (state.models ?? []).filter((each) => each.facts);
+
+export const refreshDevices = async () => update(await call("devices"));
+
+let listings = 0;
+
+/** Lists the models at once, and then examines each. */
+export async function refreshLibrary() {
+  const listing = ++listings;
+  /** @type {Model[]} */
+  const cached = await call("models").catch((error) => {
+    update({ notice: messageOf(error) });
+    return [];
+  });
+  if (listing !== listings) return;
+  const folders = (state.settings.folders ?? []).map((id) => /** @type {Model} */ ({ id, state: "ready" }));
+  const models = [...cached, ...folders].map((model) => {
+    const known = state.models?.find((each) => each.id === model.id && each.bytes === model.bytes);
+    return known?.facts && model.state === "ready" ? known : model;
+  });
+  update({ models });
+  for (const model of models) {
+    if (model.facts || model.state === "incomplete" || model.state === "draft") continue;
+    await call("models/check", { model: model.id }).then(
+      (facts) => (model.facts = facts),
+      (error) => (model.error = messageOf(error)),
+    );
+    if (listing !== listings) return;
+    update();
+  }
+}
+
+/** People also paste the address of a model's page. @param {string} name */
+export async function download(name) {
+  const model = name.trim().replace(/^https?:\/\/[^/]+\/([^/]+\/[^/?#]+).*/, "$1");
+  await call("models/download", { model });
+  const others = state.downloads.filter((each) => each.model !== model);
+  update({ downloads: [...others, { model, progress: null, error: "" }] });
+  hurry();
+}
+
+/** @param {string} model */
+export async function cancelDownload(model) {
+  await call("models/cancel", { model });
+  hurry();
+}
+
+/** Fails, with the reason, if the folder holds no model that Mach can run. @param {string} folder */
+export async function addFolder(folder) {
+  await call("models/check", { model: folder });
+  const { folders = [] } = await call("settings");
+  await saveSettings({ folders: [...new Set([...folders, folder])] });
+  await refreshLibrary();
+}
+
+/** A folder is only taken off the list. @param {Model} model */
+export async function remove(model) {
+  if (isFolder(model)) {
+    const { folders = [] } = await call("settings");
+    await saveSettings({ folders: folders.filter((/** @type {string} */ each) => each !== model.id) });
+  } else {
+    await call("models/remove", { model: model.id });
+  }
+  await refreshLibrary();
+}
+
+/** @param {string} id @returns {Overrides} */
+export const overridesOf = (id) => state.settings.overrides?.[id] ?? {};
+
+/** @param {string} id @param {Overrides} overrides @param {string} port */
+export async function saveOverrides(id, overrides, port) {
+  const stored = await call("settings");
+  await saveSettings({ overrides: { ...stored.overrides, [id]: overrides }, port: port || null });
+}
+
+/** Stops the model that runs, if any. @param {string} model */
+export async function start(model) {
+  const facts =
+    state.models?.find((each) => each.id === model)?.facts ?? (await call("models/check", { model }));
+  const flags = flagsFor(facts, overridesOf(model));
+  update({ server: { ...state.server, state: "loading", model } });
+  await call("server/start", { model, flags }).finally(hurry);
+  await saveSettings({ last: model });
+}
+
+export async function stop() {
+  update({ server: { ...state.server, state: "stopping" } });
+  await call("server/stop").finally(hurry);
+}

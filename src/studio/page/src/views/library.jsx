@@ -1,0 +1,206 @@
+// The user's models, the downloads, and models to get.
+
+/** @import { Download, Model, Needs } from "../model/types" */
+/** @import { ComponentChildren } from "preact" */
+import { useEffect, useState } from "preact/hooks";
+import { bytes, count, modelName, percent, sentence } from "../model/format.js";
+import { cancelDownload, download, isFolder, RECOMMENDED, refreshLibrary, remove } from "../model/library.js";
+import { fit } from "../model/plan.js";
+import { state, update } from "../model/state.js";
+import { isActive, startModel } from "./control.jsx";
+import { FolderDialog } from "./folders.jsx";
+import { Button, Empty, Icon } from "./parts.jsx";
+
+/** @param {{ needs: Needs }} props */
+function Fit({ needs }) {
+  const verdict = fit(needs);
+  return (
+    verdict && (
+      <span class={`badge ${verdict.tone}`} title={verdict.why}>
+        {verdict.label}
+      </span>
+    )
+  );
+}
+
+/** @param {{ id: string, details: ComponentChildren, children: ComponentChildren }} props */
+const Entry = ({ id, details, children }) => (
+  <li class="entry row" aria-label={modelName(id)}>
+    <span class="emblem">
+      <Icon name={id.startsWith("/") ? "folder" : "cube"} />
+    </span>
+    <div class="spacer">
+      <h3>
+        {modelName(id)} <small title={id}>{id.slice(0, id.lastIndexOf("/"))}</small>
+      </h3>
+      {details}
+    </div>
+    {children}
+  </li>
+);
+
+/** @param {Download} props */
+function Downloading({ model, progress, error }) {
+  const share = progress ? progress.done / progress.total : undefined;
+  const verb = progress?.task.startsWith("verifying") ? "Verifying" : "Downloading";
+  const details = error ? (
+    <p class="problem" role="alert">
+      {sentence(error)}
+    </p>
+  ) : (
+    <>
+      <progress aria-label="Download" value={share} />
+      <p class="muted">
+        {progress
+          ? `${verb}: ${bytes(progress.done)} of ${bytes(progress.total)} · ${percent(share ?? 0)}`
+          : "Connecting…"}
+      </p>
+    </>
+  );
+  return (
+    <Entry id={model} details={details}>
+      {error && <Button onClick={() => download(model)}>Try again</Button>}
+      <Button onClick={() => cancelDownload(model).then(refreshLibrary)}>
+        {error ? "Dismiss" : "Cancel"}
+      </Button>
+    </Entry>
+  );
+}
+
+/** @param {Model} model */
+function describe({ facts, error, state, bytes: size = 0 }) {
+  if (error) return <p class="problem">{sentence(error)}</p>;
+  let text = "Examining…";
+  if (state === "incomplete") text = `Partly downloaded: ${bytes(size)} so far`;
+  if (state === "draft") text = `${bytes(size)} · A draft, which speeds up another model`;
+  if (facts)
+    text = `${bytes(facts.weight_bytes)} · ${facts.packing} · ${facts.architecture} · up to ${count(facts.max_context)} tokens`;
+  return <p class="muted">{text}</p>;
+}
+
+/** @param {Model} model */
+function askToRemove(model) {
+  const name = modelName(model.id);
+  const wording = isFolder(model)
+    ? { title: `Remove ${name} from the library?`, text: "Its files stay where they are.", verb: "Remove" }
+    : {
+        title: `Delete ${name}?`,
+        text: `This frees ${bytes(model.bytes ?? 0)} in the Hugging Face cache, which other programs may share.`,
+        verb: "Delete",
+      };
+  update({ question: { ...wording, act: () => remove(model) } });
+}
+
+/** @param {{ model: Model }} props */
+function Owned({ model }) {
+  const { id, facts } = model;
+  const running = isActive() && state.server.model === id;
+  const name = modelName(id);
+  return (
+    <Entry id={id} details={describe(model)}>
+      {facts && !running && <Fit needs={facts} />}
+      {model.state === "incomplete" && <Button onClick={() => download(id)}>Resume</Button>}
+      {running && (
+        <a class="button primary" href="#chat">
+          <Icon name="chat" /> Chat
+        </a>
+      )}
+      {facts && !running && (
+        <Button icon="play" onClick={() => startModel(id)}>
+          {isActive() ? "Switch" : "Start"}
+        </Button>
+      )}
+      {facts && (
+        <Button icon="sliders" label={`Settings of ${name}`} onClick={() => update({ tuning: id })} />
+      )}
+      <Button icon="trash" label={`Remove ${name}`} disabled={running} onClick={() => askToRemove(model)} />
+    </Entry>
+  );
+}
+
+function Getting() {
+  const [name, setName] = useState("");
+  const taken = [
+    ...(state.models ?? []).map((each) => each.id),
+    ...state.downloads.map((each) => each.model),
+  ];
+  return (
+    <>
+      <h2>Get a model</h2>
+      <ul class="offers">
+        {RECOMMENDED.filter(({ id }) => !taken.includes(id)).map(({ id, text, needs }) => (
+          <li key={id} class="card" aria-label={modelName(id)}>
+            <h3>
+              {modelName(id)} <small>{id.split("/")[0]}</small>
+            </h3>
+            <p class="muted">{text}</p>
+            <div class="row">
+              <Fit needs={needs} />
+              <span class="spacer" />
+              <Button icon="download" kind="primary" onClick={() => download(id)}>
+                Download {bytes(needs.weight_bytes)}
+              </Button>
+            </div>
+          </li>
+        ))}
+      </ul>
+      <form
+        class="row"
+        onSubmit={(event) => {
+          event.preventDefault();
+          download(name).then(() => setName(""));
+        }}
+      >
+        <input
+          class="spacer"
+          aria-label="Repository"
+          placeholder="Any other from Hugging Face: owner/name, or the address of its page"
+          required
+          spellcheck={false}
+          value={name}
+          onInput={(event) => setName(event.currentTarget.value)}
+        />
+        <Button type="submit" icon="download">
+          Download
+        </Button>
+      </form>
+      <p class="muted hint">
+        Mach runs Mach-1 packs, and Qwen3.5, Qwen3 and Llama models in safetensors. It does not read GGUF.
+      </p>
+    </>
+  );
+}
+
+export function LibraryView() {
+  const [adding, setAdding] = useState(false);
+  useEffect(() => void (state.models && refreshLibrary()), []);
+  const { downloads, models } = state;
+  const owned = (models ?? []).filter(({ id }) => !downloads.some((each) => each.model === id));
+  return (
+    <div class="page">
+      <header class="row">
+        <h1>Library</h1>
+        <Button icon="folder" onClick={() => setAdding(true)}>
+          Add a folder
+        </Button>
+      </header>
+      <ul class="card entries" aria-label="Your models">
+        {downloads.map((each) => (
+          <Downloading key={each.model} {...each} />
+        ))}
+        {owned.map((model) => (
+          <Owned key={model.id} model={model} />
+        ))}
+        {models && !owned.length && !downloads.length && (
+          <li>
+            <Empty icon="cube" title="Your library is empty">
+              <p>Download a model below, or add a folder that you already have.</p>
+            </Empty>
+          </li>
+        )}
+      </ul>
+      <Getting />
+      {adding && <FolderDialog onClose={() => setAdding(false)} />}
+    </div>
+  );
+}

@@ -1,0 +1,93 @@
+// A model's text as Markdown. Its HTML stays text, its images are not loaded, and the result is sanitised too.
+
+/** @import { Token, Tokens } from "marked" */
+import DOMPurify from "dompurify";
+import hljs from "highlight.js/lib/common";
+import { Marked } from "marked";
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { Copy } from "./parts.jsx";
+
+const LONGEST_HIGHLIGHTED = 30000;
+
+const SAFE = {
+  ALLOWED_TAGS:
+    "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre span strong table tbody td th thead tr ul".split(
+      " ",
+    ),
+  ALLOWED_ATTR: ["align", "class", "href", "start", "title"],
+  ALLOWED_URI_REGEXP: /^(https?:|mailto:)/i,
+  ADD_URI_SAFE_ATTR: ["align", "start"],
+  RETURN_DOM_FRAGMENT: /** @type {const} */ (true),
+};
+
+/** @param {string} text */
+const escape = (text) => text.replace(/[&<>"]/g, (character) => `&#${character.charCodeAt(0)};`);
+
+/** @param {string} code @param {string} language */
+const highlight = (code, language) =>
+  hljs.getLanguage(language) && code.length <= LONGEST_HIGHLIGHTED
+    ? hljs.highlight(code, { language, ignoreIllegals: true }).value
+    : escape(code);
+
+/** @param {{ lang?: string }} token */
+const languageOf = ({ lang }) => lang?.split(/\s/)[0] ?? "";
+
+const marked = new Marked({
+  breaks: true,
+  tokenizer: { html: () => undefined, tag: () => undefined },
+  renderer: {
+    image: ({ href, text }) => `<a href="${escape(href)}">${escape(text || href)}</a>`,
+    checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
+    code: (token) => `<pre><code>${highlight(token.text, languageOf(token))}</code></pre>`,
+  },
+});
+
+/** The one place where text becomes elements. @param {{ html: string, as: "div" | "code" }} props */
+function Sanitised({ html, as: Tag }) {
+  const holder = useRef(/** @type {any} */ (null));
+  useLayoutEffect(() => {
+    const fragment = DOMPurify.sanitize(html, SAFE) ?? new DocumentFragment();
+    for (const link of fragment.querySelectorAll("a"))
+      Object.assign(link, { target: "_blank", rel: "noreferrer" });
+    holder.current.replaceChildren(fragment);
+  }, [html]);
+  return <Tag ref={holder} />;
+}
+
+/** @param {{ code: string, language: string }} props */
+export function Code({ code, language }) {
+  const html = useMemo(() => highlight(code, language), [code, language]);
+  return (
+    <figure class="code">
+      <figcaption>
+        {language || "text"}
+        <Copy text={code} label="Copy the code" />
+      </figcaption>
+      <pre tabIndex={0}>
+        <Sanitised as="code" html={html} />
+      </pre>
+    </figure>
+  );
+}
+
+/** @param {Token} token */
+function block(token) {
+  if (token.type !== "code") return <Sanitised as="div" html={marked.parser([token])} />;
+  return <Code code={token.text} language={languageOf(/** @type {Tokens.Code} */ (token))} />;
+}
+
+/** Block by block, so that a growing reply leaves its earlier ones, and any selection in them, alone.
+ * @param {{ text: string }} props */
+export function Markdown({ text }) {
+  const blocks = useMemo(() => {
+    try {
+      return marked
+        .lexer(text)
+        .filter((token) => token.type !== "space" && token.type !== "def")
+        .map(block);
+    } catch {
+      return <p class="verbatim">{text}</p>; // nested more deeply than the stack allows
+    }
+  }, [text]);
+  return <div class="markdown">{blocks}</div>;
+}

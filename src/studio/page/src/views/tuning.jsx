@@ -1,0 +1,120 @@
+// A model's settings: what Studio chose and why, and the user's own choices.
+
+/** @import { Facts, Setting } from "../model/types" */
+/** @import { ComponentChildren, TargetedEvent } from "preact" */
+import { useState } from "preact/hooks";
+import { count, deviceName, modelName } from "../model/format.js";
+import { download, overridesOf, saveOverrides } from "../model/library.js";
+import { plan } from "../model/plan.js";
+import { state, update } from "../model/state.js";
+import { isActive, startModel } from "./control.jsx";
+import { Button, Dialog } from "./parts.jsx";
+
+/** @type {Record<string, string>} */
+const CACHES = { memory: "In memory", disk: "In memory and on disk", off: "Off" };
+
+/** @param {{ name: string, why: ComponentChildren, children: ComponentChildren }} props */
+const Row = ({ name, why, children }) => (
+  <div class="setting">
+    <label>
+      {name}
+      {children}
+    </label>
+    <p class="muted">{why}</p>
+  </div>
+);
+
+/** @param {{ id: string, facts: Facts }} props */
+export function Tuning({ id, facts }) {
+  const [overrides, setOverrides] = useState(overridesOf(id));
+  const [port, setPort] = useState(state.settings.port ?? "");
+  const chosen = plan(facts, overrides);
+  const close = () => update({ tuning: "" });
+  const models = state.models ?? [];
+  const drafts = models.filter((each) => each.state === "draft").map((each) => each.id);
+  const { draft } = facts;
+
+  const why = (/** @type {Setting} */ name) =>
+    overrides[name] ? "Your choice. Clear it to let Studio choose." : chosen[name].why;
+  const bind = (/** @type {Setting} */ name) => ({
+    value: overrides[name] ?? "",
+    onInput: (/** @type {TargetedEvent<HTMLInputElement | HTMLSelectElement>} */ event) =>
+      setOverrides({ ...overrides, [name]: event.currentTarget.value || undefined }),
+  });
+  const save = () => saveOverrides(id, overrides, port).then(close);
+
+  return (
+    <Dialog title={modelName(id)} onClose={close} onSubmit={() => save().then(() => startModel(id))}>
+      <Row name="Device" why={why("device")}>
+        <select {...bind("device")}>
+          <option value="">Automatic: {deviceName(chosen.device.value)}</option>
+          {state.devices.map(({ name }) => (
+            <option value={name}>{deviceName(name)}</option>
+          ))}
+        </select>
+      </Row>
+      <Row name="Context" why={why("context")}>
+        <input
+          type="number"
+          min={2}
+          max={facts.max_context}
+          placeholder={
+            chosen.context.value ? `Automatic: ${count(Number(chosen.context.value))} tokens` : "Automatic"
+          }
+          {...bind("context")}
+        />
+      </Row>
+      <Row
+        name="Draft"
+        why={
+          <>
+            {why("draft")}{" "}
+            {draft && !drafts.includes(draft) && !state.downloads.some((each) => each.model === draft) && (
+              <Button kind="link" onClick={() => download(draft)}>
+                Download it
+              </Button>
+            )}
+          </>
+        }
+      >
+        <input
+          list="drafts"
+          spellcheck={false}
+          placeholder={`Automatic: ${modelName(chosen.draft.value) || "none"}`}
+          title="A repository id, a folder, or off to guess no tokens at all"
+          {...bind("draft")}
+        />
+        <datalist id="drafts">
+          {["off", ...drafts].map((each) => (
+            <option value={each} />
+          ))}
+        </datalist>
+      </Row>
+      <Row name="Prompt cache" why={why("cache")}>
+        <select {...bind("cache")}>
+          <option value="">Automatic: {CACHES[chosen.cache.value].toLowerCase()}</option>
+          {Object.entries(CACHES).map(([value, label]) => (
+            <option value={value}>{label}</option>
+          ))}
+        </select>
+      </Row>
+      <Row name="Port" why="For all models. Only programs on this machine can connect.">
+        <input
+          type="number"
+          min={0}
+          max={65535}
+          placeholder="Automatic: 8080, if it is free"
+          value={port}
+          onInput={(event) => setPort(event.currentTarget.value)}
+        />
+      </Row>
+      <footer class="row">
+        <Button onClick={close}>Cancel</Button>
+        <Button onClick={(event) => event.currentTarget.form?.reportValidity() && save()}>Save</Button>
+        <Button type="submit" kind="primary">
+          Save and {isActive() && state.server.model === id ? "restart" : "start"}
+        </Button>
+      </footer>
+    </Dialog>
+  );
+}

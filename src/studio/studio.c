@@ -1,0 +1,229 @@
+/* Studio over HTTP: the page's files for anyone, and POST /api/ACTION for those who have the key.
+ *
+ * No other web page can act, for three reasons. A foreign Origin is refused; so is a Host that a page may
+ * have rebound to this machine; and the key is only in a private file and in the fragment of the page's
+ * address. */
+#include "studio/studio.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <microhttpd.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/number.h"
+#include "base/platform.h"
+#include "server/guard.h"
+#include "server/socket.h"
+#include "studio/actions.h"
+#include "studio/documents.h"
+#include "studio/page.h"
+
+#define HOST "127.0.0.1"
+#define API "/api/"
+#define KEY_MARK "/#key="
+
+enum { KEY_DIGITS = 32, MAX_CONNECTIONS = 64, IDLE_SECONDS = 120, STACK_BYTES = 8 << 20 };
+
+struct studio {
+    workplace work;
+    int claim; /* the file whose lock makes this the one Studio, and which holds its address */
+    char key[KEY_DIGITS + 1];
+    listener listener;
+    struct MHD_Daemon *daemon; /* once started, it owns the socket */
+};
+
+/* Were a model's text ever taken for HTML, it could still run no script and load nothing. */
+static const char *const headers[][2] = {
+    {"Content-Security-Policy",
+     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+     "connect-src 'self' http://" HOST ":*; base-uri 'none'; form-action 'none'; "
+     "frame-ancestors 'none'"},
+    {"Cross-Origin-Opener-Policy", "same-origin"},
+    {"Cross-Origin-Resource-Policy", "same-origin"},
+    {"X-Content-Type-Options", "nosniff"},
+    {"Cache-Control", "no-store"},
+};
+
+static enum MHD_Result respond(struct MHD_Connection *connection, unsigned status, const char *type,
+                               const char *bytes, size_t size) {
+    struct MHD_Response *r = MHD_create_response_from_buffer(size, (void *)bytes, MHD_RESPMEM_MUST_COPY);
+    if (!r) return MHD_NO;
+    MHD_add_response_header(r, "Content-Type", type);
+    for (size_t i = 0; i < COUNT_OF(headers); i++) MHD_add_response_header(r, headers[i][0], headers[i][1]);
+    enum MHD_Result result = MHD_queue_response(connection, status, r);
+    MHD_destroy_response(r);
+    return result;
+}
+
+static enum MHD_Result refuse(struct MHD_Connection *connection, unsigned status, const char *message) {
+    return respond(connection, status, "text/plain; charset=utf-8", message, strlen(message));
+}
+
+static const char *header(struct MHD_Connection *connection, const char *name) {
+    return MHD_lookup_connection_value(connection, MHD_HEADER_KIND, name);
+}
+
+/* Answers all that the headers alone decide, or else sets `*body`. */
+static enum MHD_Result admit(studio *s, struct MHD_Connection *connection, const char *method,
+                             const char *route, void **body) {
+    const guard rules = {.api_key = s->key};
+    const char *host = header(connection, "Host");
+    api_error e = {0};
+    if (guard_check_host(&rules, HOST, host, &e) != MACH_OK ||
+        guard_check_origin(&rules, host, header(connection, "Origin"), &e) != MACH_OK)
+        return refuse(connection, 403, "only Studio's own page, at " HOST " or localhost, may call it");
+    for (const page_file *f = page_files; f->path && strcmp(method, "GET") == 0; f++)
+        if (strcmp(route, f->path) == 0) return respond(connection, 200, f->type, f->bytes, f->size);
+    if (strcmp(method, "POST") != 0 || !bytes_start_with(route, strlen(route), API))
+        return refuse(connection, 404, "Studio has no such page");
+    if (guard_check_key(&rules, header(connection, "Authorization"), NULL, &e) != MACH_OK)
+        return refuse(connection, 401, "open the address that 'mach studio' prints, which has the key");
+    return (*body = calloc(1, sizeof(buffer))) ? MHD_YES : MHD_NO;
+}
+
+static unsigned http_status(mach_status status) {
+    if (status == MACH_ERR_NOT_FOUND) return 404;
+    if (status == MACH_ERR_BUSY) return 409;
+    return status == MACH_ERR_IO || status == MACH_ERR_MEMORY ? 500 : 400;
+}
+
+static enum MHD_Result act(studio *s, struct MHD_Connection *connection, const char *name,
+                           const buffer *body) {
+    if (body->failed) return refuse(connection, 413, "a request, and so a chat, may have at most 32 MiB");
+    json_object *request = json_parse_object(body->size ? body->data : "", body->size);
+    if (!request) return refuse(connection, 400, "the body must be a JSON object");
+    mach_error err;
+    buffer out = {0};
+    mach_status status = action_run(&s->work, name, request, &out, &err);
+    json_object_put(request);
+    if (!out.size) buffer_puts(&out, "{}");
+    if (status == MACH_OK && out.failed) status = FAIL_MEMORY(&err);
+    enum MHD_Result result = status == MACH_OK
+                                 ? respond(connection, 200, "application/json", out.data, out.size)
+                                 : refuse(connection, http_status(status), err.message);
+    buffer_free(&out);
+    return result;
+}
+
+static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *route,
+                                  const char *method, const char *version, const char *upload,
+                                  size_t *upload_size, void **state) {
+    (void)version;
+    buffer *body = *state;
+    if (!body) return admit(context, connection, method, route, state);
+    if (!*upload_size) return act(context, connection, route + strlen(API), body);
+    body->failed |= body->size + *upload_size > MAX_DOCUMENT_BYTES;
+    buffer_append(body, upload, *upload_size);
+    *upload_size = 0;
+    return MHD_YES;
+}
+
+static void on_completed(void *context, struct MHD_Connection *connection, void **state,
+                         enum MHD_RequestTerminationCode reason) {
+    (void)context, (void)connection, (void)reason;
+    if (*state) buffer_free(*state);
+    free(*state);
+    *state = NULL;
+}
+
+/* ---- Opening ---- */
+
+/* Reads the last Studio's address, or the running one's. `*ours` says which. */
+static mach_status claim_folder(studio *s, bool *ours, studio_address *address, mach_error *err) {
+    path *folder = &s->work.folder, name;
+    TRY(directory_of_user("XDG_DATA_HOME", ".local/share", folder, err));
+    TRY(path_format(folder, err, "%s/studio", folder->text));
+    if (mkdir(folder->text, 0700) != 0 && errno != EEXIST) return file_error("create", folder->text, err);
+    TRY(path_format(&name, err, "%s/address", folder->text));
+    s->claim = open(name.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (s->claim < 0) return file_error("open", name.text, err);
+    *ours = flock(s->claim, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+    if (!*ours) poll(NULL, 0, 200); /* after a double click, the other may not have written yet */
+    *address = (studio_address){""};
+    if (read(s->claim, address->text, sizeof address->text - 1) < 0)
+        return file_error("read", name.text, err);
+    return MACH_OK;
+}
+
+/* The key stays the same from run to run, so that open windows and bookmarks go on working. */
+static mach_status choose_key(studio *s, const studio_address *last, mach_error *err) {
+    const char *mark = strstr(last->text, KEY_MARK), *key = mark ? mark + strlen(KEY_MARK) : "";
+    if (strspn(key, "0123456789abcdef") == KEY_DIGITS) {
+        memcpy(s->key, key, KEY_DIGITS);
+        return MACH_OK;
+    }
+    unsigned char random[KEY_DIGITS / 2];
+    if (getentropy(random, sizeof random) != 0) return file_error("read", "the system's random numbers", err);
+    for (size_t i = 0; i < sizeof random; i++) snprintf(s->key + 2 * i, 3, "%02x", random[i]);
+    return MACH_OK;
+}
+
+static mach_status settle(studio *s, int port, studio_address *address, mach_error *err) {
+    TRY(choose_key(s, address, err));
+    TRY(platform_program(&s->work.program, err));
+    listener l;
+    if (socket_listen(HOST, port, &l, NULL) != MACH_OK) {
+        log_warning("port %d cannot be used, so Studio takes a free one", port);
+        TRY(socket_listen(HOST, 0, &l, err));
+    }
+    s->listener = l;
+    int size = snprintf(address->text, sizeof address->text, "%s" KEY_MARK "%s", l.url, s->key);
+    if (pwrite(s->claim, address->text, (size_t)size, 0) != size || ftruncate(s->claim, size) != 0)
+        return file_error("write in", s->work.folder.text, err);
+    return supervisor_open(s->work.program.text, l.port, &s->work.supervisor, err);
+}
+
+mach_status studio_open(int port, studio **out, studio_address *address, mach_error *err) {
+    *out = NULL;
+    if (!page_files[0].path)
+        return FAIL(
+            err, MACH_ERR_UNSUPPORTED,
+            "this build lacks Studio's page; build again with npm installed and its registry in reach");
+    studio *s = malloc(sizeof *s);
+    if (!s) return FAIL_MEMORY(err);
+    *s = (studio){.work.downloads.lock = PTHREAD_MUTEX_INITIALIZER, .claim = -1, .listener.socket = -1};
+    bool ours = false;
+    mach_status status = claim_folder(s, &ours, address, err);
+    if (status == MACH_OK && ours) status = settle(s, port, address, err);
+    if (status == MACH_OK && ours)
+        *out = s;
+    else
+        studio_close(s);
+    return status;
+}
+
+mach_status studio_start(studio *s, mach_error *err) {
+    s->daemon = MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC,
+                                 0, NULL, NULL, on_request, s, MHD_OPTION_LISTEN_SOCKET, s->listener.socket,
+                                 MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
+                                 IDLE_SECONDS, MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
+                                 MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_END);
+    return s->daemon ? MACH_OK
+                     : FAIL(err, MACH_ERR_NETWORK,
+                            "cannot serve Studio; check the limits on threads and open files");
+}
+
+bool studio_is_wanted(const studio *s) {
+    return !s->work.quit;
+}
+
+void studio_close(studio *s) {
+    if (!s) return;
+    if (s->work.supervisor) supervisor_stop(s->work.supervisor); /* first, while the page can still watch */
+    if (s->daemon)
+        MHD_stop_daemon(s->daemon);
+    else if (s->listener.socket >= 0)
+        close(s->listener.socket);
+    supervisor_close(s->work.supervisor);
+    downloads_cancel(&s->work.downloads, NULL);
+    if (s->claim >= 0) close(s->claim);
+    free(s);
+}

@@ -1,0 +1,1 @@
+# Studio's tests are in Python, and drive the programs.

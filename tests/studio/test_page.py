@@ -1,0 +1,208 @@
+"""Studio's page in Chromium. SCREENSHOTS=FOLDER keeps a picture of each step."""
+
+import json
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from mock_hub import MODEL
+from playwright.sync_api import expect, sync_playwright
+from serving import END, END_THINK, PATIENCE, Script
+from supervising import Studio, hold_halfway, until
+
+pytestmark = pytest.mark.heavy
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Studio's page needs Chromium")
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """It must raise no error, break no content policy, and ask nothing of another host."""
+    faults = []
+    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+        context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+        page.on("request", lambda r: r.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(r.url))
+        yield page
+    assert faults == []
+
+
+@pytest.fixture
+def script(build, tmp_path):
+    return Script(build, tmp_path)
+
+
+@pytest.fixture
+def scripted(user, script, page):
+    """Studio, with a running model that says what `script` tells it to."""
+    user.program = script.program
+    with Studio(user, MACH_TEST_SCRIPT=str(script.file)) as studio:
+        studio.call("settings", folders=[str(script.model)])
+        page.goto(studio.address)
+        press(page, "Start thinker")
+        expect(page.get_by_placeholder("Write a message")).to_be_visible()
+        yield studio
+
+
+def shoot(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=Path(folder) / f"{name}.png")
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).last.click()
+
+
+def visit(page, view):
+    page.get_by_role("navigation").get_by_role("link", name=view).click()
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def stored_chat(studio):
+    (summary,) = studio.call("chats")
+    return studio.call("chats/read", id=summary["id"])
+
+
+def test_from_an_empty_library_to_a_chat_charts_and_a_crash(studio, hub, page):
+    page.goto(studio.address)
+    expect(page.get_by_text("Your library is empty")).to_be_visible()
+    expect(page.get_by_label("SmolLM2-135M-Instruct")).to_contain_text("Fits the")
+    assert "key" not in page.url
+    shoot(page, "empty")
+
+    go = hold_halfway(hub, "packed/experts/L02.safetensors")
+    page.get_by_label("Repository").fill(f"{hub.url}/{MODEL}/tree/main")
+    page.get_by_label("Repository").press("Enter")
+    entry = page.get_by_role("listitem", name="model", exact=True)
+    expect(entry).to_contain_text(re.compile(r"Downloading: .* of 6 MB"))
+    shoot(page, "downloading")
+    press(entry, "Cancel")
+    go.set()
+    press(entry, "Resume")
+    expect(entry).to_contain_text("Mach-1 pack")
+
+    press(entry, "Settings of model")
+    expect(page.get_by_role("dialog")).to_contain_text("The model's whole context fits")
+    page.get_by_label("Context").fill("96")
+    shoot(page, "settings")
+    press(page, "Save and start")
+    expect(page.get_by_text("96 tokens of context")).to_be_visible()
+
+    visit(page, "Chat")
+    say(page, "Hello")
+    expect(page.get_by_label("The model")).to_contain_text("tokens/s")
+    visit(page, "Server")
+    expect(page.get_by_label("Recent requests")).to_contain_text("/v1/chat/completions")
+    chart = page.get_by_role("figure", name="Throughput")
+    expect(chart).to_contain_text(re.compile(r"[1-9]\d* generated"))
+    drawn = chart.locator("canvas").evaluate("canvas => canvas.toDataURL()")
+    until(lambda: chart.locator("canvas").evaluate("canvas => canvas.toDataURL()") != drawn)
+    assert "/v1/stats" not in page.get_by_role("group", name="Log").inner_text()
+
+    os.kill(studio.server("running")["pid"], signal.SIGKILL)
+    expect(page.get_by_role("alert")).to_contain_text("model stopped unexpectedly. It was ended by signal 9")
+    shoot(page, "crash")
+    press(page, "Restart")
+    expect(page.get_by_text("96 tokens of context")).to_be_visible()
+
+    page.goto(studio.address.partition("#")[0])
+    press(page, "Hello")
+    say(page, "Again")
+    until(lambda: len(stored_chat(studio)["messages"]) == 4)
+    expect(page.get_by_role("button", name="Retry")).to_be_enabled()
+
+    page.keyboard.press("Alt+Shift+4")
+    press(page, "curl")
+    press(page, "Copy the code")
+    assert page.evaluate("navigator.clipboard.readText()").startswith(
+        f"curl {studio.server('running')['url']}/v1/"
+    )
+    shoot(page, "connect")
+
+
+def test_a_reply_is_markdown_and_never_html(scripted, script, page):
+    markup = [
+        "<script>document.title = 'ran'</script>",
+        "<img src=/icon.svg onerror=\"document.title = 'ran'\">",
+        "[link](javascript:document.title='ran') ![picture](/icon.svg)",
+    ]
+    text = "\n\n".join(["**Bold**", "```python\nreturn '<b>'\n```", "|a|\n|-|\n|`<i>`|", *markup])
+    script.say("Let me <u>think</u>.\n", END_THINK, f"\n\n{text}", END)
+    say(page, "<em>Hi</em>")
+    reply = page.get_by_label("The model")
+    expect(reply).to_contain_text("tokens/s")
+    shoot(page, "markdown")
+
+    expect(reply.locator("strong")).to_have_text("Bold")
+    expect(reply.locator("pre .hljs-keyword")).to_have_text("return")
+    expect(reply.locator("td code")).to_have_text("<i>")
+    expect(reply).to_contain_text(markup[0])
+    assert page.get_by_role("log").locator("script, img, b, i, u, em, [href]").count() == 0
+    assert page.title() == "Mach Studio"
+
+    thought = reply.get_by_text("Let me <u>think</u>.")
+    expect(thought).to_be_hidden()
+    reply.get_by_text("Reasoning").press("Enter")
+    expect(thought).to_be_visible()
+
+
+def test_a_reply_is_stopped_retried_and_kept_through_a_crash(scripted, script, page):
+    reply = page.get_by_label("The model")
+    script.say(END_THINK, "On and on", " the", step_ms=20)
+    say(page, "Go")
+    expect(reply).to_contain_text("On and on the")
+    page.get_by_label("Message").press("Escape")
+    expect(reply).to_contain_text("Stopped")
+    until(lambda: any("cancelled" in line["text"] for line in scripted.call("state")["log"]))
+
+    script.say(END_THINK, "Once more", " the", step_ms=20)
+    press(page, "Retry")
+    expect(reply).to_contain_text("Once more the")
+    os.kill(scripted.server("running")["pid"], signal.SIGKILL)
+    expect(reply).to_contain_text("The connection to the server was lost.")
+    asked, answered = until(lambda: (m := stored_chat(scripted)["messages"])[-1].get("error") and m)
+    assert asked["content"] == "Go" and answered["content"].startswith("Once more the")
+
+
+def test_a_folder_is_added_by_keyboard_and_removing_it_keeps_its_files(studio, user, script, page):
+    page.goto(studio.address.partition("#")[0])
+    expect(page.get_by_text("Studio is locked")).to_be_visible()
+    page.goto(studio.address)
+    page.get_by_role("button", name="Add a folder").press("Enter")
+    expect(page.get_by_label("Path")).to_have_value(str(user.home))
+    expect(page.get_by_label("Path")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog").get_by_role("status")).to_have_class("problem")
+    shoot(page, "folder")
+    page.get_by_label("Path").fill('"~/thinker"')
+    page.keyboard.press("Enter")
+
+    press(page, "Remove thinker")
+    assert studio.call("settings")["folders"] == [str(script.model)]
+    press(page.get_by_role("dialog"), "Remove")
+    expect(page.get_by_text("Your library is empty")).to_be_visible()
+    assert json.loads((script.model / "config.json").read_text())
+
+    press(page, "Quit Studio")
+    press(page.get_by_role("dialog"), "Quit")
+    expect(page.get_by_text("Studio has quit")).to_be_visible()
+    studio.process.communicate(timeout=PATIENCE)
+    assert studio.process.returncode == 0

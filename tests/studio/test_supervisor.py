@@ -1,0 +1,154 @@
+"""Studio's supervisor, through the API that its page uses."""
+
+import json
+import os
+import signal
+import stat
+
+import pytest
+from mock_hub import MODEL, TINY_PACK
+from supervising import Studio, hold_halfway, is_alive, until
+
+PACK = str(TINY_PACK)
+LARGE_FILE = "packed/experts/L02.safetensors"
+
+
+def test_only_its_own_page_with_the_key_can_act(studio):
+    key = {"Authorization": f"Bearer {studio.key}"}
+    for status, headers in [
+        (401, {}),
+        (401, {"Authorization": "Bearer " + "0" * 32}),
+        (403, key | {"Origin": "http://other.example"}),
+        (403, key | {"Origin": f"http://127.0.0.1:{studio.port + 1}"}),
+        (403, key | {"Origin": "null"}),
+        (403, key | {"Host": "other.example", "Origin": "http://other.example"}),
+    ]:
+        response = studio.request("POST", "/api/quit", "{}", **headers)
+        assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (status, None)
+    assert studio.request("GET", "/api/quit", **key).status == 404
+    assert studio.request("GET", "/", Host="other.example").status == 403
+
+    page = studio.request("GET", "/")
+    assert studio.key not in page.text + studio.request("GET", "/app.js").text
+    assert "frame-ancestors 'none'" in page.headers["Content-Security-Policy"]
+    assert stat.S_IMODE(studio.folder.stat().st_mode) == 0o700
+
+    assert (
+        studio.request("POST", "/api/quit", "{}", **key, Origin=f"http://127.0.0.1:{studio.port}").status
+        == 200
+    )
+    studio.process.communicate()
+    assert studio.process.returncode == 0
+
+
+def test_bad_requests_are_named(studio):
+    key = {"Authorization": f"Bearer {studio.key}"}
+    assert "JSON object" in studio.request("POST", "/api/state", "[", **key).text
+    assert studio.request("POST", "/api/chats/write", b" " * (33 << 20), **key).status == 413
+    assert "model must be" in studio.refusal(400, "server/start", model=7)
+    assert "--host" in studio.refusal(400, "server/start", model=PACK, flags={"host": "x"})
+    assert "small letters" in studio.refusal(400, "chats/write", id="../settings", revision=1)
+    assert "owner/name" in studio.refusal(400, "models/download", model="--help")
+    assert "only downloads are removed" in studio.refusal(400, "models/remove", model=PACK)
+    assert "config.json" in studio.refusal(400, "models/check", model=str(studio.folder))
+    assert "check the path" in studio.refusal(404, "folders", path="~/nowhere")
+
+
+def test_a_server_is_started_switched_and_stopped(studio):
+    studio.call("server/start", model=PACK, flags={"context": "512", "device": "reference", "disk-kv": True})
+    first = studio.server("running")
+    log = [line["text"] for line in studio.call("state")["log"]]
+    assert log[-1] == f"serving tiny-pack on {first['url']}/v1"
+    assert "device: reference" in log and any("a context of 512 tokens" in line for line in log)
+    assert any(line.startswith("disk cache:") for line in log)
+    assert studio.call("state", first_line=len(log))["log"] == []
+
+    studio.call("server/start", model=PACK, flags={})
+    second = studio.server("running")
+    assert not is_alive(first["pid"]) and is_alive(second["pid"])
+    studio.call("server/stop")
+    assert studio.call("state")["server"]["state"] == "stopped" and not is_alive(second["pid"])
+
+
+def test_a_failure_has_its_cause(studio):
+    studio.call("server/start", model=PACK, flags={"context": "1"})
+    failed = studio.server("crashed")
+    assert failed["cause"].startswith("--context must be") and not failed["ready"]
+
+    studio.call("server/start", model=PACK, flags={})
+    os.kill(studio.server("running")["pid"], signal.SIGKILL)
+    killed = studio.server("crashed")
+    assert "signal 9" in killed["cause"] and killed["ready"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_server_never_outlives_studio(studio, ending):
+    studio.call("server/start", model=PACK, flags={})
+    pid = studio.server("running")["pid"]
+    studio.process.send_signal(ending)
+    studio.process.communicate()
+    assert until(lambda: not is_alive(pid))
+
+
+def test_a_second_studio_opens_the_first_and_the_key_lasts(user, studio):
+    browser = user.home / "browser"
+    browser.write_text('#!/bin/sh\necho "$1" > opening; mv opening opened\n')
+    browser.chmod(0o755)
+    assert user.run("studio", variables={"BROWSER": str(browser)}).endswith(studio.address)
+    assert (
+        until((user.home / "opened").exists) and (user.home / "opened").read_text() == studio.address + "\n"
+    )
+    studio.__exit__()
+    with Studio(user) as again:
+        assert again.key == studio.key
+
+
+def test_a_download_is_cancelled_resumed_and_removed(studio, hub):
+    go = hold_halfway(hub, LARGE_FILE)
+    studio.call("models/download", model=MODEL)
+    until(lambda: hub.ranges(LARGE_FILE) and list(studio.folder.parents[3].rglob("*.incomplete")))
+    progress = until(lambda: studio.call("state")["downloads"][0]["progress"])
+    assert 0 < progress["done"] < progress["total"]
+    studio.call("models/cancel", model=MODEL)
+    go.set()
+    assert studio.call("state")["downloads"] == []
+    assert [model["state"] for model in studio.call("models")] == ["incomplete"]
+
+    studio.call("models/download", model=MODEL)
+    until(lambda: not studio.call("state")["downloads"])
+    assert len(hub.ranges("extras.safetensors")) == 1
+    hub.stop()
+    facts = studio.call("models/check", model=MODEL)
+    assert (facts["architecture"], facts["packing"], facts["chat"]) == ("qwen3_5_moe", "Mach-1 pack", True)
+
+    studio.call("server/start", model=MODEL, flags={})
+    assert "stop it first" in studio.refusal(409, "models/remove", model=MODEL)
+    studio.call("server/stop")
+    studio.call("models/remove", model=MODEL)
+    assert studio.call("models") == []
+
+
+def test_a_failed_download_says_why(studio):
+    studio.call("models/download", model="owner/missing")
+    assert "owner/missing" in until(lambda: studio.call("state")["downloads"][0]["error"])
+
+
+def test_documents_are_versioned_and_never_lost(studio):
+    assert studio.call("settings", theme="dark", last="é") == {"theme": "dark", "last": "é", "version": 1}
+    assert studio.call("settings", theme=None) == {"last": "é", "version": 1}
+
+    chat = {"id": "a", "title": 'a "b"\n', "updated": 5, "revision": 1, "messages": [{"content": "\0😀"}]}
+    studio.call("chats/write", **chat)
+    assert "another window" in studio.refusal(409, "chats/write", **chat | {"messages": []})
+    assert studio.call("chats/read", id="a") == chat | {"version": 1}
+
+    for name, text, complaint in ("b", '{"version": 2}', "version 2"), ("c", '{"vers', "c.json"):
+        (studio.folder / f"chats/{name}.json").write_text(text)
+        assert complaint in studio.refusal(400, "chats/write", id=name, revision=1)
+        assert (studio.folder / f"chats/{name}.json").read_text() == text
+    listed = {each["id"]: (each["title"], bool(each["error"])) for each in studio.call("chats")}
+    assert listed == {"a": (chat["title"], False), "b": ("", True), "c": ("", True)}
+
+    studio.call("chats/remove", id="c")
+    assert sorted(file.name for file in (studio.folder / "chats").iterdir()) == ["a.json", "b.json"]
+    assert json.loads((studio.folder / "settings.json").read_text())["last"] == "é"
