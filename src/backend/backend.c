@@ -1,6 +1,7 @@
 /* Choosing a device. */
 #include "backend/backend.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -46,10 +47,12 @@ static bool is_auto(const char *device) {
     return !device || strcmp(device, "auto") == 0;
 }
 
-/* Asking Vulkan loads every driver, a software renderer's compiler included. Linux can tell sooner. */
+/* Asking Vulkan loads every driver, a software renderer's compiler included. Unless the user names a driver,
+ * Linux can tell sooner that there is no GPU. */
 static bool has_vulkan_gpu(size_t *memory_free) {
 #ifdef __linux__
-    if (access("/dev/dri", F_OK) != 0 && access("/dev/nvidiactl", F_OK) != 0) return false;
+    bool named = getenv("VK_DRIVER_FILES") || getenv("VK_ICD_FILENAMES");
+    if (!named && access("/dev/dri", F_OK) != 0 && access("/dev/nvidiactl", F_OK) != 0) return false;
 #endif
     mach_error reason;
     if (vulkan_probe(VULKAN_REAL_GPU, memory_free, &reason) == MACH_OK) return true;

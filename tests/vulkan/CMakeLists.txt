@@ -1,2 +1,29 @@
+# These need a Vulkan driver, so only `ctest -C Vulkan -L vulkan` runs them, which is `make test-vulkan`.
+function(vulkan_test name)
+  add_test(NAME vulkan_${name} CONFIGURATIONS Vulkan COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(vulkan_${name} PROPERTIES LABELS vulkan FAIL_REGULAR_EXPRESSION "Validation (Error|Warning)")
+endfunction()
+
+set(own products)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux) # for the linker's --wrap
+  list(APPEND own faults)
+endif()
+foreach(name IN LISTS own)
+  add_executable(test_vulkan_${name} test_${name}.c)
+  target_link_libraries(test_vulkan_${name} PRIVATE backend_harness mach_vulkan)
+  vulkan_test(${name} test_vulkan_${name} vulkan)
+  list(APPEND programs test_vulkan_${name})
+endforeach()
+if(TARGET test_vulkan_faults)
+  target_link_options(test_vulkan_faults PRIVATE -Wl,--wrap=dlsym,--wrap=access)
+endif()
+
+# The tests that every back end must pass, as briefly as suits a software renderer.
+foreach(name draft fixture same_bits sampling tower trials)
+  vulkan_test(${name} test_${name} vulkan --brief)
+  list(APPEND programs test_${name})
+endforeach()
+add_custom_target(vulkan_tests DEPENDS ${programs})
+
 add_executable(bench_vulkan ${PROJECT_SOURCE_DIR}/bench/vulkan.c)
 target_link_libraries(bench_vulkan PRIVATE mach_model)

@@ -7,6 +7,7 @@
 #include "base/platform.h"
 
 enum { MAX_DEVICES = 32, MAX_FAMILIES = 32 };
+enum { OLDEST_MOLTENVK = 10300 }; /* 1.3.0, the first in which a specialization constant can size an array */
 
 #define PORTABILITY_SUBSET "VK_KHR_portability_subset" /* which only the provisional header names */
 
@@ -125,8 +126,10 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
     bool has_dot = has_extension(g, NULL, VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME);
     VkPhysicalDeviceShaderIntegerDotProductProperties dot = {
         .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES};
-    VkPhysicalDeviceVulkan11Properties more = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES,
+    VkPhysicalDeviceDriverProperties driver = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES,
                                                .pNext = has_dot ? &dot : NULL};
+    VkPhysicalDeviceVulkan11Properties more = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES,
+                                               .pNext = &driver};
     g->vkGetPhysicalDeviceProperties2(
         device,
         &(VkPhysicalDeviceProperties2){VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &more});
@@ -137,6 +140,7 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
     g->integer_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated;
     g->portability = has_extension(g, NULL, PORTABILITY_SUBSET);
     g->largest_allocation = more.maxMemoryAllocationSize;
+    snprintf(g->driver, sizeof g->driver, "%.31s", driver.driverInfo);
     measure_memory(g);
 
     VkQueueFamilyProperties families[MAX_FAMILIES];
@@ -146,6 +150,8 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
         g->family++;
 
     const VkPhysicalDeviceLimits *limits = &g->properties.limits;
+    if (driver.driverID == VK_DRIVER_ID_MOLTENVK && g->properties.driverVersion < OLDEST_MOLTENVK)
+        return "MoltenVK 1.3";
     if (g->family == count) return "a compute queue";
     if (!newer.bufferDeviceAddress) return "buffer device addresses";
     if (!features.features.shaderInt64) return "64-bit integers";

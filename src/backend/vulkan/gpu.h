@@ -68,6 +68,7 @@ typedef struct gpu {
     VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceMemoryProperties memory;
     size_t memory_free, largest_allocation;
+    char driver[32]; /* its version, for people */
     uint32_t family;
     bool has_integer_dot, integer_dot; /* the second only where it is fast */
     bool portability;

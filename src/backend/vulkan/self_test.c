@@ -123,7 +123,7 @@ static mach_status run_all(test *t, vulkan *v, mach_error *err) {
     if (!fault) return MACH_OK;
     return FAIL(err, MACH_ERR_DEVICE,
                 "the %s failed the Vulkan self-test: %s; update its driver, or use --device cpu",
-                v->base.description, fault);
+                v->gpu.properties.deviceName, fault);
 }
 
 mach_status vulkan_self_test(vulkan *v, mach_error *err) {

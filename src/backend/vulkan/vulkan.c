@@ -144,7 +144,8 @@ static mach_status measure(vulkan *v, const weights *w, const backend_options *o
         return FAIL(err, MACH_ERR_ARGUMENT,
                     "the Vulkan back end takes %d rows in a step at most; run fewer streams",
                     MAX_GRID / MAX_ACTIVE_EXPERTS);
-    snprintf(b->description, sizeof b->description, "%.90s", g->properties.deviceName);
+    /* The disk cache is keyed by this, and another driver may round differently. */
+    snprintf(b->description, sizeof b->description, "%.56s on %s", g->properties.deviceName, g->driver);
 
     TRY(gpu_model_measure(&v->model, g, b, options, err));
     size_t needed = v->model.arena.bytes;
@@ -153,7 +154,7 @@ static mach_status measure(vulkan *v, const weights *w, const backend_options *o
             err, MACH_ERR_MEMORY,
             "the model needs %.2f GB of memory and the %s has %.2f GB free; close other programs, choose a "
             "smaller model, or use --device cpu",
-            (double)needed / 1e9, b->description, (double)g->memory_free / 1e9);
+            (double)needed / 1e9, g->properties.deviceName, (double)g->memory_free / 1e9);
     b->memory_for_blocks = g->memory_free - needed;
     return MACH_OK;
 }

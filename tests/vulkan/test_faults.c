@@ -1,0 +1,200 @@
+/* What users are told when Vulkan falls short, and what `auto` does then.
+ *
+ * The linker routes the back end's dlsym through this file, which hands out the real driver's functions but
+ * for a few that misbehave on request. */
+#include <stdlib.h>
+
+#include "backend/harness.h"
+#include "backend/vulkan/gpu.h"
+
+/* What the driver pretends. */
+typedef struct pretence {
+    bool no_loader, no_devices, software, no_int64, small_heap, out_of_memory, lost, wrong_shaders;
+} pretence;
+
+static pretence pretend;
+static PFN_vkGetInstanceProcAddr real_find;
+static gpu real;
+
+static VkResult enumerate(VkInstance instance, uint32_t *count, VkPhysicalDevice *devices) {
+    VkResult result = real.vkEnumeratePhysicalDevices(instance, count, devices);
+    if (pretend.no_devices) *count = 0;
+    return result;
+}
+
+static void describe(VkPhysicalDevice device, VkPhysicalDeviceProperties *out) {
+    real.vkGetPhysicalDeviceProperties(device, out);
+    out->deviceType = pretend.software ? VK_PHYSICAL_DEVICE_TYPE_CPU : VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+    snprintf(out->deviceName, sizeof out->deviceName, "Mock GPU");
+}
+
+static void list_features(VkPhysicalDevice device, VkPhysicalDeviceFeatures2 *out) {
+    real.vkGetPhysicalDeviceFeatures2(device, out);
+    if (pretend.no_int64) out->features.shaderInt64 = VK_FALSE;
+}
+
+static void list_memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2 *out) {
+    real.vkGetPhysicalDeviceMemoryProperties2(device, out);
+    if (!pretend.small_heap) return;
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT *budget = out->pNext;
+    out->memoryProperties.memoryHeapCount = 1;
+    out->memoryProperties.memoryHeaps[0].size = DRIVER_RESERVE + 10000000;
+    if (budget) budget->heapBudget[0] = budget->heapUsage[0] + out->memoryProperties.memoryHeaps[0].size;
+}
+
+static VkResult allocate_memory(VkDevice device, const VkMemoryAllocateInfo *info,
+                                const VkAllocationCallbacks *callbacks, VkDeviceMemory *out) {
+    return pretend.out_of_memory ? VK_ERROR_OUT_OF_DEVICE_MEMORY
+                                 : real.vkAllocateMemory(device, info, callbacks, out);
+}
+
+static VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo *info, VkFence fence) {
+    return pretend.lost ? VK_ERROR_DEVICE_LOST : real.vkQueueSubmit(queue, count, info, fence);
+}
+
+/* DeltaNet's norm gets a wrong epsilon, as from a driver that miscompiles one shader. */
+static void push(VkCommandBuffer commands, VkPipelineLayout layout, VkShaderStageFlags stages,
+                 uint32_t offset, uint32_t size, const void *values) {
+    deltanet_args wrong;
+    if (pretend.wrong_shaders && size == sizeof wrong) {
+        wrong = *(const deltanet_args *)values;
+        if (wrong.epsilon == 1e-6F) wrong.epsilon = 1;
+        values = &wrong;
+    }
+    real.vkCmdPushConstants(commands, layout, stages, offset, size, values);
+}
+
+static PFN_vkVoidFunction find(VkInstance instance, const char *name) {
+    PFN_vkVoidFunction found = real_find(instance, name);
+#define REPLACE(function, replacement)                                                                       \
+    if (strcmp(name, #function) == 0)                                                                        \
+    return real.function = (PFN_##function)found, (PFN_vkVoidFunction)(replacement)
+    REPLACE(vkEnumeratePhysicalDevices, enumerate);
+    REPLACE(vkGetPhysicalDeviceProperties, describe);
+    REPLACE(vkGetPhysicalDeviceFeatures2, list_features);
+    REPLACE(vkGetPhysicalDeviceMemoryProperties2, list_memory);
+    REPLACE(vkAllocateMemory, allocate_memory);
+    REPLACE(vkQueueSubmit, submit);
+    REPLACE(vkCmdPushConstants, push);
+    return found;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the linker's names */
+void *__real_dlsym(void *library, const char *name);
+void *__wrap_dlsym(void *library, const char *name) {
+    void *found = __real_dlsym(library, name);
+    if (strcmp(name, "vkGetInstanceProcAddr") != 0) return found;
+    real_find = (PFN_vkGetInstanceProcAddr)found;
+    return pretend.no_loader ? NULL : (void *)find;
+}
+
+/* Linux always has a GPU to show. */
+int __real_access(const char *path, int mode);
+int __wrap_access(const char *path, int mode) {
+    return strcmp(path, "/dev/dri") == 0 ? 0 : __real_access(path, mode);
+}
+/* NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp) */
+
+static checkpoint *pack;
+static const backend_options small = {.context = 8, .max_outputs = 1};
+
+static void assert_fails(mach_status got, const mach_error *err, mach_status status, const char *words) {
+    assert_int_equal(got, status);
+    if (!strstr(err->message, words)) fail_msg("\"%s\" does not say \"%s\"", err->message, words);
+}
+
+static void assert_auto_takes(const char *device) {
+    backend *b = open_backend(&(subject){.device = "auto"}, checkpoint_weights(pack), small);
+    assert_string_equal(b->device, device);
+    b->ops->close(b);
+}
+
+static void assert_refused(const weights *w, mach_status status, const char *words) {
+    backend *b;
+    mach_error err;
+    backend_options options = small;
+    options.device = "vulkan";
+    assert_fails(backend_open(w, &options, &b, &err), &err, status, words);
+    assert_null(b);
+}
+
+static void each_shortfall_is_named_and_auto_takes_the_cpu(void **state) {
+    static const struct {
+        pretence pretend;
+        mach_status status;
+        const char *words;
+    } cases[] = {
+        {{.no_loader = true}, MACH_ERR_NOT_FOUND, "there is no driver for Vulkan"},
+        {{.no_devices = true}, MACH_ERR_NOT_FOUND, "there is no driver for Vulkan"},
+        {{.no_int64 = true}, MACH_ERR_NOT_FOUND, "the Mock GPU lacks 64-bit integers"},
+        {{.small_heap = true}, MACH_ERR_MEMORY, "the Mock GPU has 0.01 GB free"},
+        {{.out_of_memory = true}, MACH_ERR_MEMORY, "the Mock GPU has no memory left"},
+        {{.lost = true}, MACH_ERR_DEVICE, "the Mock GPU was reset or lost"},
+        {{.wrong_shaders = true}, MACH_ERR_DEVICE, "failed the Vulkan self-test: its logits differ"},
+    };
+    pretend = (pretence){0};
+    subject_of(state);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        pretend = cases[i].pretend;
+        assert_refused(checkpoint_weights(pack), cases[i].status, cases[i].words);
+        assert_auto_takes("cpu");
+    }
+}
+
+static void auto_takes_a_gpu_and_never_software(void **state) {
+    pretend = (pretence){0};
+    subject_of(state);
+    assert_auto_takes("vulkan");
+    pretend.software = true;
+    assert_auto_takes("cpu");
+}
+
+static void a_model_that_it_cannot_run_is_refused_by_name(void **state) {
+    pretend = (pretence){0};
+    subject_of(state);
+    weights w = *checkpoint_weights(pack);
+    layer_weights first = w.layers[0];
+    codebook book = *first.deltanet.out.trellis.book;
+    book.lattice = NULL;
+    first.deltanet.out.trellis.book = &book;
+    w.layers = &first;
+    w.config.layers = 1;
+    assert_refused(&w, MACH_ERR_UNSUPPORTED, "takes no codebook that is not an integer lattice");
+    w.config.key_dim = 64;
+    assert_refused(&w, MACH_ERR_UNSUPPORTED, "takes no DeltaNet heads of any size but 128");
+}
+
+static void a_full_device_goes_on_and_a_lost_one_does_not(void **state) {
+    pretend = (pretence){0};
+    backend *b = open_backend(subject_of(state), checkpoint_weights(pack), small);
+    mach_error err;
+    pretend.out_of_memory = true;
+    assert_fails(b->ops->reserve(b, BLOCK_PAGE, 3, &err), &err, MACH_ERR_MEMORY, "to hold more tokens");
+    pretend.out_of_memory = false;
+    sample_result result;
+    int32_t token = 5;
+    feed(b, &token, 0, 1, GREEDY_OUTPUT, &result, NULL);
+    assert_true(result.token >= 0);
+
+    step_span span = {.rows = 1, .pages = &(int32_t){0}};
+    step s = {.tokens = &token, .spans = &span, .rows = 1, .span_count = 1};
+    for (int attempt = 0; attempt < 2; attempt++) {
+        pretend.lost = attempt == 0;
+        assert_fails(decoder_step(b, &s, NULL, &err), &err, MACH_ERR_DEVICE, "was reset or lost");
+    }
+    b->ops->close(b);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_shortfall_is_named_and_auto_takes_the_cpu),
+        cmocka_unit_test(auto_takes_a_gpu_and_never_software),
+        cmocka_unit_test(a_model_that_it_cannot_run_is_refused_by_name),
+        cmocka_unit_test(a_full_device_goes_on_and_a_lost_one_does_not),
+    };
+    setenv("CUDA_VISIBLE_DEVICES", "", 1); /* or `auto` would prefer it */
+    pack = open_checkpoint(TINY_PACK);
+    int status = harness_main_on("vulkan", argc, argv, tests, COUNT_OF(tests));
+    checkpoint_close(pack);
+    return status;
+}
