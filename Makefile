@@ -15,7 +15,7 @@ export MACH_BUILD := $(BUILD)
 
 PYTEST := .venv/bin/pytest --quiet --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: all run test test-heavy test-all lint format install clean configure
+.PHONY: all run test test-heavy test-vulkan test-all lint format install clean configure
 .NOTPARALLEL:
 
 all: configure
@@ -34,10 +34,14 @@ test-heavy: configure .venv/has-heavy
 	@cmake --build $(BUILD)
 	$(PYTEST) -m heavy
 
+test-vulkan: configure
+	@cmake --build $(BUILD) --target vulkan_tests
+	ctest --test-dir $(BUILD) --build-config Vulkan --label-regex vulkan --parallel 2 --output-on-failure --no-tests=error
+
 test-all: test test-heavy
 
 lint: .venv/has-lint
-	@scripts/install-packages build node
+	@scripts/install-packages build node vulkan
 	@scripts/lint
 
 format: .venv/has-lint
@@ -51,6 +55,7 @@ clean:
 
 configure:
 	@scripts/install-packages build
+	@scripts/install-packages vulkan || echo "Going on without the Vulkan back end, which alone needs those."
 	@cmake -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 
 .venv/bin/uv:

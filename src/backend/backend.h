@@ -108,7 +108,7 @@ struct backend {
     const backend_ops *ops;
     const weights *weights;
     const draft_weights *draft; /* or NULL */
-    const char *device;         /* "reference", "cpu" or "cuda" */
+    const char *device;         /* "reference", "cpu", "cuda" or "vulkan" */
     char description[96];       /* for people: "AVX2, 8 threads" */
     bool interruptible; /* it defers nothing, and steps are slow enough to be called off between layers */
     int max_rows, max_outputs; /* in one step; there may be as many spans as outputs */
@@ -118,7 +118,7 @@ struct backend {
 };
 
 typedef struct backend_options {
-    const char *device;         /* "auto" (or NULL), "cuda", "cpu" or "reference" */
+    const char *device;         /* "auto" (or NULL), "cuda", "vulkan", "cpu" or "reference" */
     const char *isa;            /* cpu: "avx512", "avx2", "i8mm", "neon" or "portable"; NULL for the best */
     int threads;                /* 0 for the cores */
     int context;                /* no sequence gets longer */

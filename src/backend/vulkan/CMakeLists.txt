@@ -16,13 +16,14 @@ if(NOT recent)
   return()
 endif()
 
-# A shader becomes NAME.spv, and NAME_shader in a generated vulkan_shaders.c.
+# A shader becomes NAME.spv, and NAME_shader in a generated vulkan_shaders.c. It keeps no names, which could clash
+# with Metal's.
 set(generated ${CMAKE_CURRENT_BINARY_DIR})
 file(GLOB includes CONFIGURE_DEPENDS shaders/*.glsl shaders/*.h)
 file(GLOB sources CONFIGURE_DEPENDS shaders/*.comp)
 macro(add_shader name source)
   add_custom_command(OUTPUT ${name}.spv
-    COMMAND ${MACH_GLSLANG} --quiet --target-env vulkan1.2 ${ARGN} -o ${name}.spv ${source}
+    COMMAND ${MACH_GLSLANG} --quiet -g0 --target-env vulkan1.2 ${ARGN} -o ${name}.spv ${source}
     DEPENDS ${source} ${includes} VERBATIM)
   list(APPEND binaries ${generated}/${name}.spv)
   string(APPEND declarations "extern const shader ${name}_shader;\n")
