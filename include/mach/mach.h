@@ -41,6 +41,9 @@ typedef struct mach_model_options {
     const char *draft_dir; /* a DFlash draft's folder. One that cannot be used is left out, with a warning */
     size_t target_only;    /* nonzero guesses no tokens, not even repeated or forced ones */
     size_t draft_block;    /* from 2 to 16: so many tokens are always checked at once, and do not adapt */
+
+    size_t max_image_tokens; /* from 64 to 16,384: a larger image is scaled down */
+    size_t no_images;        /* nonzero sets no memory aside for the vision tower */
 } mach_model_options;
 
 /* `options` may be NULL. Free the model's requests and close its replies before closing it. */
@@ -57,6 +60,14 @@ MACH_API void mach_request_free(mach_request *request);
  * control token that is spelled out in either stays text. */
 MACH_API mach_status mach_request_add_message(mach_request *request, const char *role, const char *text,
                                               const char *reasoning, mach_error *err);
+
+/* Appends an image to the last message: the bytes of a PNG, JPEG, WebP or GIF file. Fails with
+ * MACH_ERR_UNSUPPORTED if the model takes none. */
+MACH_API mach_status mach_request_add_image(mach_request *request, const void *file, size_t size,
+                                            mach_error *err);
+
+/* Appends text to the last message, as after an image. */
+MACH_API mach_status mach_request_add_text(mach_request *request, const char *text, mach_error *err);
 
 /* Appends a call to the last message, which is the assistant's. `arguments` is a JSON object. */
 MACH_API mach_status mach_request_add_call(mach_request *request, const char *name, const char *arguments,

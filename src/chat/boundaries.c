@@ -4,19 +4,13 @@
  */
 #include "chat/boundaries.h"
 
-static bool ends_message(const mach_model *m, int32_t token) {
-    for (int i = 0; i < m->end_count; i++)
-        if (m->end_tokens[i] == token) return true;
-    return false;
-}
-
 mach_status boundaries_find(const mach_model *m, const token_list *prompt, boundary_list *out,
                             mach_error *err) {
     size_t last_message = prompt->count;
-    while (last_message > 0 && !ends_message(m, prompt->ids[last_message - 1])) last_message--;
+    while (last_message > 0 && !model_ends_turn(m, prompt->ids[last_message - 1])) last_message--;
     int messages = 0, thoughts = 0;
     for (size_t i = 1; i < prompt->count; i++) {
-        bool after_message = ends_message(m, prompt->ids[i - 1]) && (i < last_message || messages == 0);
+        bool after_message = model_ends_turn(m, prompt->ids[i - 1]) && (i < last_message || messages == 0);
         bool first_thought = prompt->ids[i] == m->think_open && thoughts++ == 0;
         if (!after_message && !first_thought) continue;
         if (!array_reserve(&out->items, &out->capacity, out->count + 1, sizeof *out->items))

@@ -154,12 +154,14 @@ void conversation_truncate(conversation *c, size_t count) {
         buffer_free(&last->call_id);
         for (size_t i = 0; i < last->call_count; i++) call_free(&last->calls[i]);
         free(last->calls);
+        while (last->picture_count-- > 0) picture_drop(c->pictures[--c->picture_count]);
     }
 }
 
 void conversation_free(conversation *c) {
     conversation_truncate(c, 0);
     for (size_t i = 0; i < c->tool_count; i++) json_object_put(c->tools[i].definition);
+    free((void *)c->pictures);
     free(c->tools);
     free(c->messages);
     json_object_put(c->switches);

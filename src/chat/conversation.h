@@ -3,6 +3,8 @@
 #pragma once
 
 #include "chat/json_text.h"
+#include "engine/picture.h"
+#include "mach/mach.h"
 
 enum { MAX_TOOLS = 1024, MAX_TOOL_NAME = 256 };
 
@@ -20,6 +22,7 @@ typedef struct chat_message {
     buffer call_id; /* of the call that a tool's message answers; may be empty */
     chat_call *calls;
     size_t call_count, call_capacity;
+    size_t picture_count; /* each has a tag in `text` */
 } chat_message;
 
 typedef struct chat_tool {
@@ -40,6 +43,13 @@ typedef struct conversation {
     size_t count, capacity, tool_count, tool_capacity;
     json_object *switches; /* further variables for the template, such as enable_thinking */
     bool continued;        /* the last message is the assistant's, and the reply goes on with its text */
+
+    /* For images; see prompt.h. */
+    const mach_model *model;
+    picture **pictures; /* held, message by message */
+    size_t picture_count, picture_capacity;
+    char image_tag[48];    /* empty until there is one */
+    double fetch_deadline; /* the time by which remote ones must have come; 0 if none may */
 } conversation;
 
 const char *role_name(chat_role role);

@@ -4,6 +4,8 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/log.h"
+
 const char *mach_version(void) {
     return MACH_VERSION;
 }
@@ -24,6 +26,23 @@ static void find_tokens(mach_model *m) {
     if (token >= 0) m->end_tokens[m->end_count++] = token;
 }
 
+/* A tower that cannot be used leaves a model that reads text. */
+static mach_status start_engine(mach_model *m, engine_options options, mach_error *err) {
+    mach_status found = checkpoint_vision(m->checkpoint, &options.vision.weights, &m->blind);
+    if (found == MACH_OK && MAX(MAX(options.vision.weights->start_token, options.vision.weights->end_token),
+                                options.vision.weights->image_token) >= options.backend.vocab)
+        found = FAIL(&m->blind, MACH_ERR_FORMAT,
+                     "the tokenizer lacks the tokens that config.json names for images");
+    if (found != MACH_OK) options.vision.weights = NULL;
+    TRY(engine_open(checkpoint_weights(m->checkpoint), &options, &m->engine, err));
+
+    const vision_options *vision = found == MACH_OK ? engine_vision(m->engine, &m->blind) : NULL;
+    if (vision) return album_open(vision, &m->album, err);
+    if (found != MACH_ERR_NOT_FOUND && !options.vision.off)
+        log_warning("going on without images: %s", m->blind.message);
+    return MACH_OK;
+}
+
 /* The engine comes last: it takes longest, so any other fault is reported at once. */
 static mach_status load(mach_model *m, const char *directory, engine_options options, mach_error *err) {
     TRY(checkpoint_open(directory, &m->checkpoint, err));
@@ -39,7 +58,7 @@ static mach_status load(mach_model *m, const char *directory, engine_options opt
     TRY(format_open(directory, &m->format, err));
     find_tokens(m);
     TRY(grammar_cache_open(m->tokenizer, m->end_tokens, m->end_count, &m->grammars, err));
-    return engine_open(w, &options, &m->engine, err);
+    return start_engine(m, options, err);
 }
 
 mach_status model_open(const char *directory, const engine_options *options, mach_model **out,
@@ -76,6 +95,7 @@ mach_status mach_model_open(const char *directory, const mach_model_options *opt
         .speculation = {.off = o.target_only != 0,
                         .block = (int)MIN(o.draft_block, INT_MAX),
                         .draft_folder = o.draft_dir},
+        .vision = {.most_tokens = (int)MIN(o.max_image_tokens, INT_MAX), .off = o.no_images != 0},
     };
     return model_open(directory, &chosen, out, err);
 }
@@ -83,6 +103,7 @@ mach_status mach_model_open(const char *directory, const mach_model_options *opt
 void mach_model_close(mach_model *model) {
     if (!model) return;
     if (model->engine) engine_close(model->engine);
+    album_close(model->album);
     if (model->grammars) grammar_cache_close(model->grammars);
     format_close(&model->format);
     if (model->tokenizer) tokenizer_close(model->tokenizer);

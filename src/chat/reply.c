@@ -67,16 +67,18 @@ static mach_status open_choices(mach_reply *r, const mach_request *request, cons
     return MACH_OK;
 }
 
-static mach_status start(mach_reply *r, const mach_request *request, const token_list *prompt,
+static mach_status start(mach_reply *r, const mach_request *request, const chat_prompt *prompt,
                          mach_error *err) {
     const mach_model *m = request->model;
     TRY(rules_open(&r->rules, request, r->own.prompt_tokens, err));
-    TRY(open_choices(r, request, prompt, err));
+    TRY(open_choices(r, request, &prompt->tokens, err));
     controller controllers[MAX_CHOICES];
     for (int i = 0; i < request->choices; i++) controllers[i] = steering_controller(&r->choices[i].ahead);
     engine_request work = {
-        .prompt = prompt->ids,
+        .prompt = prompt->tokens.ids,
         .prompt_count = r->own.prompt_tokens,
+        .pictures = prompt->pictures,
+        .picture_count = (int)prompt->picture_count,
         .max_tokens = request->max_tokens,
         .choices = request->choices,
         .sampling = request->sampling,
@@ -92,7 +94,7 @@ static mach_status start(mach_reply *r, const mach_request *request, const token
     if (!request->seeded && getentropy(&work.seed, sizeof work.seed) != 0)
         return FAIL(err, MACH_ERR_IO, "the system gives no random numbers; set a seed");
     boundary_list boundaries = {0};
-    mach_status status = boundaries_find(m, prompt, &boundaries, err);
+    mach_status status = boundaries_find(m, &prompt->tokens, &boundaries, err);
     work.boundaries = boundaries.items;
     work.boundary_count = (int)boundaries.count;
     if (status == MACH_OK) status = engine_submit(m->engine, &work, &r->generation, err);
@@ -100,12 +102,12 @@ static mach_status start(mach_reply *r, const mach_request *request, const token
     return status;
 }
 
-mach_status reply_open(const mach_request *request, const token_list *prompt, mach_reply **out,
+mach_status reply_open(const mach_request *request, const chat_prompt *prompt, mach_reply **out,
                        mach_error *err) {
     mach_reply *r = calloc(1, sizeof *r + request->stop_count * sizeof *r->stops);
     if (!r) return FAIL_MEMORY(err);
     r->top_count = MAX(request->logprobs, 0);
-    r->own.prompt_tokens = (int)MIN(prompt->count, INT_MAX);
+    r->own.prompt_tokens = (int)MIN(prompt->tokens.count, INT_MAX);
     for (size_t i = 0; i < request->stop_count; i++) r->stops[i] = request->stops[i];
 
     mach_status status = start(r, request, prompt, err);

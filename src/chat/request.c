@@ -10,6 +10,7 @@ mach_status mach_request_create(mach_model *model, mach_request **out, mach_erro
     const generation_defaults *advised = checkpoint_defaults(model->checkpoint);
     *r = (mach_request){
         .model = model,
+        .conversation.model = model,
         .sampling = {.temperature = advised->temperature,
                      .top_k = advised->top_k,
                      .top_p = advised->top_p,
@@ -110,6 +111,26 @@ mach_status mach_request_add_message(mach_request *request, const char *role, co
     if (!m->text.failed && !m->reasoning.failed) return MACH_OK;
     conversation_truncate(c, c->count - 1);
     return FAIL_MEMORY(err);
+}
+
+static mach_status need_message(const mach_request *r, mach_error *err) {
+    return r->conversation.count ? MACH_OK : FAIL(err, MACH_ERR_ARGUMENT, "there is no message to add to; add one first");
+}
+
+mach_status mach_request_add_image(mach_request *request, const void *file, size_t size, mach_error *err) {
+    TRY(need_message(request, err));
+    mach_status status = prompt_add_image(&request->conversation, file, size, err);
+    if (status != MACH_ERR_ARGUMENT || !err) return status;
+    mach_error why = *err;
+    return FAIL(err, status, "the image %s", why.message);
+}
+
+mach_status mach_request_add_text(mach_request *request, const char *text, mach_error *err) {
+    TRY(need_message(request, err));
+    if (!utf8_is_valid(text, strlen(text))) return FAIL(err, MACH_ERR_ARGUMENT, "the text is not valid UTF-8; convert it first");
+    buffer *said = &conversation_last(&request->conversation)->text;
+    buffer_puts(said, text);
+    return said->failed ? FAIL_MEMORY(err) : MACH_OK;
 }
 
 static mach_status parse_schema(const char *text, json_object **out, mach_error *err) {
@@ -245,24 +266,13 @@ mach_status request_add_bias(mach_request *r, int64_t token, double bias, mach_e
     return MACH_OK;
 }
 
-mach_status request_encode(const mach_request *r, token_list *out, mach_error *err) {
-    rendered_text rendered = {0};
-    mach_status status = format_render(&r->model->format, &r->conversation, &rendered, err);
-    if (status == MACH_OK && rendered.text.size)
-        status = tokenizer_encode(r->model->tokenizer, rendered.text.data, rendered.text.size,
-                                  (const uint8_t *)rendered.quoted.data, out, err);
-    buffer_free(&rendered.text);
-    buffer_free(&rendered.quoted);
-    return status;
-}
-
 mach_status mach_request_submit(const mach_request *request, mach_reply **out, mach_error *err) {
     if (request->prompt.count && request->conversation.count)
         return FAIL(err, MACH_ERR_ARGUMENT, "a request takes messages or a prompt, not both");
-    if (request->prompt.count) return reply_open(request, &request->prompt, out, err);
-    token_list prompt = {0};
-    mach_status status = request_encode(request, &prompt, err);
+    if (request->prompt.count) return reply_open(request, &(chat_prompt){.tokens = request->prompt}, out, err);
+    chat_prompt prompt = {0};
+    mach_status status = prompt_encode(&request->conversation, &prompt, err);
     if (status == MACH_OK) status = reply_open(request, &prompt, out, err);
-    free(prompt.ids);
+    prompt_free(&prompt);
     return status;
 }

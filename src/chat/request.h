@@ -3,6 +3,7 @@
 
 #include "chat/model.h"
 #include "chat/parser.h"
+#include "chat/prompt.h"
 
 struct mach_request {
     mach_model *model;
@@ -41,12 +42,9 @@ mach_status request_set_schema(mach_request *r, json_object *schema, mach_error 
 /* Narrows the tools that may be called to those chosen. `space` may be "" for any namespace. */
 mach_status request_choose_tool(mach_request *r, const char *space, const char *name, mach_error *err);
 
-/* Appends the tokens of the request's conversation. */
-mach_status request_encode(const mach_request *r, token_list *out, mach_error *err);
-
 /* The second half of mach_request_submit: starts on the conversation's tokens or, if the request has no
  * messages, on any. Only a conversation's reply can have reasoning. */
-mach_status reply_open(const mach_request *r, const token_list *prompt, mach_reply **out, mach_error *err);
+mach_status reply_open(const mach_request *r, const chat_prompt *prompt, mach_reply **out, mach_error *err);
 
 /* Whether the first choice is inside a think block, as of the last event. */
 bool reply_is_reasoning(const mach_reply *reply);

@@ -73,17 +73,11 @@ void rules_close(reply_rules *r) {
     grammar_release(r->grammar);
 }
 
-static bool is_end_token(const mach_model *m, int32_t token) {
-    for (int i = 0; i < m->end_count; i++)
-        if (token == m->end_tokens[i]) return true;
-    return false;
-}
-
 void rules_parse(const reply_rules *r, reply_parser *p, int32_t token, parser_output *out) {
     size_t size;
     const char *bytes = tokenizer_bytes(r->model->tokenizer, token, &size);
-    bool hidden =
-        tokenizer_is_special(r->model->tokenizer, token) || (r->end_count && is_end_token(r->model, token));
+    bool hidden = tokenizer_is_special(r->model->tokenizer, token) ||
+                  (r->end_count && model_ends_turn(r->model, token));
     parser_feed(p, token, bytes, hidden ? 0 : size, out);
 }
 
@@ -148,7 +142,7 @@ static bool steering_advance(void *self, int32_t token) {
 
     if (was_reasoning && p->calling) return matcher_feed(s->matcher, CALL_OPENING, sizeof CALL_OPENING - 1);
     if (was_reasoning || was_forced || is_reasoning(p)) return true;
-    return !is_end_token(s->rules->model, token) && matcher_advance(s->matcher, token);
+    return !model_ends_turn(s->rules->model, token) && matcher_advance(s->matcher, token);
 }
 
 static void steering_mark(void *self) {

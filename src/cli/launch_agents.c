@@ -70,6 +70,7 @@ static bool configure_codex(const launch_target *t, agent_arguments *arguments) 
     return setenv(KEY_VARIABLE, t->key, 1) == 0;
 }
 
+/* It sends no images to a model that does not claim them. One that cannot see gets a note for each. */
 static bool configure_opencode(const launch_target *t, agent_arguments *arguments) {
     (void)arguments;
     buffer id = {0}, config = {0};
@@ -79,7 +80,8 @@ static bool configure_opencode(const launch_target *t, agent_arguments *argument
                       "{\"model\":\"mach/%s,\"small_model\":\"mach/%s,\"enabled_providers\":[\"mach\"],"
                       "\"provider\":{\"mach\":{\"name\":\"Mach\",\"npm\":\"@ai-sdk/openai-compatible\","
                       "\"options\":{\"baseURL\":\"%s/v1\",\"apiKey\":\"{env:" KEY_VARIABLE "}\"},"
-                      "\"models\":{%s:{\"limit\":{\"context\":%d,\"output\":%d}}}}}}",
+                      "\"models\":{%s:{\"modalities\":{\"input\":[\"text\",\"image\"],\"output\":[\"text\"]},"
+                      "\"limit\":{\"context\":%d,\"output\":%d}}}}}}",
                       id.data + 1, id.data + 1, t->url, id.data, t->context, output_limit(t));
     bool ok = config.size && !config.failed && setenv("OPENCODE_CONFIG_CONTENT", config.data, 1) == 0 &&
               setenv(KEY_VARIABLE, t->key, 1) == 0;

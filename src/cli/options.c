@@ -32,6 +32,8 @@ const option option_table[] = {
      .help = "The model id that replies carry", .fallback = "from MODEL"},
     {"no-tool-grammar", NULL, OPTION_ON, COMMAND_SERVE, FIELD(no_tool_grammar),
      .help = "Do not hold tool calls to their schemas, unless they are forced or strict"},
+    {"allow-remote-images", NULL, OPTION_ON, COMMAND_SERVE, FIELD(allow_remote_images),
+     .help = "Fetch images from the public HTTP and HTTPS URLs that requests name"},
 
     {"model", "MODEL", OPTION_TEXT, COMMAND_LAUNCH, FIELD(model), .help = "The model that the agent uses",
      .fallback = "the running server's, or the default model"},
@@ -44,6 +46,8 @@ const option option_table[] = {
 
     {"prompt", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(prompt), .help = "Answer this and exit",
      .fallback = "chat in the terminal"},
+    {"image", "FILE", OPTION_TEXTS, COMMAND_RUN, FIELD(images),
+     .help = "An image to ask about; repeat it for several"},
     {"system", "TEXT", OPTION_TEXT, COMMAND_RUN, FIELD(system), .help = "The system prompt"},
     {"thinking", "on|off", OPTION_CHOICE, COMMAND_RUN, FIELD(thinking),
      .help = "Whether a reasoning model thinks before it answers", .fallback = "the model's"},
@@ -97,6 +101,11 @@ const option option_table[] = {
      .help = "Let requests share steps, which changes no output", .initial = "on"},
     {"no-continuous-batching", NULL, OPTION_OFF, ENGINE_COMMANDS, FIELD(continuous_batching),
      .help = "Generate one reply at a time, whatever --max-streams says"},
+    {"max-image-tokens", "N", OPTION_INTEGER, COMMAND_SERVE | COMMAND_RUN, FIELD(max_image_tokens),
+     .help = "A larger image is scaled down; a token is 32 x 32 pixels", .initial = "2048",
+     .min = LEAST_IMAGE_TOKENS, .max = MOST_IMAGE_TOKENS},
+    {"no-images", NULL, OPTION_ON, COMMAND_SERVE | COMMAND_RUN, FIELD(no_images),
+     .help = "Take no images, and set no memory aside for the vision tower"},
     {"no-prefix-cache", NULL, OPTION_ON, ENGINE_COMMANDS, FIELD(no_prefix_cache),
      .help = "Compute every prompt from its start"},
     {"prefix-cache-max-gb", "X", OPTION_REAL, ENGINE_COMMANDS, FIELD(prefix_cache_max_gb),
@@ -138,6 +147,7 @@ engine_options options_for_engine(const cli_options *o) {
     return (engine_options){
         .backend = {.device = o->device, .isa = o->isa, .threads = o->threads, .context = o->context},
         .max_streams = o->max_streams,
+        .vision = {.most_tokens = o->max_image_tokens, .off = o->no_images},
         .cache = {.off = o->no_prefix_cache || o->prefix_cache_max_gb == 0,
                   .memory_bytes = gigabytes(o->prefix_cache_max_gb),
                   .folder = o->disk_kv_budget_gb > 0 ? o->disk_kv_dir : NULL,

@@ -49,12 +49,14 @@ typedef struct cli_options {
     const char *disk_kv_dir, *draft_dir;
     int draft_block;
     bool fetch_draft; /* the published one, where it pays. No flag: a launch sets it */
+    int max_image_tokens;
+    bool no_images;
 
     /* serve */
     const char *host, *api_key, *served_model_name;
     int port;
     text_list allow_origins, allow_hosts;
-    bool no_tool_grammar;
+    bool no_tool_grammar, allow_remote_images;
 
     /* launch */
     const char *agent;
@@ -66,6 +68,7 @@ typedef struct cli_options {
 
     /* run. The numbers are negative when not given. */
     const char *prompt, *system, *thinking;
+    text_list images;
     float temperature, top_p; /* the first is for bench too */
     int top_k, seed, max_tokens;
 
@@ -89,7 +92,7 @@ typedef enum {
     OPTION_CHOICE,   /* const char *, one of the words in `value` */
     OPTION_INTEGER,  /* int */
     OPTION_REAL,     /* float */
-    OPTION_TEXTS,    /* text_list: separated by commas, or by repeating the flag */
+    OPTION_TEXTS,    /* text_list: by repeating the flag or, if `value` has one, separated by commas */
     OPTION_INTEGERS, /* integer_list, likewise */
 } option_kind;
 

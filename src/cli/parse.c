@@ -102,6 +102,7 @@ static mach_status append_items(const option *o, const char *source, const char 
                                 arena *storage, mach_error *err) {
     char *copy = text_copy(storage, text, strlen(text)), *rest;
     if (!copy) return FAIL_MEMORY(err);
+    if (!strchr(o->value, ',')) return append_item(o, source, copy, list, err);
     char *item = strtok_r(copy, ", ", &rest);
     if (!item) return FAIL(err, MACH_ERR_ARGUMENT, "%s needs a value: %s", source, o->value);
     for (; item; item = strtok_r(NULL, ", ", &rest)) TRY(append_item(o, source, item, list, err));

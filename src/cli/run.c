@@ -63,17 +63,32 @@ static mach_status show_reply(mach_reply *reply, outlet *reasoning, outlet *answ
     return interrupt_pending() ? FAIL(err, MACH_ERR_CANCELLED, "interrupted") : MACH_OK;
 }
 
-/* Shows the reply to `text`. The conversation keeps both if the model said anything, and else neither. A
+static mach_status add_image(mach_request *request, const char *name, mach_error *err) {
+    mapping file;
+    TRY(file_map(name, &file, err));
+    mach_status status = mach_request_add_image(request, file.data, file.size, err);
+    if (status != MACH_OK) error_prefix(err, "%s", name);
+    file_unmap(&file);
+    return status;
+}
+
+/* Images come before the words about them, as in the model's training. */
+static mach_status add_question(mach_request *request, const text_list *images, const char *text, mach_error *err) {
+    TRY(mach_request_add_message(request, "user", "", NULL, err));
+    for (int i = 0; images && i < images->count; i++) TRY(add_image(request, images->items[i], err));
+    return mach_request_add_text(request, text, err);
+}
+
+/* Shows the reply to `text` and `images`, which may be NULL. The conversation keeps both if the model said anything, and else neither. A
  * model with no chat template just continues the text. */
-static mach_status take_turn(mach_request *request, const char *text, mach_error *err) {
+static mach_status take_turn(mach_request *request, const text_list *images, const char *text, mach_error *err) {
     bool chat = request->model->format.compiled;
     size_t before = request->conversation.count;
-    TRY(chat ? mach_request_add_message(request, "user", text, NULL, err)
-             : mach_request_set_prompt(request, text, err));
     outlet reasoning = {.file = stderr, .style = getenv("NO_COLOR") ? NULL : "\033[2m"};
     outlet answer = {.file = stdout};
     mach_reply *reply = NULL;
-    mach_status status = mach_request_submit(request, &reply, err);
+    mach_status status = chat ? add_question(request, images, text, err) : mach_request_set_prompt(request, text, err);
+    if (status == MACH_OK) status = mach_request_submit(request, &reply, err);
     if (status == MACH_OK) status = show_reply(reply, &reasoning, &answer, err);
     mach_reply_close(reply);
     outlet_end_line(&reasoning);
@@ -142,9 +157,12 @@ static mach_status read_typed(buffer *text, bool *ended, mach_error *err) {
     return tidy_input(text, err);
 }
 
-/* A turn that fails for the user's own reasons is reported, and the chat goes on. */
-static mach_status converse(mach_request *request, buffer *text, mach_error *err) {
+/* A turn that fails for the user's own reasons is reported, and the chat goes on. The images go with the first
+ * question, also after /clear. */
+static mach_status converse(mach_request *request, const text_list *images, buffer *text, mach_error *err) {
     size_t opening = request->conversation.count;
+    if (images->count) TRY(add_question(request, images, "", err)); /* a bad one shows before anything is typed */
+    conversation_truncate(&request->conversation, opening);
     log_info("Ctrl-C stops a reply, /clear starts afresh, and /bye or Ctrl-D leaves.");
     for (bool ended = false;;) {
         interrupt_catch(SIGINT);
@@ -153,7 +171,7 @@ static mach_status converse(mach_request *request, buffer *text, mach_error *err
         if (text->size && strcmp(text->data, "/clear") == 0)
             conversation_truncate(&request->conversation, opening);
         else if (text->size && status == MACH_OK)
-            status = take_turn(request, text->data, err);
+            status = take_turn(request, request->conversation.count == opening ? images : NULL, text->data, err);
 
         if (status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT)
             log_error("%s%s", err->message, status == MACH_ERR_CONTEXT ? ", or /clear the chat" : "");
@@ -180,8 +198,8 @@ static mach_status configure(mach_request *request, const cli_options *o, mach_e
     const chat_format *format = &request->model->format;
     if (format->compiled)
         return o->system ? mach_request_add_message(request, "system", o->system, NULL, err) : MACH_OK;
-    if (o->system)
-        return FAIL(err, MACH_ERR_ARGUMENT, "--system cannot be used: %s", format->unusable.message);
+    if (o->system || o->images.count)
+        return FAIL(err, MACH_ERR_ARGUMENT, "--%s cannot be used: %s", o->system ? "system" : "image", format->unusable.message);
     log_warning("%s", format->unusable.message);
     return MACH_OK;
 }
@@ -198,7 +216,7 @@ mach_status command_run(const cli_options *options, mach_error *err) {
     if (status == MACH_OK) {
         const char *prompt = piped ? text.data : options->prompt;
         interrupt_catch(SIGINT);
-        status = prompt ? take_turn(request, prompt, err) : converse(request, &text, err);
+        status = prompt ? take_turn(request, &options->images, prompt, err) : converse(request, &options->images, &text, err);
     }
     mach_request_free(request);
     mach_model_close(model);

@@ -67,6 +67,7 @@ static void log_model(const mach_model *m, double seconds) {
     log_info("device: %s", b->device);
     log_decode_path(m->engine);
     log_cache(m->engine);
+    if (m->album) log_info("images: up to %d tokens each", engine_vision(m->engine, NULL)->most_tokens);
     if (!m->format.compiled) log_warning("%s", m->format.unusable.message);
 }
 
@@ -98,6 +99,7 @@ mach_status serve_model(const cli_options *options, const serve_owner *owner, ma
                   .hosts = options->allow_hosts.items,
                   .host_count = options->allow_hosts.count},
         .no_tool_grammar = options->no_tool_grammar,
+        .remote_images = options->allow_remote_images,
     };
     server *s;
     TRY(server_open(&wanted, &s, err));

@@ -14,8 +14,12 @@ static int fitting(size_t memory, size_t size, size_t most) {
     return (int)(size ? MIN(memory / size, most) : most);
 }
 
+size_t capacity_for_one(const backend *b, int context) {
+    return (size_t)pages_for(context) * b->block_bytes[BLOCK_PAGE] + b->block_bytes[BLOCK_STATE];
+}
+
 static mach_status too_small(const backend *b, int context, int pages_that_fit, mach_error *err) {
-    size_t need = (size_t)pages_for(context) * b->block_bytes[BLOCK_PAGE] + b->block_bytes[BLOCK_STATE];
+    size_t need = capacity_for_one(b, context);
     if (pages_that_fit == 0)
         return FAIL(err, MACH_ERR_MEMORY,
                     "the weights leave no %s memory for a conversation; free some, or use a smaller model",

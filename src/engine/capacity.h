@@ -15,3 +15,5 @@ mach_status capacity_plan(const backend *b, int context, int max_streams, capaci
 
 /* Adds room for the prefix cache to a plan, out of what the streams leave. */
 void capacity_add_cache(const backend *b, const cache_options *options, capacity *c);
+
+size_t capacity_for_one(const backend *b, int context); /* the bytes of one sequence so long */

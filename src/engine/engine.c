@@ -120,6 +120,7 @@ static void engine_free(engine *e) {
 
 static mach_status engine_run(engine *e, const engine_options *options, mach_error *err) {
     scheduler *s = &e->scheduler;
+    TRY(sight_open(&s->sight, e->backend, options, err));
     TRY(capacity_plan(e->backend, options->backend.context, wanted_streams(options), &e->capacity, err));
     TRY(backend_load(e->backend, err));
     capacity_add_cache(e->backend, &options->cache, &e->capacity);
@@ -224,6 +225,13 @@ int engine_fixed_block(const engine *e) {
     return e->scheduler.speculator.block;
 }
 
+const vision_options *engine_vision(const engine *e, mach_error *why) {
+    const sight *s = &e->scheduler.sight;
+    if (s->options.weights) return &s->options;
+    if (why) *why = s->blind;
+    return NULL;
+}
+
 size_t engine_peak_memory(engine *e) {
     pthread_mutex_lock(&e->lock);
     e->wants_memory = true;
@@ -292,10 +300,11 @@ static mach_status enqueue(engine *e, generation *g, mach_error *err) {
 mach_status engine_submit(engine *e, const engine_request *request, generation **out, mach_error *err) {
     generation *g;
     TRY(engine_health(e, err));
+    TRY(sight_check(&e->scheduler.sight, request, err));
     TRY(generation_open(request, e->capacity.context, e->vocab, &g, err));
     g->engine = e;
     if (e->disk && !request->score_prompt)
-        g->stored = disk_find(e->disk, request->prompt, request->prompt_count - 1);
+        g->stored = disk_find(e->disk, g->request.prompt, request->prompt_count - 1);
     mach_status status = enqueue(e, g, err);
     if (status == MACH_OK)
         *out = g;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "engine/picture.h"
 
 typedef struct engine engine;
 typedef struct generation generation;
@@ -38,6 +39,14 @@ typedef struct speculation_options {
 typedef enum { PROPOSER_DRAFT, PROPOSER_LOOKUP, PROPOSER_GRAMMAR, PROPOSERS } proposer;
 extern const char *const proposer_names[PROPOSERS];
 
+enum { LEAST_IMAGE_TOKENS = 64, DEFAULT_IMAGE_TOKENS = 2048, MOST_IMAGE_TOKENS = 16384 };
+
+typedef struct vision_options {
+    const vision_weights *weights; /* NULL for none. They must outlive the engine */
+    int most_tokens;               /* of one picture; 0 for the default */
+    bool off;
+} vision_options;
+
 typedef struct engine_options {
     /* A context of 0 is the most that fits. The engine sets max_outputs and trials, and `draft` is for one
      * that has no folder. */
@@ -45,6 +54,7 @@ typedef struct engine_options {
     int max_streams; /* sequences that run together; 0 for the default */
     cache_options cache;
     speculation_options speculation;
+    vision_options vision;
 } engine_options;
 
 /* Acts on one choice, token by token (an end token too), on the engine's thread. It is called before the
@@ -84,6 +94,8 @@ typedef struct engine_request {
     int prompt_count;
     const boundary *boundaries; /* ascending, and within the prompt or at its end */
     int boundary_count;
+    const placed_picture *pictures; /* ascending, apart, and before the last token; held, not copied */
+    int picture_count;
     int max_tokens; /* clamped to what the context leaves; 0 only caches or scores the prompt */
     int choices;    /* 1 to MAX_CHOICES */
     sampling_params sampling;
@@ -96,6 +108,12 @@ typedef struct engine_request {
     bool score_prompt;             /* report each prompt token after the first, with its log-probabilities */
     const controller *controllers; /* [choices], or NULL */
 } engine_request;
+
+static inline bool is_among(int32_t token, const int32_t *tokens, int count) {
+    for (int i = 0; i < count; i++)
+        if (tokens[i] == token) return true;
+    return false;
+}
 
 typedef enum {
     EVENT_TIMEOUT,      /* nothing happened in time; ask again */
@@ -128,7 +146,11 @@ mach_status engine_start(backend *b, const engine_options *options, engine **out
 const backend *engine_backend(const engine *e); /* for its constant fields */
 int engine_context(const engine *e);
 int engine_max_streams(const engine *e); /* fewer than were asked for, if memory holds no more */
-size_t engine_peak_memory(engine *e);    /* waits for the step in progress */
+
+/* NULL, with the reason in `why`, if the engine takes no pictures. */
+const vision_options *engine_vision(const engine *e, mach_error *why);
+
+size_t engine_peak_memory(engine *e); /* waits for the step in progress */
 
 bool engine_proposes(const engine *e, proposer which);
 int engine_fixed_block(const engine *e); /* 0 if trials adapt */
@@ -179,7 +201,7 @@ typedef struct engine_stats {
     int blocks_cached[BLOCK_KINDS], blocks_reserved[BLOCK_KINDS];
     uint64_t requests, refusals; /* the latter for a full queue */
     uint64_t prompt_tokens, generated_tokens;
-    uint64_t steps;
+    uint64_t steps, pictures_encoded;
     uint64_t pauses; /* times that a sequence gave up its blocks, to be computed again later */
     work_stats prefill, decode;
     proposer_stats proposers[PROPOSERS];

@@ -24,6 +24,16 @@ static mach_status sampling_check(const sampling_params *p, mach_error *err) {
     return MACH_OK;
 }
 
+static mach_status pictures_check(const engine_request *r, mach_error *err) {
+    for (int i = 0, end = 0; i < r->picture_count; i++) {
+        const placed_picture *p = &r->pictures[i];
+        if (p->position < end || p->position >= r->prompt_count - picture_tokens(p->picture))
+            return REFUSE("the pictures must ascend within the prompt");
+        end = picture_end(p);
+    }
+    return MACH_OK;
+}
+
 static mach_status request_check(const engine_request *r, int context, int vocab, mach_error *err) {
     if (r->prompt_count < 1) return REFUSE("the prompt is empty");
     if (r->max_tokens < 0) return REFUSE("max_tokens must be 0 or more");
@@ -35,6 +45,7 @@ static mach_status request_check(const engine_request *r, int context, int vocab
     for (int i = 0, last = 0; i < r->boundary_count; last = r->boundaries[i++].position)
         if (r->boundaries[i].position < last || r->boundaries[i].position > r->prompt_count)
             return REFUSE("the boundaries must ascend within the prompt");
+    TRY(pictures_check(r, err));
     TRY(sampling_check(&r->sampling, err));
     for (const token_bias *b = r->biases; b && b < r->biases + r->bias_count; b++) {
         if (b->token < 0 || b->token >= vocab)
@@ -70,6 +81,9 @@ static void request_copy(engine_request *r, const engine_request *from, int cont
     *r = *from;
     r->max_tokens = MIN(r->max_tokens, context - r->prompt_count);
     r->boundaries = allocate(a, r->boundaries, r->boundary_count, sizeof *r->boundaries);
+    r->pictures = allocate(a, r->pictures, r->picture_count, sizeof *r->pictures);
+    if (!r->pictures) r->picture_count = 0;
+    for (int i = 0; i < r->picture_count; i++) picture_hold(r->pictures[i].picture);
     r->biases = allocate(a, r->biases, r->bias_count, sizeof *r->biases);
     r->end_tokens = allocate(a, r->end_tokens, r->end_count, sizeof *r->end_tokens);
     r->controllers = allocate(a, r->controllers, r->controllers ? r->choices : 0, sizeof *r->controllers);
@@ -81,6 +95,12 @@ static void request_copy(engine_request *r, const engine_request *from, int cont
 static int most_unread_events(const engine_request *r) {
     int64_t all = (r->score_prompt ? r->prompt_count : 0) + r->choices * ((int64_t)r->max_tokens + 1);
     return (int)MIN(all, MAX_UNREAD_EVENTS + SCORED_ROWS + (MAX_TRIAL + 1) * r->choices);
+}
+
+static void spell_prompt(const engine_request *r, int32_t *tokens) {
+    memcpy(tokens, r->prompt, (size_t)r->prompt_count * sizeof *tokens);
+    for (int i = 0; i < r->picture_count; i++)
+        picture_spell(r->pictures[i].picture, tokens + r->pictures[i].position);
 }
 
 mach_status generation_open(const engine_request *request, int context, int vocab, generation **out,
@@ -114,14 +134,14 @@ mach_status generation_open(const engine_request *request, int context, int voca
         generation_free(g);
         return FAIL_MEMORY(err);
     }
-    for (int i = 0; i < r->choices; i++)
-        memcpy(g->sequences[i].tokens, request->prompt, (size_t)r->prompt_count * sizeof *r->prompt);
+    for (int i = 0; i < r->choices; i++) spell_prompt(request, g->sequences[i].tokens);
     g->request.prompt = g->sequences[0].tokens;
     *out = g;
     return MACH_OK;
 }
 
 void generation_free(generation *g) {
+    for (int i = 0; i < g->request.picture_count; i++) picture_drop(g->request.pictures[i].picture);
     channel_destroy(&g->events);
     arena_free(&g->storage);
     free(g);
@@ -129,12 +149,6 @@ void generation_free(generation *g) {
 
 void generation_drop(generation *g) {
     if (atomic_fetch_sub(&g->owners, 1) == 1) generation_free(g);
-}
-
-static bool is_end_token(const engine_request *r, int32_t token) {
-    for (int i = 0; i < r->end_count; i++)
-        if (r->end_tokens[i] == token) return true;
-    return false;
 }
 
 static const uint32_t *copy_mask(const controller *c, mask_list *copies) {
@@ -149,7 +163,8 @@ int sequence_look_ahead(const sequence *q, int count, mask_list *copies, const u
     const controller *c = sequence_controller(q);
     const int32_t *ahead = q->tokens + sequence_length(q);
     for (int i = count - 1; i >= 0; i--)
-        if (is_end_token(&q->generation->request, ahead[i])) count = i;
+        if (is_among(ahead[i], q->generation->request.end_tokens, q->generation->request.end_count))
+            count = i;
     for (int i = 0; i <= count; i++) masks[i] = NULL;
     if (!c) return count;
     if (!channel_begin(&q->generation->events)) return 0;
@@ -184,7 +199,7 @@ static bool accept_token(sequence *q, const sample_result *result) {
 
     const controller *c = sequence_controller(q);
     bool stopped = c && c->advance && !c->advance(c->self, result->token);
-    bool ended = is_end_token(r, result->token);
+    bool ended = is_among(result->token, r->end_tokens, r->end_count);
     bool last = ended || stopped || q->reply_count == r->max_tokens;
     channel_put(events, &(engine_event){.kind = EVENT_TOKEN, .choice = q->choice, .sample = *result});
     if (last) {

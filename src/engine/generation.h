@@ -44,7 +44,7 @@ typedef struct sequence {
 struct generation {
     engine *engine;
     generation *next;       /* in the engine's inbox, and later among those that the scheduler has ended */
-    engine_request request; /* a deep copy, with max_tokens clamped */
+    engine_request request; /* a deep copy, with max_tokens clamped and its pictures spelled in the prompt */
     sequence *sequences;    /* [request.choices] */
     int unfinished;
     int unscored;      /* the first position whose next prompt token is still to be scored; else INT_MAX */

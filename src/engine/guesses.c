@@ -48,7 +48,8 @@ static void outlook_extend(outlook *o, float chance) {
     o->tokens += all;
 }
 
-/* A draft whose logits were not finite has proposed -1. */
+/* Negative numbers are no tokens: a draft whose logits were not finite proposes -1, and a repeat may run into
+ * a picture. */
 static outlook outlook_of(const guesses *g, proposer which) {
     const proposal *p = &g->proposals[which];
     outlook o = {0};

@@ -28,7 +28,8 @@ mach_status penalties_open(penalties *p, const engine_request *r, const int32_t 
         return FAIL_MEMORY(err);
     }
     for (int i = 0; i < r->bias_count; i++) adjustment_of(p, r->biases[i].token)->bias += r->biases[i].bias;
-    for (int i = 0; prompt_matters && i < r->prompt_count; i++) adjustment_of(p, r->prompt[i])->seen = 1;
+    for (int i = 0; prompt_matters && i < r->prompt_count; i++)
+        if (r->prompt[i] >= 0) adjustment_of(p, r->prompt[i])->seen = 1; /* the others spell pictures */
     if (!reply_matters) {
         free(p->places);
         p->places = NULL;

@@ -3,6 +3,8 @@
 
 #include <limits.h>
 
+#include "engine/sight.h"
+
 /* While others prefill, a stream may wait this many times as long as usual, within these bounds. */
 static const double GAP_FACTOR = 6, SHORTEST_GAP_SECONDS = 0.125, LONGEST_GAP_SECONDS = 1;
 
@@ -21,7 +23,8 @@ planner planner_make(const backend *b) {
 }
 
 static int pending_rows(const planner *p, const sequence *q) {
-    return MIN(sequence_goal(q), p->horizon) - q->history.length;
+    const placed_picture *awaited = sight_awaited(q);
+    return MIN(awaited ? awaited->position : sequence_goal(q), p->horizon) - q->history.length;
 }
 
 static int rows_to_mark(const planner *p, const sequence *q) {

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/platform.h"
+#include "engine/sight.h"
 
 enum {
     LEAST_LOADED = 16,         /* tokens that the disk must add to what memory has */
@@ -26,9 +27,14 @@ origin reuse_find(reuse *r, const sequence *q) {
     const generation *g = q->generation;
     origin o = {.match.diverged_at = -1};
     if (takes_part(r, q)) o.match = cache_find(&r->cache, q->tokens, sequence_length(q) - 1);
+    for (int certain;
+         (certain = sight_certain_length(&g->request, o.match.history.length)) < o.match.history.length;)
+        o.match = cache_find(&r->cache, q->tokens, certain);
     if (g->prompt.length > o.match.history.length)
         o.match = (cache_match){.history = g->prompt, .diverged_at = -1};
-    if (g->stored >= o.match.history.length + LEAST_LOADED) o.stored = g->stored;
+    if (g->stored >= o.match.history.length + LEAST_LOADED &&
+        sight_certain_length(&g->request, g->stored) == g->stored)
+        o.stored = g->stored;
     return o;
 }
 

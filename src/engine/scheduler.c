@@ -1,4 +1,5 @@
-/* A step: find pages for what is running, admit what is waiting, guess, plan, run, and hand out the results.
+/* A step: find pages for what is running, admit what is waiting, encode, guess, plan, run, and hand out the
+ * results.
  *
  * Admission is in order of arrival, and takes the blocks for the tokens that a sequence has, not for those it
  * may generate. When blocks run out, the cache gives way first. Then the youngest sequence is paused: it
@@ -200,6 +201,16 @@ static void collect_loaded(scheduler *s) {
     }
 }
 
+/* The tower gets half of the time that a stream may wait for a token. Returns whether there was anything to
+ * do. */
+static bool encode_picture(scheduler *s) {
+    sequence *q = sight_choose(&s->sight, s->running.items, s->running.count);
+    mach_error err;
+    if (q && sight_encode(&s->sight, q, s->planner.gap / 2, &err) != MACH_OK)
+        end_generation(s, q->generation, &err);
+    return q != NULL;
+}
+
 /* Guessing. */
 
 /* The cache gives way to guesses, as it would to the same tokens a few steps later. Nothing else does. */
@@ -318,15 +329,17 @@ bool scheduler_step(scheduler *s) {
     collect_loaded(s);
     grow_running(s);
     admit_waiting(s);
+    bool encoded = encode_picture(s);
     guess(s);
     double start = platform_seconds();
     planner_fill(&s->planner, &s->batch, s->running.items, s->running.count, s->scratch);
+    sight_show(&s->sight, &s->batch);
     bool busy = s->batch.step.rows > 0 && s->fault.status == MACH_OK;
     if (busy) run_batch(s, start);
     if (s->fault.status != MACH_OK) fail_everything(s, s->fault);
     drop_ended(s);
     cache_trim(&s->reuse.cache);
-    return busy;
+    return busy || encoded;
 }
 
 void scheduler_add(scheduler *s, generation *g) {
@@ -363,6 +376,7 @@ void scheduler_sweep(scheduler *s) {
 
 engine_stats scheduler_statistics(const scheduler *s) {
     engine_stats stats = s->totals;
+    stats.pictures_encoded = s->sight.encoded;
     stats.running = s->running.count;
     stats.waiting = s->unfinished - s->running.count;
     for (block_kind kind = 0; kind < BLOCK_KINDS; kind++) {
@@ -391,6 +405,7 @@ void scheduler_close(scheduler *s) {
     fail_everything(s, (mach_error){MACH_ERR_CANCELLED, "the model is closing"});
     drop_ended(s);
     reuse_close(&s->reuse);
+    sight_close(&s->sight);
     batch_close(&s->batch);
     speculator_close(&s->speculator);
     block_store_close(&s->blocks);

@@ -5,6 +5,7 @@
 #include "engine/plan.h"
 #include "engine/recall.h"
 #include "engine/reuse.h"
+#include "engine/sight.h"
 #include "engine/speculation.h"
 
 /* In order of arrival. */
@@ -20,6 +21,7 @@ typedef struct scheduler {
     reuse reuse;
     planner planner;
     speculator speculator;
+    sight sight;
     recall recall;
     batch batch;
     sequence_list waiting, running;
@@ -31,7 +33,8 @@ typedef struct scheduler {
     mach_error fault;    /* its status is MACH_ERR_DEVICE once the device is lost */
 } scheduler;
 
-/* `s` starts as all zero but for `recall.arrival`. Close it even if this fails. */
+/* `s` starts as all zero but for `recall.arrival` and `sight`, which it closes. Close it even if this fails.
+ */
 mach_status scheduler_open(scheduler *s, backend *b, const capacity *c,
                            const speculation_options *speculation, int vocab, mach_error *err);
 void scheduler_close(scheduler *s); /* fails what is left, and saves what is worth it */

@@ -28,6 +28,7 @@ static const struct rule {
     {FILES_TEXT, ANY, "tokenizer_config.json", NULL},
     {FILES_TEXT, ANY, "chat_template.jinja", NULL},
     {FILES_TEXT, ANY, "chat_template.json", "chat_template.jinja"},
+    {FILES_TEXT, ANY, "preprocessor_config.json", NULL},
     {FILES_WEIGHTS, PLAIN, SINGLE_FILE, NULL},
     {FILES_WEIGHTS, PACK, "extras.safetensors", NULL},
     {FILES_WEIGHTS, PACK, "packed/ne/L#.safetensors", NULL},
@@ -37,6 +38,7 @@ static const struct rule {
     {FILES_WEIGHTS, PACK, "packed/experts/L#.safetensors", NULL},
     {FILES_WEIGHTS, PACK, "packed/experts/codebook.safetensors", NULL},
     {FILES_WEIGHTS, PACK, "packed/head/head_c#of#.safetensors", NULL},
+    {FILES_WEIGHTS, PACK, "vision.safetensors", NULL},
     {FILES_GOLDENS, PACK, "goldens/L0_e0_fp32.safetensors", NULL},
 };
 

@@ -75,9 +75,9 @@ static mach_status show_capabilities(exchange *x, field body) {
     const char *chat = m->format.compiled ? "true" : "false";
     buffer_printf(out,
                   "\"context_length\":%d,\"max_streams\":%d,\"chat\":%s,\"reasoning\":%s,\"tools\":%s,"
-                  "\"vision\":false}}\n",
+                  "\"vision\":%s}}\n",
                   engine_context(m->engine), engine_max_streams(m->engine), chat,
-                  m->think_open >= 0 ? "true" : "false", chat);
+                  m->think_open >= 0 ? "true" : "false", chat, m->album ? chat : "false");
     return MACH_OK;
 }
 

@@ -144,16 +144,16 @@ static mach_status begin(exchange *x, field body) {
     TRY(anthropic_read(x, body));
     item_list *blocks = x->state = calloc(1, sizeof(message));
     if (!blocks) return FAIL_MEMORY(&x->error.cause);
-    token_list prompt = {0};
+    chat_prompt prompt = {0};
     mach_status status = exchange_converse(x, x->request, field_member(body, "messages"), &prompt);
-    free(prompt.ids);
+    prompt_free(&prompt);
     TRY(status);
 
     if (x->streamed) {
         blocks->writer = &block_writer;
         event_begin(&x->out, "message_start");
         buffer_puts(&x->out, ",\"message\":");
-        write_message(x, &(token_usage){.prompt = (int)prompt.count});
+        write_message(x, &(token_usage){.prompt = (int)prompt.tokens.count});
         event_end(&x->out);
     }
     if (reply_is_reasoning(x->replies[0])) items_open(blocks, x, MACH_EVENT_REASONING, "", 0);
@@ -228,10 +228,10 @@ static void release(void *state) {
 static mach_status count_tokens(exchange *x, field body) {
     TRY(anthropic_read(x, body));
     x->streamed = false;
-    token_list prompt = {0};
-    mach_status status = request_encode(x->request, &prompt, &x->error.cause);
-    free(prompt.ids);
-    buffer_printf(&x->out, "{\"input_tokens\":%zu}\n", prompt.count);
+    chat_prompt prompt = {0};
+    mach_status status = prompt_encode(&x->request->conversation, &prompt, &x->error.cause);
+    prompt_free(&prompt);
+    buffer_printf(&x->out, "{\"input_tokens\":%zu}\n", prompt.tokens.count);
     return field_blame(field_member(body, "messages"), status);
 }
 

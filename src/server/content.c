@@ -1,5 +1,6 @@
 /* The content of messages: text, what stands in for media, calls and their results. */
 #include "server/dialect.h"
+#include "server/images.h"
 
 mach_status append_text(field f, buffer *out) {
     TRY(field_require(f, json_type_string));
@@ -18,6 +19,22 @@ static field text_of(field part) {
     return field_member(part, "text");
 }
 
+/* Some agents send a tool's images in a user's message straight after its result. */
+static bool is_from_user(const conversation *c) {
+    const chat_message *m = conversation_last(c);
+    return m->role != ROLE_TOOL && m->role != ROLE_ASSISTANT && (c->count == 1 || m[-1].role != ROLE_TOOL);
+}
+
+static mach_status add_image(field part, conversation *c) {
+    mach_error why;
+    mach_status status = read_image(part, c, &why);
+    if (status == MACH_OK) return MACH_OK;
+    if (status != MACH_ERR_ARGUMENT) return FAIL(&part.error->cause, status, "%s", why.message);
+    if (is_from_user(c)) return field_blame(part, FAIL(&part.error->cause, status, "the image at %s %s", part.name, why.message));
+    buffer_printf(&conversation_last(c)->text, "[An image was here, but it %.*s.]", (int)strcspn(why.message, ";"), why.message);
+    return MACH_OK;
+}
+
 mach_status read_part(field part, const char *separator, bool latest, conversation *c) {
     TRY(field_require(part, json_type_object));
     field type = field_member(part, "type"), text = text_of(part);
@@ -29,10 +46,14 @@ mach_status read_part(field part, const char *separator, bool latest, conversati
     if (field_equals(type, "search_result"))
         return read_content(field_member(part, "content"), separator, false, c);
 
-    if (latest && m->role == ROLE_USER && !c->tool_count)
-        return REFUSE(type, "must be text: this model reads no images, audio or files");
-    buffer_printf(&m->text, "[%s was here, but this model reads only text.]",
-                  strstr(field_word(type), "image") ? "An image" : "An attachment");
+    bool sees = c->model->album != NULL;
+    if (sees && is_image(part)) return add_image(part, c);
+
+    if (latest && is_from_user(c) && m->role == ROLE_USER && !c->tool_count)
+        return REFUSE(type, "must be text%s: %s", sees ? " or an image" : "",
+                      is_image(part) ? c->model->blind.message : "Mach reads no audio, video or files");
+    buffer_printf(&m->text, "[%s was here, but this model reads only text%s.]",
+                  is_image(part) ? "An image" : "An attachment", sees ? " and images" : "");
     return MACH_OK;
 }
 

@@ -90,11 +90,11 @@ static mach_status blame_schemas(exchange *x, const mach_request *request, field
     return field_blame(answer ? x->schema_field : source, MACH_ERR_ARGUMENT);
 }
 
-mach_status exchange_submit(exchange *x, const mach_request *request, const token_list *prompt,
+mach_status exchange_submit(exchange *x, const mach_request *request, const chat_prompt *prompt,
                             field source) {
     mach_status status = reply_open(request, prompt, &x->replies[x->reply_count], &x->error.cause);
     if (status == MACH_ERR_CONTEXT) {
-        x->error.prompt_tokens = (int)prompt->count;
+        x->error.prompt_tokens = (int)prompt->tokens.count;
         x->error.context = engine_context(request->model->engine);
     }
     if (status == MACH_ERR_CONTEXT) return field_blame(source, status);
@@ -103,12 +103,12 @@ mach_status exchange_submit(exchange *x, const mach_request *request, const toke
     return status;
 }
 
-mach_status exchange_converse(exchange *x, const mach_request *request, field source, token_list *prompt) {
-    token_list own = {0};
+mach_status exchange_converse(exchange *x, const mach_request *request, field source, chat_prompt *prompt) {
+    chat_prompt own = {0};
     if (!prompt) prompt = &own;
-    mach_status status = field_blame(source, request_encode(request, prompt, &x->error.cause));
+    mach_status status = field_blame(source, prompt_encode(&request->conversation, prompt, &x->error.cause));
     if (status == MACH_OK) status = exchange_submit(x, request, prompt, source);
-    free(own.ids);
+    prompt_free(&own);
     return status;
 }
 

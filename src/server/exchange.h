@@ -17,7 +17,7 @@ enum {
 typedef struct service {
     mach_model *model;
     const char *model_id;
-    bool tool_grammar;
+    bool tool_grammar, remote_images;
     long long started; /* Unix time */
 } service;
 
@@ -81,7 +81,7 @@ void exchange_summarize(const exchange *x, buffer *line);
 void exchange_close(exchange *x);
 
 /* For `begin`: starts one more reply. `source` is the field that the prompt came from. */
-mach_status exchange_submit(exchange *x, const mach_request *request, const token_list *prompt, field source);
+mach_status exchange_submit(exchange *x, const mach_request *request, const chat_prompt *prompt, field source);
 
-/* The same for the request's conversation. Its tokens are appended to `prompt`, which may be NULL. */
-mach_status exchange_converse(exchange *x, const mach_request *request, field source, token_list *prompt);
+/* The same for the request's conversation. The caller frees `prompt`, which is empty or NULL. */
+mach_status exchange_converse(exchange *x, const mach_request *request, field source, chat_prompt *prompt);

@@ -156,10 +156,10 @@ static const openai_form form = {
 };
 
 static mach_status submit(exchange *x, openai_reply *r, field messages) {
-    token_list prompt = {0};
+    chat_prompt prompt = {0};
     mach_status status = exchange_converse(x, x->request, messages, &prompt);
-    if (status == MACH_OK && r->return_token_ids) list_add_tokens(&r->prompt_ids, &prompt);
-    free(prompt.ids);
+    if (status == MACH_OK && r->return_token_ids) list_add_tokens(&r->prompt_ids, &prompt.tokens);
+    prompt_free(&prompt);
     return status;
 }
 

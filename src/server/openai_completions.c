@@ -135,7 +135,7 @@ static mach_status begin(exchange *x, field body) {
     for (size_t i = 0; i < count; i++) {
         field prompt = several ? field_item(prompts, i) : prompts;
         TRY(read_prompt(prompt, request));
-        TRY(exchange_submit(x, request, &request->prompt, prompt));
+        TRY(exchange_submit(x, request, &(chat_prompt){.tokens = request->prompt}, prompt));
         for (int j = 0; j < request->choices; j++, c++) {
             if (echo) echo_prompt(request, prompt, c);
             if (r->return_token_ids) list_add_tokens(&c->prompt_ids, &request->prompt);

@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "server/dialect.h"
+#include "server/fetch.h"
 
 /* What no dialect can do, in OpenAI's words and other servers'. */
 static const unsupported_field unsupported[] = {
@@ -127,6 +128,7 @@ mach_status read_request(exchange *x, field body) {
 
     TRY(mach_request_create(x->service->model, &x->request, err));
     x->request->tool_grammar = x->service->tool_grammar;
+    if (x->service->remote_images) x->request->conversation.fetch_deadline = x->began + FETCH_SECONDS;
     TRY(field_flag(field_member(body, "stream"), &x->streamed));
     return read_sampling(body, x->request);
 }

@@ -160,6 +160,7 @@ static void write_all(sheet *s, const service *v) {
     count(s, COUNTER, "prompt_tokens", e.prompt_tokens, "Tokens of prompts, cached or not");
     count(s, COUNTER, "generated_tokens", e.generated_tokens, "Tokens of replies");
     count(s, COUNTER, "steps", e.steps, "Forward passes of the model");
+    count(s, COUNTER, "images_encoded", e.pictures_encoded, "Images that went through the vision tower");
     write_speculation(s, &e);
     write_work(s, "prefill", &e.prefill);
     write_work(s, "decode", &e.decode);

@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "mach/mach.h"
@@ -13,7 +14,7 @@
 
 enum { TOKENS = 12, THREADS = 4 };
 
-static const char PACK[] = "tests/fixtures/tiny-pack";
+static const char PACK[] = "tests/fixtures/tiny-pack", SEEING_PACK[] = "tests/fixtures/tiny-multimodal";
 
 typedef struct result {
     const mach_request *request;
@@ -238,6 +239,40 @@ static int close_model(void **state) {
     return 0;
 }
 
+static void an_image_takes_its_tokens_and_a_bad_one_changes_nothing(void **state) {
+    char file[4096];
+    FILE *stream = fopen("tests/fixtures/expected/image.png", "rb");
+    assert_non_null(stream);
+    size_t size = fread(file, 1, sizeof file, stream);
+    fclose(stream);
+
+    mach_model *model;
+    mach_request *request;
+    mach_error err;
+    mach_model_options options = {
+        .size = sizeof options, .device = "cpu", .context = 256, .max_image_tokens = 63};
+    assert_int_equal(mach_model_open(SEEING_PACK, &options, &model, NULL), MACH_ERR_ARGUMENT);
+    options.max_image_tokens = 64;
+    OK(mach_model_open(SEEING_PACK, &options, &model, NULL));
+    OK(mach_request_create(model, &request, NULL));
+    assert_int_equal(mach_request_add_image(request, file, size, NULL), MACH_ERR_ARGUMENT);
+    OK(mach_request_set(request, "max_tokens", 1, NULL));
+    OK(mach_request_add_message(request, "user", "a", NULL, NULL));
+    int before = run(request).done.prompt_tokens;
+    assert_int_equal(mach_request_add_image(request, file, size / 2, &err), MACH_ERR_ARGUMENT);
+    assert_string_equal(err.message, "the image is a damaged PNG file (it is cut off)");
+    OK(mach_request_add_image(request, file, size, NULL));
+    OK(mach_request_add_text(request, "b", NULL));
+    assert_int_equal(run(request).done.prompt_tokens, before + 2 + 7 * 9 + 1);
+    mach_request_free(request);
+    mach_model_close(model);
+
+    OK(mach_request_create(*state, &request, NULL));
+    OK(mach_request_add_message(request, "user", "a", NULL, NULL));
+    assert_int_equal(mach_request_add_image(request, file, size, NULL), MACH_ERR_UNSUPPORTED);
+    mach_request_free(request);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_conversation_is_its_rendered_prompt),
@@ -247,6 +282,7 @@ int main(void) {
         cmocka_unit_test(a_prompt_is_scored),
         cmocka_unit_test(a_tool_round_trip),
         cmocka_unit_test(mistakes_are_named),
+        cmocka_unit_test(an_image_takes_its_tokens_and_a_bad_one_changes_nothing),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

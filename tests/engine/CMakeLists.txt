@@ -1,7 +1,7 @@
 add_library(engine_traffic STATIC traffic.c fake_device.c script.c)
 target_link_libraries(engine_traffic PUBLIC mach_engine backend_harness)
 
-set(names adapting caching capacity engine guessing requests scheduling speculation)
+set(names adapting caching capacity engine pictures guessing requests scheduling speculation)
 if(NOT MACH_ENGINE_ONLY)
   list(APPEND names disk)
 endif()

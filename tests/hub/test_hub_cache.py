@@ -46,11 +46,12 @@ def test_shards_are_those_of_the_index(hub, user):
 @pytest.mark.parametrize("first_embedding", [True, False])
 def test_pack_is_downloaded_by_name(hub, user, first_embedding):
     needed = read_folder(TINY_PACK) | {"goldens/L0_e0_fp32.safetensors": b"golden"}
+    needed |= {"vision.safetensors": b"tower", "preprocessor_config.json": b"{}"}
     second = {"packed/ne/embed_packed.safetensors": b"second"}
     if not first_embedding:
         del needed["packed/ne/embed_int4.safetensors"]
         needed |= second
-    others = [WEIGHTS, "vision.safetensors", "model.gguf", "packed/ne/L00.old.safetensors"]
+    others = [WEIGHTS, "model.gguf", "packed/ne/L00.old.safetensors"]
     hub.files = needed | second | dict.fromkeys(others, b"x")
     assert user.fetch("resolve") == needed
 

@@ -1,19 +1,22 @@
 """The reference back end against transformers in FP32, through the server. `pytest -s` shows the errors."""
 
+import base64
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
-from server.serving import COMPLETIONS, TOKENIZER, Server
+from server.serving import CHAT, COMPLETIONS, TOKENIZER, Server
 from support import ARCHITECTURES, TINY_PACK, small_config
+from support.images import noise, saved
 
 pytestmark = pytest.mark.heavy
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 2e-4  # nats, for any log-probability
 LIKELIEST, GREEDY_TOKENS = 5, 16
+IMAGE_TOKEN = 760
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -68,8 +71,8 @@ def check_agreement(torch, model, server, prompt, vocabulary, label):
     assert errors.max() < TOLERANCE
 
 
-def serve(build, folder):
-    return Server(build / "mach-serve", folder, "--device", "reference", "--context", "512", patience=600)
+def serve(build, folder, *flags):
+    return Server(build / "mach-serve", folder, "--device", "reference", "--context", "512", *flags, patience=600)
 
 
 def test_the_real_model(build, torch, transformers):
@@ -106,7 +109,8 @@ def make_model(transformers, architecture, changes, multimodal):
     if not multimodal:
         return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
-    config = transformers.AutoConfig.for_model(architecture, text_config=settings, vision_config=vision)
+    tokens = {"vision_start_token_id": 757, "vision_end_token_id": 758, "image_token_id": IMAGE_TOKEN}
+    config = transformers.AutoConfig.for_model(architecture, text_config=settings, vision_config=vision, **tokens)
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
@@ -142,3 +146,34 @@ def test_a_random_model(build, torch, transformers, tmp_path, architecture, chan
     prompt = np.random.default_rng(0).integers(0, vocabulary, 150).tolist()
     with serve(build, tmp_path) as server:
         check_agreement(torch, model, server, prompt, vocabulary, f"{architecture} {dtype} {form}")
+
+
+def test_images_in_a_plain_checkpoint(build, torch, transformers, tmp_path):
+    """One image is scaled up and one down, and the reply's positions follow both."""
+    model = make_model(transformers, "qwen3_5", {}, multimodal=True)
+    randomize(torch, model)
+    model.model.visual.patch_embed.proj.weight.normal_(std=1536**-0.5)
+    model.save_pretrained(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copyfile(TINY_PACK / name, tmp_path / name)
+    pictures = [noise(90, 200), noise(700, 300)]
+    parts = []
+    for picture in pictures:
+        url = "data:image/png;base64," + base64.b64encode(saved(picture)).decode()
+        parts += [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "And this?"}]
+    with serve(build, tmp_path, "--max-image-tokens", "100") as server:
+        settings = {"temperature": 0, "max_tokens": GREEDY_TOKENS, "ignore_eos": True, "logprobs": True}
+        reply = server.post(CHAT, messages=[{"role": "user", "content": parts}], return_token_ids=True, **settings)
+
+    (choice,) = reply["choices"]
+    tokens = torch.tensor([reply["prompt_token_ids"] + choice["token_ids"][:-1]])
+    processor = transformers.Qwen2VLImageProcessorPil(
+        patch_size=16, size={"shortest_edge": 65536, "longest_edge": 102400}, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    )
+    inputs = processor(pictures, return_tensors="pt")
+    logits = model.eval()(tokens, mm_token_type_ids=(tokens == IMAGE_TOKEN).int(), **inputs).logits
+    expected = logits[0, -GREEDY_TOKENS:, : TOKENIZER.get_vocab_size()].double().log_softmax(-1).max(-1)
+    assert choice["token_ids"] == expected.indices.tolist()
+    errors = np.abs([each["logprob"] for each in choice["logprobs"]["content"]] - expected.values.numpy())
+    print(f"\nimages: worst error {errors.max():.1e}")
+    assert errors.max() < TOLERANCE

@@ -1,2 +1,4 @@
-add_executable(mach-scripted ${PROJECT_SOURCE_DIR}/src/cli/main.c scripted_decoder.c)
+add_executable(mach-scripted ${PROJECT_SOURCE_DIR}/src/cli/main.c scripted_address.c scripted_decoder.c)
 target_link_libraries(mach-scripted PRIVATE mach_commands)
+
+mach_test(test_addresses SOURCES test_addresses.c LIBRARIES mach_server)

@@ -1,0 +1,90 @@
+/* An image goes through the chat template as a tag in its message's text, so it works with any template, and follows
+ * its message wherever that goes. Tags start with a random word, so no text that a client sends can pass for one. */
+#include "chat/prompt.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+
+/* Plain ASCII that no filter of a template changes: TAG_FORMAT, then the picture's index and a ")". */
+#define TAG_FORMAT "(image-%016" PRIx64 "%016" PRIx64 "-"
+
+bool prompt_is_overfull(const conversation *c) {
+    int tokens = 0;
+    for (size_t i = 0; i < c->picture_count; i++) tokens += picture_tokens(c->pictures[i]);
+    return tokens > engine_context(c->model->engine);
+}
+
+static mach_status choose_tag(conversation *c, mach_error *err) {
+    uint64_t words[2];
+    if (getentropy(words, sizeof words) != 0) return FAIL(err, MACH_ERR_IO, "the system gives no random numbers");
+    snprintf(c->image_tag, sizeof c->image_tag, TAG_FORMAT, words[0], words[1]);
+    return MACH_OK;
+}
+
+mach_status prompt_add_image(conversation *c, const void *file, size_t size, mach_error *err) {
+    if (!c->model->album) return FAIL(err, MACH_ERR_UNSUPPORTED, "%s", c->model->blind.message);
+    if (prompt_is_overfull(c)) return MACH_OK;
+    if (!*c->image_tag) TRY(choose_tag(c, err));
+    if (!array_reserve((void *)&c->pictures, &c->picture_capacity, c->picture_count + 1, sizeof(picture *)))
+        return FAIL_MEMORY(err);
+    TRY(album_find(c->model->album, file, size, &c->pictures[c->picture_count], err));
+    chat_message *m = conversation_last(c);
+    buffer_printf(&m->text, "%s%zu)", c->image_tag, c->picture_count++);
+    m->picture_count++;
+    return m->text.failed ? FAIL_MEMORY(err) : MACH_OK;
+}
+
+static mach_status add_text(const conversation *c, const rendered_text *r, size_t start, size_t end, chat_prompt *out,
+                            mach_error *err) {
+    if (start == end) return MACH_OK;
+    return tokenizer_encode(c->model->tokenizer, r->text.data + start, end - start, (const uint8_t *)r->quoted.data + start,
+                            &out->tokens, err);
+}
+
+static mach_status add_picture(const vision_weights *v, picture *p, chat_prompt *out, mach_error *err) {
+    token_list *t = &out->tokens;
+    if (!array_reserve(&t->ids, &t->capacity, t->count + picture_tokens(p) + 2, sizeof *t->ids) ||
+        !array_reserve(&out->pictures, &out->picture_capacity, out->picture_count + 1, sizeof *out->pictures))
+        return FAIL_MEMORY(err);
+    t->ids[t->count++] = v->start_token;
+    out->pictures[out->picture_count++] = (placed_picture){p, (int)t->count};
+    for (int i = 0; i < picture_tokens(p); i++) t->ids[t->count++] = v->image_token;
+    t->ids[t->count++] = v->end_token;
+    return MACH_OK;
+}
+
+/* With the switch add_vision_id, the model's own template would number each image. The number goes over the start of
+ * the tag, to be tokenized with the text before it. Returns its size. */
+static size_t write_number(const conversation *c, char *tag, size_t number) {
+    if (!json_object_get_boolean(json_member(c->switches, "add_vision_id"))) return 0;
+    return (size_t)snprintf(tag, strlen(c->image_tag), "Picture %zu: ", number);
+}
+
+static mach_status tokenize(const conversation *c, rendered_text *r, chat_prompt *out, mach_error *err) {
+    size_t start = 0, tag_size = strlen(c->image_tag);
+    for (char *tag, *end; tag_size && start < r->text.size; start = (size_t)(end + 1 - r->text.data)) {
+        if (!(tag = memmem(r->text.data + start, r->text.size - start, c->image_tag, tag_size))) break;
+        size_t index = strtoul(tag + tag_size, &end, 10), at = (size_t)(tag - r->text.data);
+        if (*end != ')' || index >= c->picture_count)
+            return FAIL(err, MACH_ERR_UNSUPPORTED, "the model's chat template cuts up a message that has an image");
+        TRY(add_text(c, r, start, at + write_number(c, tag, out->picture_count + 1), out, err));
+        TRY(add_picture(engine_vision(c->model->engine, NULL)->weights, c->pictures[index], out, err));
+    }
+    return add_text(c, r, start, r->text.size, out, err);
+}
+
+mach_status prompt_encode(const conversation *c, chat_prompt *out, mach_error *err) {
+    rendered_text rendered = {0};
+    mach_status status = format_render(&c->model->format, c, &rendered, err);
+    if (status == MACH_OK) status = tokenize(c, &rendered, out, err);
+    buffer_free(&rendered.text);
+    buffer_free(&rendered.quoted);
+    return status;
+}
+
+void prompt_free(chat_prompt *p) {
+    free(p->pictures);
+    free(p->tokens.ids);
+}
