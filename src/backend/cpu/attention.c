@@ -13,19 +13,19 @@ typedef struct attention_pass {
     int heads_per_job, jobs_per_kv_head;
 } attention_pass;
 
-static size_t part_bytes(const model_config *config, const kernels *k) {
-    return ROUND_UP((size_t)config->head_dim, LANES) * 2 * PAGE_TOKENS * k->cache_number_bytes;
+size_t attention_part_bytes(int head_dim, const kernels *k) {
+    return ROUND_UP((size_t)head_dim, LANES) * 2 * PAGE_TOKENS * k->cache_number_bytes;
 }
 
 size_t attention_page_bytes(const weights *w, const kernels *k) {
-    return part_bytes(&w->config, k) * w->config.attention_layers * w->config.kv_heads;
+    return attention_part_bytes(w->config.head_dim, k) * w->config.attention_layers * w->config.kv_heads;
 }
 
 static size_t part_offset(const attention_pass *pass, int kv_head) {
     const cpu *c = pass->c;
     size_t first = c->network == c->base.weights ? 0 : attention_page_bytes(c->base.weights, c->kernels);
-    return first +
-           part_bytes(c->config, c->kernels) * (pass->layer->mixer_index * c->config->kv_heads + kv_head);
+    return first + attention_part_bytes(c->config->head_dim, c->kernels) *
+                       (pass->layer->mixer_index * c->config->kv_heads + kv_head);
 }
 
 /* A head's query, which its gate follows if it has one. */
@@ -35,16 +35,18 @@ static float *projected_query(const attention_pass *pass, int row, int head) {
            (size_t)head * config->head_dim * (1 + config->attention_gate);
 }
 
+void turn_pairs(float *x, const float *turns, int pairs) {
+    for (int i = 0; i < pairs; i++) {
+        float a = x[i], b = x[pairs + i];
+        x[i] = a * turns[i] - b * turns[pairs + i];
+        x[pairs + i] = b * turns[i] + a * turns[pairs + i];
+    }
+}
+
 /* Normalises a query or a key, and turns it by its row's position. */
 static void place_head(const cpu *c, float *x, const float *norm, int row) {
     if (norm) rms_norm(c, x, x, norm, c->config->head_dim);
-    int pairs = c->config->rotary_dim / 2;
-    const float *cosine = row_at(c->turns, row), *sine = cosine + pairs;
-    for (int i = 0; i < pairs; i++) {
-        float a = x[i], b = x[pairs + i];
-        x[i] = a * cosine[i] - b * sine[i];
-        x[pairs + i] = b * cosine[i] + a * sine[i];
-    }
+    turn_pairs(x, row_at(c->turns, row), c->config->rotary_dim / 2);
 }
 
 /* Puts a group's keys and values in their pages. */

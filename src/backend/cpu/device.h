@@ -113,6 +113,8 @@ void stream_project(cpu *c, const matrix *const *matrices, int count, float_rows
 void stream_add_mixed(cpu *c, const matrix *w);
 
 /* attention.c */
+void turn_pairs(float *x, const float *turns, int pairs);    /* `turns` is the cosines, then the sines */
+size_t attention_part_bytes(int head_dim, const kernels *k); /* of one head in one page */
 size_t attention_page_bytes(const weights *w, const kernels *k);
 void cpu_attention(backend *b, int layer);
 

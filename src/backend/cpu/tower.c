@@ -92,14 +92,6 @@ static void tower_embed(tower *base, const tower_band *band) {
     t->rows = 0;
 }
 
-static void turn_pairs(float *x, const float *turns, int pairs) {
-    for (int i = 0; i < pairs; i++) {
-        float a = x[i], b = x[pairs + i];
-        x[i] = a * turns[i] - b * turns[pairs + i];
-        x[pairs + i] = b * turns[i] + a * turns[pairs + i];
-    }
-}
-
 static void place_heads(const cpu_tower *t, int row) {
     const vision_weights *v = t->base.weights;
     int patch = t->first + row, dim = v->head_dim;
@@ -115,8 +107,8 @@ static void place_heads(const cpu_tower *t, int row) {
     }
 }
 
-/* The kernel is causal, and takes several heads that share their keys. So it is shown one head of several
- * patches as several heads of the last one. */
+/* The kernel is fastest with several heads that share their keys. So it is shown one head of several patches
+ * as several heads of the last one, which sees every key. */
 static void attend_task(void *context, int task, int thread) {
     const cpu_tower *t = context;
     int groups = CEIL_DIV(t->patches, ATTENTION_HEADS), head = task / groups;
@@ -249,8 +241,7 @@ static bool allocate_workspace(cpu_tower *t, int patches) {
     t->wide = take_rows(t, TOWER_BAND, stride, &ok);
     t->narrow = take_rows(t, TOWER_BAND, stride, &ok);
 
-    t->part_bytes =
-        ROUND_UP((size_t)v->head_dim, LANES) * 2 * PAGE_TOKENS * t->c->kernels->cache_number_bytes;
+    t->part_bytes = attention_part_bytes(v->head_dim, t->c->kernels);
     t->pages = take(t, pages, sizeof *t->pages, &ok);
     t->page_ids = take(t, pages, sizeof *t->page_ids, &ok);
     for (size_t i = 0; ok && i < pages; i++) {
