@@ -181,7 +181,7 @@ static const backend_ops fake_ops = {
 static engine_options engine_options_of(fake_options options) {
     options.cache.off = !options.caches;
     return (engine_options){
-        {.context = options.context}, options.streams, options.cache, {.block = options.block}};
+        {.context = options.context}, options.streams, options.cache, .speculation.block = options.block};
 }
 
 fake_device *fake_open(fake_options options) {
