@@ -1,6 +1,7 @@
-/* A prompt has a boundary after each message but the last, which the prompt's own end stands for. Two places
- * last: the end of the first message, which an agent's conversations share, and the start of the first think
- * block, from which a template that forgets old reasoning will rewrite the history at the user's next turn.
+/* A prompt has a boundary after each image, and each message but the last, which the prompt's own end stands
+ * for. Two places last: the end of the first message, which an agent's conversations share, and the start of
+ * the first think block, from which a template that forgets old reasoning will rewrite the history at the
+ * user's next turn.
  */
 #include "chat/boundaries.h"
 
@@ -8,15 +9,17 @@ mach_status boundaries_find(const mach_model *m, const token_list *prompt, bound
                             mach_error *err) {
     size_t last_message = prompt->count;
     while (last_message > 0 && !model_ends_turn(m, prompt->ids[last_message - 1])) last_message--;
+    int32_t image_end = m->album ? engine_vision(m->engine, NULL)->weights->end_token : -1;
     int messages = 0, thoughts = 0;
     for (size_t i = 1; i < prompt->count; i++) {
         bool after_message = model_ends_turn(m, prompt->ids[i - 1]) && (i < last_message || messages == 0);
         bool first_thought = prompt->ids[i] == m->think_open && thoughts++ == 0;
-        if (!after_message && !first_thought) continue;
+        if (!after_message && !first_thought && prompt->ids[i - 1] != image_end) continue;
         if (!array_reserve(&out->items, &out->capacity, out->count + 1, sizeof *out->items))
             return FAIL_MEMORY(err);
         messages += after_message;
-        out->items[out->count++] = (boundary){(int)i, .lasting = first_thought || messages == 1};
+        out->items[out->count++] =
+            (boundary){(int)i, .lasting = first_thought || (after_message && messages == 1)};
     }
     return MACH_OK;
 }

@@ -2,3 +2,4 @@ add_executable(mach-scripted ${PROJECT_SOURCE_DIR}/src/cli/main.c scripted_addre
 target_link_libraries(mach-scripted PRIVATE mach_commands)
 
 mach_test(test_addresses SOURCES test_addresses.c LIBRARIES mach_server)
+mach_test(test_fetch SOURCES test_fetch.c scripted_address.c LIBRARIES mach_server)

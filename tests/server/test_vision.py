@@ -30,6 +30,7 @@ from serving import (
 from support.images import noise, saved
 
 SEEING = FIXTURES / "tiny-multimodal"
+SMALL = "--device", "cpu", "--context", "512"
 RED, BLUE = (saved(Image.new("RGB", (64, 64), colour)) for colour in ("red", "blue"))
 WIDE = saved(noise(150, 100), "JPEG")
 CALL = assistant("", ("1", "read", "{}"))
@@ -115,10 +116,10 @@ def seeing(script, mocks, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def real(build, tmp_path_factory):
-    flags = "--device", "cpu", "--context", "1024", "--disk-kv-dir", tmp_path_factory.mktemp("cache")
-    with Server(build / "mach-serve", SEEING, *flags) as server:
-        server.flags = flags
+def real(build):
+    with Server(
+        build / "mach-serve", SEEING, *SMALL, "--draft-dir", FIXTURES / "tiny-draft", "--draft-block", "3"
+    ) as server:
         yield server
 
 
@@ -231,18 +232,18 @@ def test_the_cache_tells_images_apart_and_keeps_what_precedes_them(build, real):
     assert first != second and before <= cached <= cached_too < before + 64
     again, cached = ask(real, *red)
     assert again == first and cached > before + 64
+    assert ask(real, *history, user([image(BLUE), text("Another question.")]))[1] > before + 64
     ask(real, user([image(BLUE), image(RED)]), repetition_penalty=1.1)
-    assert get(real, "/v1/stats")["images_encoded"] == encoded + 2
+    stats = get(real, "/v1/stats")
+    assert stats["images_encoded"] == encoded + 2 and stats["specdec_drafted"] > 0
 
-    with Server(build / "mach-serve", SEEING, *real.flags[:4], "--no-prefix-cache") as cold:
+    with Server(build / "mach-serve", SEEING, *SMALL, "--no-prefix-cache", "--target-only") as cold:
         assert ask(cold, *blue) == (second, 0)
 
 
 def test_an_image_in_a_prefix_on_disk_is_not_encoded(build, tmp_path):
     def run(source):
-        with Server(
-            build / "mach-serve", SEEING, "--device", "cpu", "--context", "512", "--disk-kv-dir", tmp_path
-        ) as server:
+        with Server(build / "mach-serve", SEEING, *SMALL, "--disk-kv-dir", tmp_path) as server:
             return *ask(server, user([image(source), text("?")])), get(server, "/v1/stats")["images_encoded"]
 
     (first, _, _), (again, cached, encoded), (other, cached_too, _) = run(RED), run(RED), run(BLUE)
@@ -258,7 +259,7 @@ def test_capabilities_tell_the_truth(build, real, tmp_path):
         (with_tower(tmp_path / "odd", {"config.json": config}), [], "patch_size is 14"),
         (with_tower(tmp_path / "cut", {}, b"\x08"), [], "vision.safetensors"),
     ]:
-        with Server(build / "mach-serve", model, "--device", "cpu", "--context", "256", *flags) as server:
+        with Server(build / "mach-serve", model, *SMALL, *flags) as server:
             assert get(server, "/v1/capabilities")["serving"]["vision"] is False
             assert why in refusal(chat.post(server, [user([image(RED)])]))["message"]
             assert ask(server, *HELLO)[0]
@@ -267,7 +268,7 @@ def test_capabilities_tell_the_truth(build, real, tmp_path):
 def test_remote_images_need_the_flag_and_a_public_address(build, real, mocks):
     said = [user([image(mocks[1].url + "/hops/0")])]
     assert "--allow-remote-images" in refusal(chat.post(real, said))["message"]
-    with Server(build / "mach-serve", SEEING, *real.flags[:4], "--allow-remote-images") as server:
+    with Server(build / "mach-serve", SEEING, *SMALL, "--allow-remote-images") as server:
         assert "its address is not public" in refusal(chat.post(server, said))["message"]
     assert mocks[1].seen == []
 
