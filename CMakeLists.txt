@@ -1,4 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
+
+# pip builds without the Makefile. It installs what is missing only as root, and otherwise names it.
+if(SKBUILD)
+  execute_process(COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/install-packages --no-sudo build node
+    COMMAND_ERROR_IS_FATAL ANY)
+endif()
+
 project(mach VERSION 0.1.0 LANGUAGES C)
 
 option(MACH_ENGINE_ONLY "Build only the engine, its benchmark and its tests, which need just json-c" OFF)
@@ -55,6 +62,7 @@ elseif(MACH_CUDA)
   endif()
 endif()
 
+include(GNUInstallDirs)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -68,6 +76,10 @@ list(APPEND folders cli)
 foreach(folder IN LISTS folders)
   add_subdirectory(src/${folder})
 endforeach()
+
+if(NOT MACH_ENGINE_ONLY)
+  add_subdirectory(packaging)
+endif()
 
 # Instrumented, these loops are ten to fifty times slower, and would take most of every test's time. The
 # reference kernels get the buffers that the fast ones get, no kernel synchronises with another thread, and none

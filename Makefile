@@ -4,6 +4,7 @@
 #   make run        serve a small chat model; MODEL= and ARGS= choose another, and add flags
 #   make test       the tests that need no model and no GPU
 #   make test-all   those, and the ones that download a model, torch and other people's clients
+#   make app        Mach Studio and the engine, as one file to download
 #   make lint       every linter; `make format` fixes what can be fixed by a tool
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -15,7 +16,7 @@ export MACH_BUILD := $(BUILD)
 
 PYTEST := .venv/bin/pytest --quiet --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: all run test test-heavy test-vulkan test-all lint format install clean configure
+.PHONY: all run app test test-heavy test-vulkan test-all lint format install clean configure
 .NOTPARALLEL:
 
 all: configure
@@ -24,13 +25,16 @@ all: configure
 run: all
 	$(BUILD)/mach serve "$(MODEL)" $(ARGS)
 
+app: all
+	@scripts/make-app $(BUILD)
+
 test: configure .venv/has-test
 	@cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTEST) -m "not heavy"
 
 test-heavy: configure .venv/has-heavy
-	@scripts/install-packages node
+	@scripts/install-packages heavy
 	@cmake --build $(BUILD)
 	$(PYTEST) -m heavy
 
@@ -56,6 +60,7 @@ clean:
 configure:
 	@scripts/install-packages build
 	@scripts/install-packages vulkan || echo "Going on without the Vulkan back end, which alone needs those."
+	@scripts/install-packages node || echo "Going on without Studio, which alone needs that."
 	@cmake -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 
 .venv/bin/uv:

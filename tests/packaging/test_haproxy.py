@@ -1,0 +1,89 @@
+"""Two servers behind the HAProxy configuration that Mach ships."""
+
+import http.client
+import json
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from serving import CHAT, COMPLETIONS, MESSAGES, PACK, PATIENCE, RESPONSES, Server, environment
+
+pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not shutil.which("haproxy"), reason="needs HAProxy")]
+
+CONFIGURATION = Path(__file__).resolve().parents[2] / "packaging/haproxy.cfg"
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+# How each kind of client sends its turns so far: a route, a body and headers.
+CLIENTS = [
+    lambda turns: (CHAT, {"messages": turns}, {}),
+    lambda turns: (CHAT, {"messages": [SYSTEM, *turns]}, {}),
+    lambda turns: (
+        MESSAGES,
+        {"messages": [t | {"content": [{"type": "text", "text": t["content"]}]} for t in turns]},
+        {},
+    ),
+    lambda turns: (RESPONSES, {"input": turns if len(turns) > 1 else turns[0]["content"]}, {}),
+    lambda turns: (COMPLETIONS, {"prompt": "\n".join(turn["content"] for turn in turns)}, {}),
+    lambda turns: (
+        MESSAGES,
+        {"messages": turns[-1:]},
+        {"X-Claude-Code-Session-Id": turns[0]["content"][:20]},
+    ),
+]
+
+
+@pytest.fixture
+def replicas(build):
+    command = build / "mach-serve", PACK, "--threads=1", "--served-model-name"
+    with Server(*command, "a") as a, Server(*command, "b") as b:
+        yield a, b
+
+
+@pytest.fixture
+def port(replicas):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        addresses = {f"MACH_REPLICA_{each.model.upper()}": f"127.0.0.1:{each.port}" for each in replicas}
+        variables = environment(MACH_LISTEN=f"fd@{listener.fileno()}", **addresses)
+        command = ["haproxy", "-db", "-f", CONFIGURATION]
+        with subprocess.Popen(command, env=variables, pass_fds=[listener.fileno()]) as haproxy:
+            yield listener.getsockname()[1]
+            haproxy.terminate()
+
+
+def ask(port, client, name, length):
+    """The reply to a conversation's turn number `length`."""
+    turns = [{"role": "user", "content": f"{name} " + "and so on " * 40}]
+    turns += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}] * length
+    path, body, headers = client(turns)
+    body |= {"max_output_tokens" if path == RESPONSES else "max_tokens": 4, "temperature": 0}
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+    connection.request("POST", path, json.dumps(body), headers)
+    response = connection.getresponse()
+    reply = response.read()
+    connection.close()
+    assert response.status == 200, reply
+    return json.loads(reply)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_conversations_spread_and_each_stays(port, client):
+    homes = [[ask(port, client, name, length)["model"] for length in range(3)] for name in range(8)]
+    assert {tuple(each) for each in homes} == {("a",) * 3, ("b",) * 3}
+
+
+def test_a_killed_replica_loses_no_request(replicas, port):
+    first = [ask(port, CLIENTS[0], name, 0) for name in range(8)]
+    second = [ask(port, CLIENTS[0], name, 1) for name in range(8)]
+    for before, after in zip(first, second, strict=True):
+        assert (
+            after["usage"]["prompt_tokens_details"]["cached_tokens"] > 0.9 * before["usage"]["prompt_tokens"]
+        )
+    assert "a" in {reply["model"] for reply in second}
+
+    replicas[0].process.kill()
+    replicas[0].finish()
+    for name, before in enumerate(second):
+        after = ask(port, CLIENTS[0], name, 1)
+        assert (after["model"], after["choices"]) == ("b", before["choices"])
