@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
 
-# pip builds without the Makefile. It installs what is missing only as root, and otherwise names it.
+# pip builds without the Makefile. It installs what is missing only as root, and otherwise names it. Only
+# Studio and the Vulkan back end need the second lot.
 if(SKBUILD)
-  execute_process(COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/install-packages --no-sudo build node
+  execute_process(COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/install-packages --no-sudo build
     COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/install-packages --no-sudo node vulkan)
 endif()
 
 project(mach VERSION 0.1.0 LANGUAGES C)
@@ -31,7 +33,8 @@ if(MACH_WERROR)
 endif()
 if(MACH_SANITIZE)
   # With more optimisation or debugging information, the instrumented kernels take minutes to compile.
-  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=${MACH_SANITIZE};-fno-sanitize-recover=all;-O1;-g1>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=${MACH_SANITIZE};-fno-sanitize-recover=all;-g1>"
+    "$<$<AND:$<COMPILE_LANGUAGE:C>,$<NOT:$<CONFIG:Debug>>>:-O1>")
   add_link_options(-fsanitize=${MACH_SANITIZE})
 endif()
 add_compile_definitions(_GNU_SOURCE MACH_VERSION="${PROJECT_VERSION}")
@@ -82,17 +85,14 @@ if(NOT MACH_ENGINE_ONLY)
 endif()
 
 # Instrumented, these loops are ten to fifty times slower, and would take most of every test's time. The
-# reference kernels get the buffers that the fast ones get, no kernel synchronises with another thread, and none
-# parses anything.
+# reference kernels get the buffers that the fast ones get, and no kernel synchronises with another thread.
 if(MACH_SANITIZE)
   set(unwatched ${PROJECT_SOURCE_DIR}/src/backend/cpu/kernels/reference.c)
-  if(MACH_SANITIZE MATCHES "thread|fuzzer")
-    file(GLOB unwatched src/backend/cpu/kernels/*.c)
-  endif()
   if(MACH_SANITIZE MATCHES thread)
-    list(APPEND unwatched ${PROJECT_SOURCE_DIR}/src/checkpoint/matrix.c)
-  elseif(MACH_SANITIZE MATCHES fuzzer)
-    list(APPEND unwatched ${PROJECT_SOURCE_DIR}/src/checkpoint/codebook.c)
+    file(GLOB unwatched src/backend/cpu/kernels/*.c src/checkpoint/matrix.c)
+  elseif(MACH_SANITIZE MATCHES fuzzer) # which runs no kernel at all
+    set(unwatched ${PROJECT_SOURCE_DIR}/src/checkpoint/codebook.c)
+    target_compile_options(mach_backend PRIVATE -fno-sanitize=all -O0)
   endif()
   set_property(SOURCE ${unwatched} TARGET_DIRECTORY mach_backend mach_checkpoint
     APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all -O2)
