@@ -1,6 +1,6 @@
 /* The speed of each CPU kernel on one thread, at the published model's sizes, with random weights.
  *
- *     bench_kernels [avx512|avx2|i8mm|neon|portable [NAME]]
+ *     bench_kernels [avx512bf16|avx512|avx2|i8mm|neon|portable [NAME]]
  *
  * Products include their rotations, and take a different matrix each time, so that weights come from memory.
  * A figure is the best of many rounds of the thread's own CPU time, which bears a busy machine. */
@@ -95,13 +95,13 @@ static void report(const rig *r, const char *only) {
     static const struct {
         const char *name;
         workload *work;
-        int rows[4];
-    } table[] = {{"spine", spine, {1, 2, 8, MAX_ROWS}},
-                 {"expert", expert, {1, 2, 16, 64}},
-                 {"head", head, {1, 8}},
-                 {"plain", plain, {1, 64}},
+        int rows[6];
+    } table[] = {{"spine", spine, {1, 2, 4, 8, 16, MAX_ROWS}},
+                 {"expert", expert, {1, 2, 4, 8, 16, 64}},
+                 {"head", head, {1, 2, 4, 8, 16}},
+                 {"plain", plain, {1, 2, 4, 8, 16, 64}},
                  {"attention", attention, {1, ATTENTION_ROWS}},
-                 {"deltanet", deltanet, {1, MAX_ROWS}}};
+                 {"deltanet", deltanet, {1, 8, MAX_ROWS}}};
     printf("%s: billions of multiply-adds a second, by rows\n", r->m.kernels->name);
     for (size_t i = 0; i < COUNT_OF(table); i++) {
         if (only && strcmp(only, table[i].name) != 0) continue;

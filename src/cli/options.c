@@ -84,10 +84,10 @@ const option option_table[] = {
     {"seed", "N", OPTION_INTEGER, COMMAND_RUN, FIELD(seed), .help = "The same seed gives the same reply",
      .fallback = "random", .max = INT_MAX},
 
-    {"device", "auto|cpu|cuda|vulkan|reference", OPTION_CHOICE, ENGINE_COMMANDS | COMMAND_CHECK, FIELD(device),
-     .help = "Where the model runs; auto takes the fastest", .initial = "auto"},
+    {"device", "auto|cpu|cuda|vulkan|reference", OPTION_CHOICE, ENGINE_COMMANDS | COMMAND_CHECK,
+     FIELD(device), .help = "Where the model runs; auto takes the fastest", .initial = "auto"},
     {"isa", "NAME", OPTION_TEXT, COMMAND_BENCH, FIELD(isa),
-     .help = "The CPU's kernels: avx512, avx2, i8mm, neon or portable",
+     .help = "The CPU's kernels: avx512bf16, avx512, avx2, i8mm, neon or portable",
      .fallback = "the fastest that it runs"},
     {"threads", "N", OPTION_INTEGER, ENGINE_COMMANDS | COMMAND_CONVERT, FIELD(threads), .help = "CPU threads",
      .fallback = "one for each core", .min = 1, .max = MOST_THREADS},

@@ -111,7 +111,7 @@ static void hadamard_transforms_match(void **state) {
     rig_close(r);
 }
 
-static const int row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 17};
+static const int row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17};
 enum { MOST_ROWS = 17 };
 
 /* x is [MOST_ROWS][cols]. */
@@ -149,8 +149,16 @@ static void plain_products_match(void **state) {
         for (size_t j = 0; j < count; j++) tops[j] = bf16_from_float(wide[j]);
         const plain_matrix forms[] = {
             {wide, FLOAT_F32}, {random_halves(r, count, -0.5F, 1), FLOAT_F16}, {tops, FLOAT_BF16}};
-        for (size_t f = 0; f < COUNT_OF(forms); f++)
-            compare_products(r, "plain", &(matrix){MATRIX_PLAIN, rows, cols, .plain = forms[f]}, x, 1e-5);
+        for (size_t f = 0; f < COUNT_OF(forms); f++) {
+            matrix w = {MATRIX_PLAIN, rows, cols, .plain = forms[f]};
+            if (w.plain.type == FLOAT_BF16) {
+                compare_products(r, "rounded", &w, x,
+                                 rows > 2 ? 1e-2 : 1); /* for the bits; one sum may cancel */
+                for (size_t j = 0; j < (size_t)MOST_ROWS * cols; j++)
+                    x[j] = bf16_to_float(bf16_from_float(x[j]));
+            }
+            compare_products(r, "plain", &w, x, 1e-5);
+        }
     }
     rig_close(r);
 }
@@ -249,10 +257,12 @@ static float *cacheable_floats(rig *r, size_t count) {
     return x;
 }
 
-static void compare_attention(rig *r, attention_job job) {
+/* Unless `later` is negative, the rows see each other and that many more. */
+static void compare_attention(rig *r, attention_job job, int later) {
     enum { PAGES = 5 };
     static const int32_t pages[PAGES] = {3, 0, 4, 1, 2};
-    size_t dim = job.dim, tokens = job.position + job.rows;
+    job.end = later < 0 ? 0 : job.position + job.rows + later;
+    size_t dim = job.dim, tokens = MAX(job.position + job.rows, job.end);
     job.stride = job.heads * dim;
     job.pages = pages;
     job.scratch = workspace(r, KERNEL_SCRATCH);
@@ -276,12 +286,15 @@ static void compare_attention(rig *r, attention_job job) {
 static void attention_matches(void **state) {
     rig *r = rig_open(state);
     static const int positions[] = {0, 14, 60, 63, 64, 300}, dims[] = {8, 64, 72, 128, 256};
-    for (int i = 0; i < 40; i++)
-        compare_attention(
-            r, (attention_job){.rows = i % 3 ? 1 + random_below(&r->seed, ATTENTION_ROWS) : 1,
-                               .heads = 1 + i % ATTENTION_HEADS,
-                               .dim = dims[i % COUNT_OF(dims)],
-                               .position = positions[random_below(&r->seed, COUNT_OF(positions))]});
+    static const int windows[] = {0, 0, 1, 5, 70};
+    for (int i = 0; i < 60; i++)
+        compare_attention(r,
+                          (attention_job){.rows = i % 3 ? 1 + random_below(&r->seed, ATTENTION_ROWS) : 1,
+                                          .heads = 1 + i % ATTENTION_HEADS,
+                                          .dim = dims[i % COUNT_OF(dims)],
+                                          .position = positions[random_below(&r->seed, COUNT_OF(positions))],
+                                          .window = windows[random_below(&r->seed, COUNT_OF(windows))]},
+                          i % 2 ? random_below(&r->seed, MAX_TRIAL / 2) : -1);
     rig_close(r);
 }
 

@@ -102,6 +102,8 @@ static void prepare_row(const kernels *k, const product *p, int row, float *scra
             k->quantize(rotated, t->n, p->kernel == k->expert, (input_block *)p->input + row, p->rows);
     } else if (w->format == MATRIX_INT5 && p->kernel) {
         k->quantize_head(x, w->cols, input);
+    } else if (p->kernel && p->kernel == k->plain[FLOAT_BF16]) {
+        k->round(x, w->cols, input);
     } else {
         memcpy(input, x, used);
         memset((char *)input + used, 0, padding);

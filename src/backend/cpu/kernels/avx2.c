@@ -13,6 +13,7 @@ typedef struct ivec {
 typedef const uint16_t *spine_table;
 
 enum { PLAIN_ROWS = 4, PLAIN_STREAMS = 1, LATTICE_ROWS = 8, LATTICE_STRIPS = 1 };
+enum { DIRECT_SPINE_ROWS = 1, DIRECT_EXPERT_ROWS = 4 };
 enum { HEAD_ROWS = 4, HADAMARD_VECS = 4, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
@@ -29,14 +30,13 @@ INLINE vec vec_load_f16(const f16 *p) {
     return (vec){_mm256_cvtph_ps(load_128(p)), _mm256_cvtph_ps(load_128(p + 8))};
 }
 
-INLINE __m256 eight_bf16(const bf16 *p) {
-    const __m256i to_tops = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1,
-                                              0xB0A, -1, 0xD0C, -1, 0xF0E);
-    return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(p)), to_tops));
+INLINE __m256 eight_bf16(const bf16 *p, bool odd) {
+    return _mm256_castsi256_ps(odd ? _mm256_and_si256(load_256(p), _mm256_set1_epi32(~0xFFFF))
+                                   : _mm256_slli_epi32(load_256(p), 16));
 }
 
-INLINE vec vec_load_bf16(const bf16 *p) {
-    return (vec){eight_bf16(p), eight_bf16(p + 8)};
+INLINE vec vec_load_bf16(const bf16 *p, bool odd) {
+    return (vec){eight_bf16(p, odd), eight_bf16(p + LANES, odd)};
 }
 
 INLINE void vec_store(float *p, vec v) {
@@ -231,7 +231,8 @@ INLINE __m256i sixteen_codes(const uint8_t *group, size_t i) {
     if (i == 3) pick = _mm256_add_epi8(pick, _mm256_set1_epi8(6));
     __m256i bytes = _mm256_broadcastsi128_si256(load_128(group + 10 * i - (i == 3 ? 6 : 0)));
     __m256i raise = _mm256_setr_epi16(SIXTEEN_CODES(CODE_RAISE));
-    return _mm256_srli_epi16(_mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, pick), raise), 11);
+    __m256i codes = _mm256_srli_epi16(_mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, pick), raise), 11);
+    return _mm256_sub_epi16(codes, _mm256_set1_epi16(HEAD_LIFT));
 }
 
 INLINE head_codes head_decode(const uint8_t *group) {
@@ -240,7 +241,7 @@ INLINE head_codes head_decode(const uint8_t *group) {
 }
 
 INLINE ivec head_dot(const head_codes *w, const head_group *x) {
-    ivec sum = {load_256(x->bias), load_256(x->bias + 8)};
+    ivec sum = {_mm256_setzero_si256(), _mm256_setzero_si256()};
     UNROLLED for (size_t i = 0; i < 2; i++) {
         sum.low = _mm256_add_epi32(sum.low, _mm256_madd_epi16(w->halves[i].low, load_256(x->x + 32 * i)));
         sum.high =

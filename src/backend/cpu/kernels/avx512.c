@@ -1,4 +1,5 @@
 /* vector.h for AVX-512, with VNNI and VBMI: Ice Lake, Zen 4 and later. */
+#define BF16_DOT
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/x86.h"
 
@@ -11,7 +12,8 @@ typedef struct spine_table {
 } spine_table;
 
 enum { PLAIN_ROWS = 6, PLAIN_STREAMS = 4, LATTICE_ROWS = 8, LATTICE_STRIPS = 2 };
-enum { HEAD_ROWS = 4, HADAMARD_VECS = 16, ATTENTION_VECS = 4 };
+enum { DIRECT_SPINE_ROWS = 8, DIRECT_EXPERT_ROWS = 16 };
+enum { HEAD_ROWS = 6, HADAMARD_VECS = 16, ATTENTION_VECS = 4 };
 
 #include "backend/cpu/kernels/vector.h"
 
@@ -27,8 +29,16 @@ INLINE vec vec_load_f16(const f16 *p) {
     return _mm512_cvtph_ps(load_256(p));
 }
 
-INLINE vec vec_load_bf16(const bf16 *p) {
-    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(p)), 16));
+INLINE vec vec_load_bf16(const bf16 *p, bool odd) {
+    ivec pairs = _mm512_loadu_si512(p);
+    return _mm512_castsi512_ps(odd ? _mm512_and_si512(pairs, _mm512_set1_epi32(~0xFFFF))
+                                   : _mm512_slli_epi32(pairs, 16));
+}
+
+/* Spelled out, so that the rest of the file needs no BF16 of the processor. */
+INLINE vec bf16_dot(vec sum, vec w, vec x) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
 }
 
 INLINE void vec_store(float *p, vec v) {
@@ -193,14 +203,25 @@ INLINE ivec block_start(const input_block *x, bool expert) {
     return _mm512_set1_epi32(expert ? 0 : x->bias);
 }
 
+/* Spelled out because GCC loads the four bytes with an instruction of their own, and copies the sums about.
+ */
+INLINE ivec dot_bytes(ivec sum, ivec w, const int8_t *four) {
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(w), "m"(*(const int8_t (*)[4])four));
+    return sum;
+}
+
+INLINE ivec dot_words(ivec sum, ivec a, ivec b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 /* An expert's tile sums to at most 16 * 7 * 127, so the low half of a lane holds it, and one more instruction
  * multiplies it by its wave and adds it. */
 INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size_t t, bool expert,
                      int32_t wave) {
     ivec dot = expert ? _mm512_set1_epi32(x->tile_bias[t]) : sum;
-    UNROLLED for (size_t q = 0; q < 4; q++) dot =
-        _mm512_dpbusd_epi32(dot, w->quads[q], _mm512_set1_epi32(load_32(&x->x[t * TILE + 4 * q])));
-    return expert ? _mm512_dpwssd_epi32(sum, dot, _mm512_set1_epi32(wave)) : dot;
+    UNROLLED for (size_t q = 0; q < 4; q++) dot = dot_bytes(dot, w->quads[q], &x->x[t * TILE + 4 * q]);
+    return expert ? dot_words(sum, dot, _mm512_set1_epi32(wave)) : dot;
 }
 
 /* Each 64-bit lane takes the three bytes of its four codes in the first half, and then those in the second.
@@ -210,18 +231,21 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const input_block *x, size
 #define EIGHT_LANES(of) _mm512_setr_epi64(of(0), of(1), of(2), of(3), of(4), of(5), of(6), of(7))
 
 INLINE head_codes head_decode(const uint8_t *group) {
-    const ivec shifts = EIGHT_LANES(HEAD_SHIFTS), mask = _mm512_set1_epi16(31);
+    const ivec shifts = EIGHT_LANES(HEAD_SHIFTS), mask = _mm512_set1_epi16(31),
+               lift = _mm512_set1_epi16(HEAD_LIFT);
     ivec bytes = _mm512_permutexvar_epi8(EIGHT_LANES(HEAD_BYTES), _mm512_maskz_loadu_epi64(0x1F, group));
     ivec front = _mm512_multishift_epi64_epi8(shifts, bytes);
     ivec back = _mm512_multishift_epi64_epi8(_mm512_add_epi16(shifts, _mm512_set1_epi16(24)), bytes);
-    return (head_codes){{_mm512_and_si512(front, mask), _mm512_and_si512(back, mask)}};
+    return (head_codes){{_mm512_sub_epi16(_mm512_and_si512(front, mask), lift),
+                         _mm512_sub_epi16(_mm512_and_si512(back, mask), lift)}};
 }
 
 INLINE ivec head_dot(const head_codes *w, const head_group *x) {
-    ivec sum = _mm512_dpwssd_epi32(load_512(x->bias), w->halves[0], load_512(x->x));
-    return _mm512_dpwssd_epi32(sum, w->halves[1], load_512(x->x + 32));
+    return dot_words(_mm512_madd_epi16(w->halves[0], load_512(x->x)), w->halves[1], load_512(x->x + 32));
 }
 
 #include "backend/cpu/kernels/fast_kernels.h"
 
 const kernels avx512_kernels = FAST_KERNELS("AVX-512");
+const kernels avx512_bf16_kernels =
+    FAST_KERNELS_WITH("AVX-512 with BF16", round_to_bf16, multiply_bf16_pairs);

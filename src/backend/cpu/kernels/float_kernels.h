@@ -19,8 +19,9 @@ INLINE size_t float_bytes(float_type type) {
     return type == FLOAT_F32 ? sizeof(float) : sizeof(uint16_t);
 }
 
+/* F32 or F16. */
 INLINE vec load_typed(const void *p, float_type type) {
-    return type == FLOAT_F32 ? vec_load(p) : type == FLOAT_F16 ? vec_load_f16(p) : vec_load_bf16(p);
+    return type == FLOAT_F32 ? vec_load(p) : vec_load_f16(p);
 }
 
 /* Touches no more than n numbers; the other lanes are zero. */
@@ -57,25 +58,42 @@ INLINE vec vec_exp(vec x) {
     return vec_mul(sum, vec_exponent(rounded));
 }
 
+/* Runs `statement` for each vector of n numbers, with `i` its start and `left` its length. That is a constant
+ * for the whole ones, which keeps their loads out of load_up_to's buffer. */
+#define EACH_VEC(n, statement)                                                                               \
+    do {                                                                                                     \
+        int i = 0;                                                                                           \
+        for (const int left = LANES; i + left <= (n); i += left) statement;                                  \
+        const int left = (n) - i;                                                                            \
+        if (left > 0) statement;                                                                             \
+    } while (0)
+
+INLINE vec load_floats(const float *p, int n) {
+    return load_up_to(p, FLOAT_F32, n);
+}
+
 static float fast_dot(const float *a, const float *b, int n) {
     vec sum = vec_splat(0);
-    for (int i = 0; i < n; i += LANES)
-        sum = vec_fma(load_up_to(a + i, FLOAT_F32, n - i), load_up_to(b + i, FLOAT_F32, n - i), sum);
+    EACH_VEC(n, sum = vec_fma(load_floats(a + i, left), load_floats(b + i, left), sum));
     return vec_sum(sum);
 }
 
+INLINE vec gated(vec x, vec g) {
+    return vec_div(x, vec_add(vec_splat(1), vec_exp(vec_sub(vec_splat(0), g))));
+}
+
 static void fast_gate(float *x, const float *g, int n) {
-    for (int i = 0; i < n; i += LANES) {
-        vec odds = vec_exp(vec_sub(vec_splat(0), load_up_to(g + i, FLOAT_F32, n - i)));
-        store_up_to(x + i, vec_div(load_up_to(x + i, FLOAT_F32, n - i), vec_add(vec_splat(1), odds)), n - i);
-    }
+    EACH_VEC(n, store_up_to(x + i, gated(load_floats(x + i, left), load_floats(g + i, left)), left));
+}
+
+INLINE vec weighed(vec x, vec w, float scale) {
+    return vec_mul(vec_mul(x, w), vec_splat(scale));
 }
 
 static void fast_weigh(float *out, const float *x, const f16 *w, float scale, int n) {
-    for (int i = 0; i < n; i += LANES) {
-        vec v = vec_mul(load_up_to(x + i, FLOAT_F32, n - i), load_up_to(w + i, FLOAT_F16, n - i));
-        store_up_to(out + i, vec_mul(v, vec_splat(scale)), n - i);
-    }
+    EACH_VEC(n,
+             store_up_to(out + i,
+                         weighed(load_floats(x + i, left), load_up_to(w + i, FLOAT_F16, left), scale), left));
 }
 
 /* The stages that join `count` runs of `span` values, nearest first. The first pass also scales the values,
@@ -88,8 +106,9 @@ INLINE void hadamard_pass(float *x, int n, size_t span, int count, bool first, v
                 v[i] = vec_load(p + i * span);
                 if (first) v[i] = vec_butterflies(vec_mul(v[i], scale));
             }
-            UNROLLED for (int gap = 1; gap < count; gap *= 2) {
+            UNROLLED for (int stage = 0; stage < __builtin_ctz(count); stage++) {
                 UNROLLED for (int i = 0; i < count; i++) {
+                    int gap = 1 << stage;
                     if (i & gap) continue;
                     vec sum = vec_add(v[i], v[i + gap]);
                     v[i + gap] = vec_sub(v[i], v[i + gap]);
@@ -105,8 +124,8 @@ INLINE void hadamard_pass(float *x, int n, size_t span, int count, bool first, v
 INLINE int widest_pass(float *x, int n, int span, bool first) {
     int block = hadamard_block(n), count = MIN(block / span, HADAMARD_VECS);
     vec scale = vec_splat(first ? 1 / sqrtf((float)block) : 1);
-    UNROLLED for (int constant = HADAMARD_VECS; constant > 0; constant /= 2) {
-        if (count == constant) hadamard_pass(x, n, span, constant, first, scale);
+    UNROLLED for (int stages = 0; stages <= __builtin_ctz(HADAMARD_VECS); stages++) {
+        if (count == 1 << stages) hadamard_pass(x, n, span, 1 << stages, first, scale);
     }
     return span * count;
 }

@@ -41,8 +41,5 @@ INLINE void head_rows(const slice *s, int row, int rows) {
 }
 
 static void multiply_head(const slice *s) {
-    int row = 0;
-    UNROLLED for (int rows = HEAD_ROWS; rows > 0; rows /= 2) {
-        for (; row + rows <= s->rows; row += rows) head_rows(s, row, rows);
-    }
+    IN_SHARES(s->rows, HEAD_ROWS, head_rows, s);
 }

@@ -31,11 +31,10 @@ typedef struct input_block {
 enum { PANEL_STRIPS = 4 }; /* rows of tiles that are decoded together for several rows of activations */
 
 /* A row for the head, as 16-bit integers under one scale. A group's products go to LANES sums, columns 2i
- * and 2i + 1 of every 32 to sum i. Codes are read unsigned, and the biases make up for it. */
+ * and 2i + 1 of every 32 to sum i. A weight is its code less HEAD_LIFT. */
 enum { HEAD_LIFT = 16, HEAD_GROUP_BYTES = 5 * QUANT_GROUP / 8 };
 typedef struct head_group {
     _Alignas(CACHE_LINE) int16_t x[QUANT_GROUP];
-    int32_t bias[LANES];
 } head_group;
 
 typedef struct head_input {
@@ -56,7 +55,8 @@ typedef struct lattice_tables {
 typedef struct slice {
     const matrix *w;
     int first, count, rows;
-    const char *x; /* rows of padded floats or head_inputs, x_bytes apart; or input_blocks [block][row] */
+    const char *x; /* rows of padded floats, rounded ones or head_inputs, x_bytes apart; or input_blocks
+                      [block][row] */
     size_t x_bytes;
     float *y;
     size_t y_stride;
@@ -116,12 +116,14 @@ typedef struct kernels {
 
     /* Any of these but plain[FLOAT_F32] may be NULL. Such a matrix is decoded to floats, TILE rows at a time.
      */
-    multiply_kernel *plain[3];       /* by float_type; reads floats */
+    multiply_kernel *plain[3];       /* by float_type; reads floats, or for BF16 what `round` writes */
     multiply_kernel *spine, *expert; /* read what `quantize` writes */
     multiply_kernel *head;           /* reads what `quantize_head` writes; ignores the protected rows */
     /* Writes one row's blocks among those of `rows` rows. n is padded. */
     void (*quantize)(const float *x, int n, bool expert, input_block *out, int rows);
     void (*quantize_head)(const float *x, int n, head_input *out);
+    void (*round)(const float *x, int n,
+                  void *out); /* to BF16, in no more room than n + 2 * LANES - 1 floats */
 
     /* A head's part of a page is 2 * PAGE_TOKENS * (padded dim) numbers, in the kernels' own order. */
     size_t cache_number_bytes;
@@ -132,11 +134,11 @@ typedef struct kernels {
 } kernels;
 
 extern const kernels reference_kernels, portable_kernels;
-extern const kernels avx2_kernels, avx512_kernels; /* in builds for x86-64 */
-extern const kernels neon_kernels, i8mm_kernels;   /* in builds for 64-bit Arm */
+extern const kernels avx2_kernels, avx512_kernels, avx512_bf16_kernels; /* in builds for x86-64 */
+extern const kernels neon_kernels, i8mm_kernels;                        /* in builds for 64-bit Arm */
 
-/* The fast kernels of "avx512", "avx2", "i8mm", "neon" or "portable", or for NULL the best that this
- * processor runs. */
+/* The fast kernels of "avx512bf16", "avx512", "avx2", "i8mm", "neon" or "portable", or for NULL the fastest
+ * that this processor runs. */
 mach_status kernels_find(const char *isa, const kernels **out, mach_error *err);
 
 /* Adds a codebook to tables that start zeroed, if it is a lattice and the first of its code. */

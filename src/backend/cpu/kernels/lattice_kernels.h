@@ -1,7 +1,7 @@
 /* The products of trellis matrices, written once over vector.h and compiled for each instruction set.
  *
  * A result is y = fma(exact integer sum of a block, the block's scale, y), block after block from the left.
- * One row of activations meets each tile in registers. Several rows share a panel of tiles, decoded once into
+ * A few rows of activations meet each tile in registers. More rows share a panel of tiles, decoded once into
  * the first-level cache. The integers are the same either way, and so are the bits. */
 #pragma once
 
@@ -106,17 +106,23 @@ INLINE const input_block *input_at(const slice *s, int row, int left) {
     return (const input_block *)s->x + (size_t)(left / BLOCK_TILES) * s->rows + row;
 }
 
-INLINE void multiply_one_row(const slice *s, bool expert) {
+/* `rows` rows from `row` on meet each tile in registers. Several keep to one block for a few strips, so that
+ * their activations stay in the first-level cache. */
+INLINE void multiply_directly(const slice *s, bool expert, int row, int rows) {
     const spine_table spine = spine_table_of(s->tables);
-    for (walker w = walker_start(s, expert, 1, s->scratch); walker_advance(&w);) {
-        const input_block *x = input_at(s, 0, w.run.left);
+    size_t stride = s->y_stride;
+    for (walker w = walker_start(s, expert, rows > 1 ? PANEL_STRIPS : 1, s->scratch); walker_advance(&w);) {
+        const input_block *x = input_at(s, row, w.run.left);
         const int32_t *waves = run_waves(s, w.run.strip, w.run.left);
-        ivec sum = block_start(x, expert);
+        ivec sums[DIRECT_EXPERT_ROWS]; /* never fewer than the spine's */
+        UNROLLED for (int r = 0; r < rows; r++) sums[r] = block_start(x + r, expert);
         KEEP_ROLLED for (int t = 0; t < w.run.count; t++) {
             tile_weights tile = walker_decode(&w, &spine, t);
-            sum = tile_dot(sum, &tile, x, t, expert, expert ? waves[t] : 1);
+            UNROLLED for (int r = 0; r < rows; r++) sums[r] =
+                tile_dot(sums[r], &tile, x + r, t, expert, expert ? waves[t] : 1);
         }
-        add_block(s->y + (size_t)w.run.strip * TILE, w.run.left == 0, sum, x);
+        float *y = s->y + row * stride + (size_t)w.run.strip * TILE;
+        UNROLLED for (int r = 0; r < rows; r++) add_block(y + r * stride, w.run.left == 0, sums[r], x + r);
     }
 }
 
@@ -209,15 +215,19 @@ static __attribute__((noinline)) void multiply_expert_panel(const panel *p, cons
 }
 
 static void multiply_spine(const slice *s) {
-    if (s->rows == 1)
-        multiply_one_row(s, false);
+    if (s->rows <= DIRECT_SPINE_ROWS)
+        IN_SHARES(s->rows, DIRECT_SPINE_ROWS, multiply_directly, s, false);
     else
         multiply_many_rows(s, false, multiply_spine_panel);
 }
 
+/* An expert's look-ups wait for the second-level cache, and the products of this many rows fill that wait.
+ * Decoding again for each such share then costs no more than a panel. */
+#define ROWS_THAT_HIDE_DECODING 16
+
 static void multiply_expert(const slice *s) {
-    if (s->rows == 1)
-        multiply_one_row(s, true);
+    if (s->rows <= DIRECT_EXPERT_ROWS || DIRECT_EXPERT_ROWS >= ROWS_THAT_HIDE_DECODING)
+        IN_SHARES(s->rows, DIRECT_EXPERT_ROWS, multiply_directly, s, true);
     else
         multiply_many_rows(s, true, multiply_expert_panel);
 }

@@ -19,6 +19,7 @@ typedef struct ivec {
 typedef const uint16_t *spine_table;
 
 enum { PLAIN_ROWS = 2, PLAIN_STREAMS = 2, LATTICE_ROWS = 2, LATTICE_STRIPS = 1 };
+enum { DIRECT_SPINE_ROWS = 1, DIRECT_EXPERT_ROWS = 1 };
 enum { HEAD_ROWS = 4, HADAMARD_VECS = 4, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
@@ -43,8 +44,13 @@ INLINE vec vec_load_f16(const f16 *p) {
     RETURN_PARTS(vec, vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p + 4 * i))));
 }
 
-INLINE vec vec_load_bf16(const bf16 *p) {
-    RETURN_PARTS(vec, vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p + 4 * i), 16)));
+INLINE float32x4_t four_bf16(const bf16 *p, bool odd) {
+    uint32x4_t pairs = vreinterpretq_u32_u16(vld1q_u16(p));
+    return vreinterpretq_f32_u32(odd ? vandq_u32(pairs, vdupq_n_u32(0xFFFF0000)) : vshlq_n_u32(pairs, 16));
+}
+
+INLINE vec vec_load_bf16(const bf16 *p, bool odd) {
+    RETURN_PARTS(vec, four_bf16(p + 8 * i, odd));
 }
 
 INLINE void vec_store(float *p, vec v) {
@@ -204,7 +210,8 @@ INLINE int32x4_t eight_codes(const uint8_t *group, size_t n) {
     size_t start = MIN(n / 3 * 15, HEAD_GROUP_BYTES - 16);
     uint8x16_t bytes =
         vqtbl1q_u8(vld1q_u8(group + start), vaddq_u8(pick, vdupq_n_u8((uint8_t)(5 * n - start))));
-    return vreinterpretq_s32_u16(vandq_u16(vshlq_u16(vreinterpretq_u16_u8(bytes), shifts), vdupq_n_u16(31)));
+    uint16x8_t codes = vandq_u16(vshlq_u16(vreinterpretq_u16_u8(bytes), shifts), vdupq_n_u16(31));
+    return vreinterpretq_s32_u16(vsubq_u16(codes, vdupq_n_u16(HEAD_LIFT)));
 }
 
 INLINE head_codes head_decode(const uint8_t *group) {
@@ -220,7 +227,7 @@ INLINE int32x4_t head_part(const head_codes *w, const head_group *x, size_t i) {
     int32x4_t low =
         vmlal_s16(vmull_s16(vget_low_s16(a), vget_low_s16(x_a)), vget_low_s16(b), vget_low_s16(x_b));
     int32x4_t high = vmlal_high_s16(vmull_high_s16(a, x_a), b, x_b);
-    return vaddq_s32(vpaddq_s32(low, high), vld1q_s32(x->bias + 4 * i));
+    return vpaddq_s32(low, high);
 }
 
 INLINE ivec head_dot(const head_codes *w, const head_group *x) {

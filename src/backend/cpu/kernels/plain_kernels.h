@@ -1,15 +1,21 @@
 /* The products of plain matrices, over vector.h. Each result is LANES running sums along the row, which
- * vec_sum then adds. */
+ * vec_sum then adds.
+ *
+ * A BF16 matrix meets activations that are rounded to BF16, and a lane takes two neighbouring columns, the
+ * odd one first. That is what a BF16 dot product computes, at twice the pace of the other instruction sets.
+ */
 #pragma once
 
 #include "backend/cpu/kernels/float_kernels.h"
 
 /* One row of activations waits for memory, which serves two streams best. */
 enum { LONE_STREAMS = 2, MOST_STREAMS = PLAIN_STREAMS > 2 ? PLAIN_STREAMS : 2 };
+enum { BF16_COLUMNS = 2 * LANES }; /* of one step */
 
 /* `streams` rows of the matrix and `rows` rows of activations: as many as registers hold the sums of. */
 typedef struct plain_patch {
     float_type type;
+    bool paired; /* for bf16_dot */
     int streams, rows;
     const char *const *w, *x;
     size_t x_bytes;
@@ -17,40 +23,69 @@ typedef struct plain_patch {
 
 typedef vec plain_sums[MOST_STREAMS][PLAIN_ROWS];
 
-INLINE void plain_step(const plain_patch *p, size_t column, int left, plain_sums sums) {
-    vec w[MOST_STREAMS];
-    UNROLLED for (int i = 0; i < p->streams; i++) w[i] =
-        load_up_to(p->w[i] + column * float_bytes(p->type), p->type, left);
+/* One vector of each stream, with the vector at `offset` bytes in each row of activations. */
+INLINE void plain_meet(const plain_patch *p, const vec *w, size_t offset, plain_sums sums) {
     UNROLLED for (int r = 0; r < p->rows; r++) {
-        vec input = vec_load((const float *)(p->x + r * p->x_bytes) + column);
-        UNROLLED for (int i = 0; i < p->streams; i++) sums[i][r] = vec_fma(w[i], input, sums[i][r]);
+        vec input = vec_load((const float *)(p->x + r * p->x_bytes + offset));
+        UNROLLED for (int i = 0; i < p->streams; i++) {
+#ifdef BF16_DOT
+            if (p->paired) {
+                sums[i][r] = bf16_dot(sums[i][r], w[i], input);
+                continue;
+            }
+#endif
+            sums[i][r] = vec_fma(w[i], input, sums[i][r]);
+        }
     }
 }
 
-/* Fewer rows than fit are likely all that there are, and then the weights come from memory. */
-INLINE void plain_sweep(const plain_patch *p, size_t cols, plain_sums sums) {
-    bool from_memory = p->rows < PLAIN_ROWS;
+/* Stream i's weights for the step are at at[i]. */
+INLINE void plain_step(const plain_patch *p, const char *const *at, size_t column, plain_sums sums) {
+    vec w[MOST_STREAMS];
+    if (p->type == FLOAT_BF16 && !p->paired) {
+        UNROLLED for (size_t half = 0; half < 2; half++) {
+            UNROLLED for (int i = 0; i < p->streams; i++) w[i] =
+                vec_load_bf16((const bf16 *)at[i], half == 0);
+            plain_meet(p, w, (column + half * LANES) * sizeof(float), sums);
+        }
+        return;
+    }
+    UNROLLED for (int i = 0; i < p->streams; i++) w[i] = load_typed(at[i], p->paired ? FLOAT_F32 : p->type);
+    plain_meet(p, w, column * (p->paired ? sizeof(bf16) : sizeof(float)), sums);
+}
+
+INLINE void plain_sweep(const plain_patch *p, size_t cols, bool from_memory, plain_sums sums) {
+    size_t pace = p->type == FLOAT_BF16 ? BF16_COLUMNS : LANES, size = float_bytes(p->type),
+           whole = cols - cols % pace;
+    const char *at[MOST_STREAMS];
+    float last[MOST_STREAMS][LANES]; /* filled first, since a call would spill the sums */
+    UNROLLED for (int i = 0; i < p->streams; i++) {
+        if (whole < cols)
+            memcpy(memset(last[i], 0, sizeof last[i]), p->w[i] + whole * size, (cols - whole) * size);
+    }
     UNROLLED for (int i = 0; i < p->streams; i++) {
         if (from_memory) prefetch_page(p->w[i]);
         UNROLLED for (int r = 0; r < p->rows; r++) sums[i][r] = vec_splat(0);
     }
-    size_t column = 0;
-    for (; column + LANES <= cols; column += LANES) {
+    for (size_t column = 0; column < whole; column += pace) {
         UNROLLED for (int i = 0; i < p->streams; i++) {
-            if (from_memory) prefetch_line(p->w[i] + column * float_bytes(p->type));
+            at[i] = p->w[i] + column * size;
+            if (from_memory) prefetch_line(at[i]);
         }
-        plain_step(p, column, LANES, sums);
+        plain_step(p, at, column, sums);
     }
-    if (column < cols) plain_step(p, column, (int)(cols - column), sums);
+    UNROLLED for (int i = 0; i < p->streams; i++) at[i] = (const char *)last[i];
+    if (whole < cols) plain_step(p, at, whole, sums);
 }
 
 /* `rows` rows of activations from `row` on, with the whole slice. The slice is cut into parts that are read
  * side by side, and overlap if its height does not divide. */
-INLINE void plain_rows(const slice *s, float_type type, int row, int rows) {
-    size_t cols = s->w->cols, row_bytes = cols * float_bytes(type);
+INLINE void plain_rows(const slice *s, float_type type, bool paired, int row, int rows) {
+    size_t cols = s->w->cols, row_bytes = cols * float_bytes(type), stride = s->y_stride;
     const char *first = (const char *)s->w->plain.data + s->first * row_bytes, *w[MOST_STREAMS];
     int streams = rows == 1 ? LONE_STREAMS : PLAIN_STREAMS, length = CEIL_DIV(s->count, streams);
-    const plain_patch patch = {type, streams, rows, w, s->x + row * s->x_bytes, s->x_bytes};
+    const plain_patch patch = {type, paired, streams, rows, w, s->x + row * s->x_bytes, s->x_bytes};
+    float *y = s->y + row * stride;
     for (int j = 0; j < length; j++) {
         int at[MOST_STREAMS];
         UNROLLED for (int i = 0; i < streams; i++) {
@@ -58,29 +93,44 @@ INLINE void plain_rows(const slice *s, float_type type, int row, int rows) {
             w[i] = first + at[i] * row_bytes;
         }
         plain_sums sums;
-        plain_sweep(&patch, cols, sums);
+        plain_sweep(&patch, cols, row == 0, sums);
         UNROLLED for (int r = 0; r < rows; r++) {
-            UNROLLED for (int i = 0; i < streams; i++) s->y[(row + r) * s->y_stride + at[i]] =
-                vec_sum(sums[i][r]);
+            UNROLLED for (int i = 0; i < streams; i++) y[r * stride + at[i]] = vec_sum(sums[i][r]);
         }
     }
 }
 
-INLINE void multiply_plain(const slice *s, float_type type) {
-    int row = 0;
-    UNROLLED for (int rows = PLAIN_ROWS; rows > 0; rows /= 2) {
-        for (; row + rows <= s->rows; row += rows) plain_rows(s, type, row, rows);
-    }
-}
-
 static void multiply_f32(const slice *s) {
-    multiply_plain(s, FLOAT_F32);
+    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_F32, false);
 }
 
 static void multiply_f16(const slice *s) {
-    multiply_plain(s, FLOAT_F16);
+    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_F16, false);
 }
 
 static void multiply_bf16(const slice *s) {
-    multiply_plain(s, FLOAT_BF16);
+    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_BF16, false);
 }
+
+/* Pads the row with zeros to a whole step. */
+static void round_to_bf16(const float *x, int n, void *out) {
+    bf16 *rounded = out;
+    for (int i = 0; i < n; i++) rounded[i] = bf16_from_float(isnan(x[i]) ? NAN : x[i]);
+    for (int i = n; i % BF16_COLUMNS != 0; i++) rounded[i] = 0;
+}
+
+/* The same numbers as floats: each step's odd columns, and then its even ones. */
+static void round_to_floats(const float *x, int n, void *out) {
+    for (int i = 0; i < n; i += BF16_COLUMNS) {
+        bf16 rounded[BF16_COLUMNS];
+        round_to_bf16(x + i, MIN(n - i, BF16_COLUMNS), rounded);
+        vec_store((float *)out + i, vec_load_bf16(rounded, true));
+        vec_store((float *)out + i + LANES, vec_load_bf16(rounded, false));
+    }
+}
+
+#ifdef BF16_DOT
+static void multiply_bf16_pairs(const slice *s) {
+    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_BF16, true);
+}
+#endif

@@ -17,6 +17,7 @@ typedef union ivec {
 typedef const uint16_t *spine_table;
 
 enum { PLAIN_ROWS = 2, PLAIN_STREAMS = 2, LATTICE_ROWS = 1, LATTICE_STRIPS = 1 };
+enum { DIRECT_SPINE_ROWS = 1, DIRECT_EXPERT_ROWS = 1 };
 enum { HEAD_ROWS = 2, HADAMARD_VECS = 2, ATTENTION_VECS = 1 };
 
 #include "backend/cpu/kernels/vector.h"
@@ -38,8 +39,8 @@ INLINE vec vec_load_f16(const f16 *p) {
     RETURN_LANES(f16_to_float(p[i]));
 }
 
-INLINE vec vec_load_bf16(const bf16 *p) {
-    RETURN_LANES(bf16_to_float(p[i]));
+INLINE vec vec_load_bf16(const bf16 *p, bool odd) {
+    RETURN_LANES(bf16_to_float(p[2 * i + odd]));
 }
 
 INLINE void vec_store(float *p, vec v) {
@@ -169,14 +170,14 @@ INLINE head_codes head_decode(const uint8_t *group) {
     for (int i = 0; i < QUANT_GROUP; i += 8, group += 5) {
         uint64_t bits = 0;
         for (int j = 0; j < 5; j++) bits |= (uint64_t)group[j] << 8 * j;
-        for (int j = 0; j < 8; j++) w.halves[i / 32].words[i % 32 + j] = (int16_t)(bits >> 5 * j & 31);
+        for (int j = 0; j < 8; j++)
+            w.halves[i / 32].words[i % 32 + j] = (int16_t)((bits >> 5 * j & 31) - HEAD_LIFT);
     }
     return w;
 }
 
 INLINE ivec head_dot(const head_codes *w, const head_group *x) {
-    ivec sum;
-    memcpy(sum.lane, x->bias, sizeof sum.lane);
+    ivec sum = {{0}};
     for (int i = 0; i < QUANT_GROUP; i++)
         sum.lane[i / 2 % LANES] += w->halves[i / 32].words[i % 32] * x->x[i];
     return sum;

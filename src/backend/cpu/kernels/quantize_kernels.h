@@ -37,11 +37,6 @@ static void quantize(const float *x, int n, bool expert, input_block *out, int r
 static void quantize_head(const float *x, int n, head_input *out) {
     float peak = largest_magnitude(x, n), steps = INT16_MAX / MAX(peak, SMALLEST_PEAK);
     out->scale = MAX(SMALLEST_PEAK, peak) / INT16_MAX;
-    for (head_group *g = out->groups; g < out->groups + n / QUANT_GROUP; g++, x += QUANT_GROUP) {
-        memset(g->bias, 0, sizeof g->bias);
-        for (int i = 0; i < QUANT_GROUP; i++) {
-            g->x[i] = (int16_t)rounded_bits(x[i] * steps);
-            g->bias[i / 2 % LANES] -= HEAD_LIFT * g->x[i];
-        }
-    }
+    for (head_group *g = out->groups; g < out->groups + n / QUANT_GROUP; g++, x += QUANT_GROUP)
+        for (int i = 0; i < QUANT_GROUP; i++) g->x[i] = (int16_t)rounded_bits(x[i] * steps);
 }

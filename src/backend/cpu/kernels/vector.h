@@ -9,6 +9,7 @@
  *     PLAIN_STREAMS    ... so many rows of a plain matrix
  *     LATTICE_ROWS     rows of activations that meet ...
  *     LATTICE_STRIPS   ... so many decoded tiles, one under the other
+ *     DIRECT_SPINE_ROWS, DIRECT_EXPERT_ROWS   rows of activations that meet a tile as it is decoded
  *     HEAD_ROWS        rows of activations that meet one row of the head
  *     HADAMARD_VECS    vectors that one pass of the transform joins; a power of two
  *     ATTENTION_VECS   vectors of a page that meet four queries; it divides 4 */
@@ -16,10 +17,22 @@
 
 #include "backend/cpu/kernels/kernels.h"
 
+/* Cuts `total` rows into even shares of at most `most`, and for each calls kernel(..., first row, rows) with
+ * `rows` as a constant. */
+#define IN_SHARES(total, most, kernel, ...)                                                                  \
+    do {                                                                                                     \
+        for (int row = 0, rows, shares = CEIL_DIV(total, most); shares > 0; row += rows, shares--) {         \
+            rows = CEIL_DIV((total) - row, shares);                                                          \
+            UNROLLED for (int constant = 1; constant <= (most); constant++) {                                \
+                if (rows == constant) kernel(__VA_ARGS__, row, constant);                                    \
+            }                                                                                                \
+        }                                                                                                    \
+    } while (0)
+
 INLINE vec vec_splat(float x);
 INLINE vec vec_load(const float *p);
 INLINE vec vec_load_f16(const f16 *p);
-INLINE vec vec_load_bf16(const bf16 *p);
+INLINE vec vec_load_bf16(const bf16 *p, bool odd); /* every other one of 2 * LANES */
 INLINE void vec_store(float *p, vec v);
 INLINE vec vec_add(vec a, vec b);
 INLINE vec vec_sub(vec a, vec b);
@@ -32,6 +45,13 @@ INLINE vec vec_exponent(vec v);    /* each lane's bits, shifted left by 23 */
 INLINE vec vec_butterflies(vec v); /* the unscaled Walsh-Hadamard transform, nearest lanes first */
 INLINE float vec_sum(vec v);       /* adds lanes 8 apart, then 4, 2 and 1 */
 INLINE vec vec_from_ivec(ivec v);
+
+/* An instruction set that some processors give a dot product of BF16 pairs defines BF16_DOT and this. Its
+ * operands are the bits of 2 * LANES numbers. A lane adds its odd product and then its even one, as vec_fma
+ * would but for flushing subnormals. */
+#ifdef BF16_DOT
+INLINE vec bf16_dot(vec sum, vec w, vec x);
+#endif
 
 /* A tile's weights as bytes. As a rule they are lifted by their code's REACH, and lane r of quads[q] holds
  * columns 4q to 4q + 3 of row r; but only the instruction set's own functions read them. */
@@ -72,10 +92,10 @@ INLINE ivec pair_dot(ivec sum, const tile_weights *w, const input_block *x, size
 INLINE ivec pair_result(ivec first, ivec second, size_t which);
 #endif
 
-/* A group of the head's codes, as 16-bit integers in order. */
+/* A group of the head's weights, as signed 16-bit integers in order. */
 typedef struct head_codes {
     ivec halves[2];
 } head_codes;
 
-INLINE head_codes head_decode(const uint8_t *group);            /* reads no more than HEAD_GROUP_BYTES */
-INLINE ivec head_dot(const head_codes *w, const head_group *x); /* with the biases */
+INLINE head_codes head_decode(const uint8_t *group); /* reads no more than HEAD_GROUP_BYTES */
+INLINE ivec head_dot(const head_codes *w, const head_group *x);
