@@ -30,8 +30,11 @@ static mach_status add_image(field part, conversation *c) {
     mach_status status = read_image(part, c, &why);
     if (status == MACH_OK) return MACH_OK;
     if (status != MACH_ERR_ARGUMENT) return FAIL(&part.error->cause, status, "%s", why.message);
-    if (is_from_user(c)) return field_blame(part, FAIL(&part.error->cause, status, "the image at %s %s", part.name, why.message));
-    buffer_printf(&conversation_last(c)->text, "[An image was here, but it %.*s.]", (int)strcspn(why.message, ";"), why.message);
+    if (is_from_user(c))
+        return field_blame(part,
+                           FAIL(&part.error->cause, status, "the image at %s %s", part.name, why.message));
+    buffer_printf(&conversation_last(c)->text, "[An image was here, but it %.*s.]",
+                  (int)strcspn(why.message, ";"), why.message);
     return MACH_OK;
 }
 
@@ -49,9 +52,11 @@ mach_status read_part(field part, const char *separator, bool latest, conversati
     bool sees = c->model->album != NULL;
     if (sees && is_image(part)) return add_image(part, c);
 
-    if (latest && is_from_user(c) && m->role == ROLE_USER && !c->tool_count)
-        return REFUSE(type, "must be text%s: %s", sees ? " or an image" : "",
-                      is_image(part) ? c->model->blind.message : "Mach reads no audio, video or files");
+    if (latest && is_from_user(c) && m->role == ROLE_USER && !c->tool_count) {
+        if (is_image(part)) return REFUSE(type, "must be text, not an image: %s", c->model->blind.message);
+        return REFUSE(type, "must be text%s: Mach reads no audio, video or files",
+                      sees ? " or an image" : "");
+    }
     buffer_printf(&m->text, "[%s was here, but this model reads only text%s.]",
                   is_image(part) ? "An image" : "An attachment", sees ? " and images" : "");
     return MACH_OK;

@@ -242,9 +242,8 @@ static int close_model(void **state) {
 static void an_image_takes_its_tokens_and_a_bad_one_changes_nothing(void **state) {
     char file[4096];
     FILE *stream = fopen("tests/fixtures/expected/image.png", "rb");
-    assert_non_null(stream);
-    size_t size = fread(file, 1, sizeof file, stream);
-    fclose(stream);
+    size_t size = stream ? fread(file, 1, sizeof file, stream) : 0;
+    assert_true(stream && fclose(stream) == 0);
 
     mach_model *model;
     mach_request *request;

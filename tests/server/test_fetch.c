@@ -10,6 +10,7 @@ static void a_silent_server_is_given_up_on(void **state) {
     (void)state;
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     int silent = socket(AF_INET, SOCK_STREAM, 0);
+    if (silent < 0) abort();
     assert_int_equal(bind(silent, (struct sockaddr *)&address, sizeof address), 0);
     assert_int_equal(listen(silent, 4), 0);
     assert_int_equal(getsockname(silent, (struct sockaddr *)&address, &(socklen_t){sizeof address}), 0);

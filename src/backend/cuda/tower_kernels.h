@@ -17,7 +17,7 @@ typedef struct tower_inputs {
 
 /* Where columns 2 * pair and 2 * pair + 1 of a row go: within a quad, tiles take turns by pairs. */
 SHARED_INLINE uint32_t *input_pair(tower_inputs to, int row, int pair) {
-    return (uint32_t *)(to.values + (size_t)row * to.width) + (pair & ~31) + pair % 8 * 4 + pair % 32 / 8;
+    return (uint32_t *)(to.values + (size_t)row * to.width) + ((pair & ~31) | pair % 8 << 2 | pair % 32 / 8);
 }
 
 /* A product and the bias that it has yet to get. */
