@@ -72,9 +72,9 @@ find_package(Threads REQUIRED)
 # A folder depends only on those before it.
 set(folders base checkpoint backend model engine)
 if(NOT MACH_ENGINE_ONLY)
-  list(APPEND folders text image grammar chat hub convert server studio)
+  list(APPEND folders text image grammar chat hub server studio)
 endif()
-list(APPEND folders cli)
+list(APPEND folders convert cli)
 
 foreach(folder IN LISTS folders)
   add_subdirectory(src/${folder})

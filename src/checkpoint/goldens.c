@@ -5,8 +5,6 @@
 
 #include "checkpoint/folder.h"
 
-#define GOLDENS_FILE "goldens/L0_e0_fp32.safetensors"
-
 /* Skipping the codebook's FP16 rounding costs 2e-4. One wrong code in a full-size expert costs about 4e-3. */
 static const double tolerance = 1e-3;
 

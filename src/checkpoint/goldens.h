@@ -4,6 +4,8 @@
 #include "base/error.h"
 #include "checkpoint/weights.h"
 
+#define GOLDENS_FILE "goldens/L0_e0_fp32.safetensors"
+
 bool goldens_exist(const char *directory);
 
 /* `w` was opened from `directory`. Sets `*error` to the largest relative error of a matrix, in the Frobenius

@@ -6,11 +6,7 @@
 
 #include "checkpoint/codebook.h"
 
-#define CONTAINER "trained_susv_wave_gamma_chunked_v1"
-#define WHOLE_CODEC "canon_rht_bitshift_trellis_intlattice"
-#define EXPERT_CODEC_FILE "packed/experts/codec.json"
-
-enum { CHUNK_EXPERTS = 32, STATE_BITS = 16 };
+enum { STATE_BITS = 16 };
 
 bool pack_detect(const folder *f) {
     return folder_has(f, "packed") || folder_has(f, "extras.safetensors");
@@ -109,7 +105,8 @@ static const codebook *read_codebook(folder *f, const char *name, const trellis_
     return codebook_make(code, values, f->memory, f->fault);
 }
 
-static int pad_to_power_of_two(int size) {
+int pack_padded(int size, bool blocks) {
+    if (blocks) return ROUND_UP(size, BLOCK_PADDING);
     int padded = TILE;
     while (padded < size) padded *= 2;
     return padded;
@@ -141,8 +138,8 @@ matrix pack_spine(pack *p, const char *name, int rows, int cols) {
     const char *codec = safetensors_metadata(file, "codec");
     bool blocks = codec && strcmp(codec, BLOCK_CODEC) == 0;
     trellis_matrix w = {.book = p->spine_book};
-    w.m = blocks ? ROUND_UP(rows, BLOCK_PADDING) : pad_to_power_of_two(rows);
-    w.n = blocks ? ROUND_UP(cols, BLOCK_PADDING) : pad_to_power_of_two(cols);
+    w.m = pack_padded(rows, blocks);
+    w.n = pack_padded(cols, blocks);
     w.tiles = folder_view(f, tiles, VIEW_WORDS, SHAPE((int64_t)w.m * w.n / TILE_WEIGHTS, SPINE_WORDS));
     w.su = folder_copy(f, folder_need(f, file, name, "|SU"), VIEW_SIGNS, SHAPE(w.n));
     w.sv = folder_copy(f, folder_need(f, file, name, "|SV"), VIEW_SIGNS, SHAPE(w.m));
@@ -158,7 +155,7 @@ static void read_chunk(pack *p, const safetensors *file, int first, int count, c
     folder *f = p->files;
     char stem[32];
     snprintf(stem, sizeof stem, "e%d.%s.", first, projection);
-    int m = pad_to_power_of_two(rows), n = pad_to_power_of_two(cols);
+    int m = pack_padded(rows, false), n = pack_padded(cols, false);
     int64_t grid = (int64_t)m * n / TILE_WEIGHTS, waves = (m + n) / TILE;
 
     /* The last chunk may be short, or filled up. */

@@ -3,9 +3,19 @@
 
 #include "checkpoint/folder.h"
 
-/* The spine codec that `mach convert` writes, which pads each dimension to a multiple of BLOCK_PADDING. */
+/* The published format. */
+#define CONTAINER "trained_susv_wave_gamma_chunked_v1"
+#define WHOLE_CODEC "canon_rht_bitshift_trellis_intlattice"
+#define EXPERT_CODEC_FILE "packed/experts/codec.json"
+enum { CHUNK_EXPERTS = 32 };
+
+/* The other spine codec that `mach convert` writes, which pads each dimension to a multiple of BLOCK_PADDING.
+ */
 #define BLOCK_CODEC "mach_block_rht_bitshift_trellis_v1"
 enum { BLOCK_PADDING = 64 };
+
+/* A dimension of Z, in that codec or else in the published ones. */
+int pack_padded(int size, bool blocks);
 
 /* Starts with `files` set. Each codebook is read when the first matrix needs it. */
 typedef struct pack {

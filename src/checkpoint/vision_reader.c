@@ -127,14 +127,14 @@ static void read_processor_settings(folder *f, vision_weights *v) {
 }
 
 void vision_read(folder *f, const model_config *decoder, vision_weights *out) {
-    static const char *const prefixes[] = {"model.visual.", "visual.", "vision_tower."};
     bool own_file = folder_has(f, VISION_FILE) && folder_open(f, VISION_FILE);
     size_t copied = f->copied, i = 0;
-    while (i < COUNT_OF(prefixes) && !folder_find(f, NULL, prefixes[i], PATCH_STEM ".weight")) i++;
-    if (i == COUNT_OF(prefixes) && !own_file)
+    while (i < COUNT_OF(vision_prefixes) && !folder_find(f, NULL, vision_prefixes[i], PATCH_STEM ".weight"))
+        i++;
+    if (i == COUNT_OF(vision_prefixes) && !own_file)
         FAULT(f->fault, MACH_ERR_NOT_FOUND, "this model reads only text");
     if (failed(f->fault)) return;
     read_processor_settings(f, out);
-    read_model_settings(&(reader){f, out, ""}, prefixes[i % COUNT_OF(prefixes)], decoder);
+    read_model_settings(&(reader){f, out, ""}, vision_prefixes[i % COUNT_OF(vision_prefixes)], decoder);
     out->mapped = f->copied == copied;
 }

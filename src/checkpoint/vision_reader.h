@@ -6,5 +6,8 @@
 
 #define VISION_FILE "vision.safetensors"
 
+/* What the names of a tower's tensors may start with. */
+static const char *const vision_prefixes[] = {"model.visual.", "visual.", "vision_tower."};
+
 /* The decoder's files must be open. The fault is MACH_ERR_NOT_FOUND if the model has no tower. */
 void vision_read(folder *f, const model_config *decoder, vision_weights *out);

@@ -12,7 +12,7 @@
 typedef mach_status command_function(const cli_options *options, mach_error *err);
 
 command_function command_serve, command_run, command_launch, command_pull, command_list, command_remove,
-    command_check, command_convert, command_bench, command_studio, command_devices;
+    command_check, command_convert, command_eval, command_bench, command_studio, command_devices;
 
 typedef enum {
     MODEL_NONE,

@@ -13,6 +13,11 @@
 
 static mach_status check_before_download(const cli_options *options, mach_error *err) {
     TRY(staging_check(options->out, err));
+    if (options->calibration) {
+        mapping text;
+        TRY(file_map(options->calibration, &text, err));
+        file_unmap(&text);
+    }
     hub_outline outline;
     TRY(hub_preview(options->model, &outline, err));
     if (!outline.downloaded && outline.packed)
@@ -22,6 +27,9 @@ static mach_status check_before_download(const cli_options *options, mach_error 
 
 mach_status command_convert(const cli_options *options, mach_error *err) {
     if (!options->out) return FAIL(err, MACH_ERR_ARGUMENT, "name the folder for the pack with --out DIR");
+    if (options->no_calibration && (options->calibration || options->tokens))
+        return FAIL(err, MACH_ERR_ARGUMENT,
+                    "--no-calibration contradicts the other flags for calibration; drop one");
     TRY(check_before_download(options, err));
     path source;
     TRY(hub_resolve(options->model, &source, err));
@@ -31,7 +39,15 @@ mach_status command_convert(const cli_options *options, mach_error *err) {
     signal(SIGXFSZ, SIG_IGN); /* the write then fails, with a message */
     double started = platform_seconds();
     convert_report report;
-    TRY(convert_run(&(convert_options){source.text, options->out, options->threads, interrupt_pending},
+    TRY(convert_run(&(convert_options){.source = source.text,
+                                       .target = options->out,
+                                       .text = options->calibration,
+                                       .tokens = options->tokens,
+                                       .uncalibrated = options->no_calibration,
+                                       .wide_experts = strcmp(options->expert_bits, "4") == 0,
+                                       .device = options->device,
+                                       .threads = options->threads,
+                                       .cancelled = interrupt_pending},
                     &report, err));
     printf("wrote %s: %.1f million weights in %s, %.0f s\n", options->out, (double)report.weights / 1e6,
            bytes_text(report.bytes).text, platform_seconds() - started);

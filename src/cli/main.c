@@ -29,6 +29,8 @@ static const command commands[] = {
     {"devices", COMMAND_DEVICES, MODEL_NONE, "", "List the devices that can run a model", command_devices},
     {"convert", COMMAND_CONVERT, MODEL_REQUIRED, "MODEL --out DIR", "Pack a plain checkpoint",
      command_convert},
+    {"eval", COMMAND_EVAL, MODEL_REQUIRED, "MODEL --text FILE",
+     "Measure perplexity, and the distance from another model", command_eval},
 #endif
     {"bench", COMMAND_BENCH, MODEL_OPTIONAL, "MODEL|--synthetic", "Time prefill and decoding", command_bench},
 #ifndef MACH_ENGINE_ONLY

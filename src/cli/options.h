@@ -21,6 +21,7 @@ enum {
     COMMAND_LAUNCH = 1 << 8,
     COMMAND_STUDIO = 1 << 9,
     COMMAND_DEVICES = 1 << 10,
+    COMMAND_EVAL = 1 << 11,
 };
 
 enum { MAX_LIST_ITEMS = 64 };
@@ -72,8 +73,10 @@ typedef struct cli_options {
     float temperature, top_p; /* the first is for bench too */
     int top_k, seed, max_tokens;
 
-    /* convert */
-    const char *out;
+    /* convert and eval. `tokens` is 0 when not given. */
+    const char *out, *calibration, *expert_bits, *text, *against;
+    int tokens, window;
+    bool no_calibration;
 
     /* bench */
     integer_list prompt_lengths, streams, depths;

@@ -1,127 +1,185 @@
-/* A conversion from end to end: size the pack, make room for it, write its files one by one, publish it. */
+/* A conversion from end to end: check all that can be checked, find a text, write the pack, publish it. */
 #include "convert/convert.h"
 
+#include <stdlib.h>
 #include <sys/stat.h>
 
 #include "base/log.h"
 #include "base/platform.h"
-#include "convert/codebook.h"
+#include "convert/audit.h"
+#include "convert/encoder/sweep.h"
+#include "convert/encoder/viterbi.h"
+#include "convert/improvise.h"
 #include "convert/part.h"
 #include "convert/staging.h"
-#include "text/tokenizer.h"
 
-static const part *const parts[] = {&extras_part, &codebook_part, &layer_part, &head_part, &embedding_part};
+/* Change it with anything that bears on a pack's bytes or on the files kept for resuming. */
+enum { RECIPE_VERSION = 1 };
 
-/* Copied where the source has them. */
-static const char *const companions[] = {
-    "config.json",         "generation_config.json", "tokenizer.json",          "tokenizer_config.json",
-    "chat_template.jinja", "chat_template.json",     "special_tokens_map.json", "LICENSE",
-};
+/* An expert sees only a few of every hundred tokens, so a model with experts reads more. */
+enum { WINDOW = 512, DENSE_TOKENS = 1 << 15, ROUTED_TOKENS = 1 << 17 };
 
-mach_status conversion_advance(conversion *c, const matrix *done, mach_error *err) {
-    if (c->encoder.cancelled())
-        return FAIL(err, MACH_ERR_CANCELLED, "interrupted; no pack was written, so run the command again");
-    if (c->stock->model->mapped) platform_evict(done->plain.data, matrix_bytes(done));
-    progress_update(&c->bar, c->bar.done + (uint64_t)done->rows * (uint64_t)done->cols);
-    return MACH_OK;
-}
-
-static mach_status pack_measure(const inventory *stock, const char *source, convert_report *size,
-                                mach_error *err) {
-    *size = (convert_report){0};
-    for (size_t i = 0; i < COUNT_OF(companions); i++) {
-        path name;
-        struct stat info;
-        TRY(path_format(&name, err, "%s/%s", source, companions[i]));
-        if (stat(name.text, &info) == 0) size->bytes += (uint64_t)info.st_size;
-    }
-    for (size_t p = 0; p < COUNT_OF(parts); p++) {
-        for (int index = 0; index < parts[p]->count(stock); index++) {
-            layout l = {0};
-            uint64_t bytes;
-            size->weights += parts[p]->declare(stock, index, &l).weights;
-            mach_status status = layout_size(&l, &bytes, err);
-            layout_free(&l);
-            TRY(status);
-            size->bytes += bytes;
-        }
-    }
-    return MACH_OK;
-}
-
-static mach_status companion_copy(const char *source, const char *target, const char *name, mach_error *err) {
-    path from, to;
-    TRY(path_format(&from, err, "%s/%s", source, name));
-    TRY(path_format(&to, err, "%s/%s", target, name));
-    if (!path_is_file(from.text)) return MACH_OK;
-    mapping contents;
-    TRY(file_map(from.text, &contents, err));
-    mach_status status = file_write(to.text, contents.data, contents.size, err);
-    file_unmap(&contents);
-    return status;
-}
-
-static mach_status part_write(conversion *c, const part *kind, int index, const char *target,
-                              mach_error *err) {
-    layout l = {0};
-    part_file file = kind->declare(c->stock, index, &l);
-    path name;
-    writer w;
-    mach_status status = path_format(&name, err, "%s/%s", target, file.name);
-    if (status == MACH_OK) status = directory_make_above(name.text, err);
-    if (status == MACH_OK) status = writer_open(name.text, &l, &w, err);
-    layout_free(&l);
-    TRY(status);
-
-    arena memory = {0};
-    status = kind->fill(c, index, &memory, &w, err);
-    arena_free(&memory);
-    return writer_close(&w, status, err);
-}
-
-static mach_status pack_write(conversion *c, const char *source, const char *target, mach_error *err) {
-    for (size_t p = 0; p < COUNT_OF(parts); p++)
-        for (int index = 0; index < parts[p]->count(c->stock); index++)
-            TRY(part_write(c, parts[p], index, target, err));
-    for (size_t i = 0; i < COUNT_OF(companions); i++) TRY(companion_copy(source, target, companions[i], err));
-    return MACH_OK;
-}
-
-static mach_status pack_make(conversion *c, const convert_options *options, convert_report *report,
-                             mach_error *err) {
+typedef struct job {
+    const convert_options *options;
+    checkpoint *source;
+    inventory stock;
+    tokenizer *tokenizer;
+    corpus text; /* no tokens without calibration */
+    codes codes;
+    conversion c;
     staging stage;
-    TRY(pack_measure(c->stock, options->source, report, err));
-    TRY(staging_open(options->target, report->bytes, &stage, err));
-    log_info("packing %s into %s: %d threads, %s", c->stock->model->config.architecture,
-             bytes_text(report->bytes).text, pool_threads(c->encoder.threads),
-             viterbi_kernel_name(c->encoder.search));
-    c->bar = progress_start("converting", PROGRESS_PERCENT, 0, report->weights);
-    mach_status status = pack_write(c, options->source, stage.folder.text, err);
-    progress_finish(&c->bar);
-    return staging_close(&stage, status, err);
+    path rough, tokens, stream; /* kept for resuming */
+} job;
+
+static bool improvises(const job *j) {
+    return !j->options->uncalibrated && !j->options->text;
+}
+
+/* Reads the user's text, or makes room for the model's. */
+static mach_status text_prepare(job *j, mach_error *err) {
+    const convert_options *o = j->options;
+    const model_config *config = &j->stock.model->config;
+    if (o->uncalibrated) return MACH_OK;
+    int most = o->tokens ? o->tokens : config->experts ? ROUTED_TOKENS : DENSE_TOKENS;
+    int window = MAX(MIN(WINDOW, config->max_positions), 2);
+    if (o->text) return corpus_read(o->text, j->tokenizer, config->vocab, window, most, &j->text, err);
+    j->text = (corpus){calloc((size_t)most, sizeof(int32_t)), most, window};
+    return j->text.ids ? MACH_OK : FAIL_MEMORY(err);
+}
+
+static mach_status workers_open(job *j, mach_error *err) {
+    const convert_options *o = j->options;
+    device_info device;
+    TRY(backend_probe(o->device, &device, err));
+    j->c = (conversion){.stock = &j->stock, .encoder = {.codes = &j->codes, .cancelled = o->cancelled}};
+    int threads = o->threads ? o->threads : platform_cores();
+    TRY(pool_open(threads, &j->c.encoder.threads, err));
+    if (!(j->c.workers = calloc((size_t)threads, sizeof *j->c.workers))) return FAIL_MEMORY(err);
+    for (encoder *e = j->c.workers; j->stock.published && e < j->c.workers + threads; e++) {
+        *e = (encoder){.codes = &j->codes, .cancelled = o->cancelled};
+        TRY(pool_open(1, &e->threads, err));
+        if (strcmp(device.device, "cuda") == 0) TRY(gpu_sweeper_open(j->codes.shapes, &e->gpu, err));
+    }
+    return MACH_OK;
+}
+
+static mach_status job_open(job *j, mach_error *err) {
+    const convert_options *o = j->options;
+    TRY(checkpoint_open(o->source, &j->source, err));
+    TRY(inventory_take(j->source, o->wide_experts, &j->stock, err));
+    TRY(tokenizer_open(o->source, &j->tokenizer, err));
+    TRY(text_prepare(j, err));
+    TRY(codes_open(&j->codes, err));
+    return workers_open(j, err);
+}
+
+static void job_close(job *j) {
+    calibration_close(j->c.inputs);
+    for (int i = 0; j->c.workers && i < pool_threads(j->c.encoder.threads); i++) {
+        gpu_sweeper_close(j->c.workers[i].gpu);
+        encoder_trim(&j->c.workers[i]);
+        pool_close(j->c.workers[i].threads);
+    }
+    free(j->c.workers);
+    encoder_trim(&j->c.encoder);
+    pool_close(j->c.encoder.threads);
+    codes_close(&j->codes);
+    free(j->text.ids);
+    tokenizer_close(j->tokenizer);
+    inventory_free(&j->stock);
+    checkpoint_close(j->source);
+}
+
+static uint64_t file_stamp(uint64_t so_far, const char *name) {
+    struct stat info = {0};
+    stat(name, &info);
+    return random_word(random_word(so_far, (uint64_t)info.st_size), (uint64_t)info.st_mtime);
+}
+
+/* What a conversion must share with the one that it resumes. */
+static mach_status recipe_write(const job *j, buffer *out, mach_error *err) {
+    path config;
+    TRY(path_format(&config, err, "%s/config.json", j->options->source));
+    uint64_t model = file_stamp(0, config.text), text = 0;
+    for (size_t i = 0; i < j->stock.files->file_count; i++)
+        model = file_stamp(model, j->stock.files->files[i]->path);
+    for (int i = 0; j->options->text && i < j->text.count; i++)
+        text = random_word(text, (uint64_t)j->text.ids[i]);
+    buffer_printf(out, "mach %s, recipe %d\nmodel %016llx\ntext %016llx, %d tokens\nlayout %s\n",
+                  MACH_VERSION, RECIPE_VERSION, (unsigned long long)model, (unsigned long long)text,
+                  j->text.count, j->stock.published ? "published" : "converted");
+    return out->failed ? FAIL_MEMORY(err) : MACH_OK;
+}
+
+/* The rough pack is gone before the real one is begun, so the disk need hold only one. */
+static mach_status room_check(const job *j, convert_report *report, mach_error *err) {
+    pack_size whole, written;
+    bool roughing = improvises(j) && !path_is_file(j->tokens.text);
+    TRY(pack_measure(&j->stock, roughing ? j->rough.text : j->stage.pack.text, &whole, &written, err));
+    *report = (convert_report){whole.weights, whole.bytes};
+    calibration_size needs =
+        j->text.count ? calibration_needs(j->stock.model, j->text.count) : (calibration_size){0};
+    TRY(staging_room(
+        &j->stage, whole.bytes - written.bytes + (path_is_file(j->stream.text) ? 1 : 2) * needs.stream, err));
+    size_t available = platform_memory_available();
+    if (needs.stream + needs.moments <= available) return MACH_OK;
+    return FAIL(err, MACH_ERR_MEMORY,
+                "calibration needs %s of memory for its text and %s for a layer, and %s is available; lower "
+                "--calibration-tokens, or use --no-calibration",
+                bytes_text(needs.stream).text, bytes_text(needs.moments).text, bytes_text(available).text);
+}
+
+static bool text_restore(job *j) {
+    mapping file;
+    if (file_map(j->tokens.text, &file, NULL) != MACH_OK) return false;
+    bool whole = file.size == (size_t)j->text.count * sizeof *j->text.ids;
+    if (whole) memcpy(j->text.ids, file.data, file.size);
+    file_unmap(&file);
+    for (int i = 0; whole && i < j->text.count; i++)
+        whole = j->text.ids[i] >= 0 && j->text.ids[i] < j->stock.model->config.vocab;
+    return whole;
+}
+
+/* Sampling reads all the weights for every token, and the plain model may not fit in memory. So a rough pack,
+ * made without calibration, does the writing. */
+static mach_status text_improvise(job *j, mach_error *err) {
+    if (!text_restore(j)) {
+        TRY(pack_write(&j->c, j->rough.text, "packing a rough copy", err));
+        TRY(improvise(j->rough.text, j->tokenizer, j->options, &j->text, err));
+        TRY(file_write(j->tokens.text, j->text.ids, (size_t)j->text.count * sizeof *j->text.ids, err));
+    }
+    return path_is_directory(j->rough.text) ? directory_remove(j->rough.text, err) : MACH_OK;
+}
+
+static mach_status staged_work(job *j, const char *recipe, convert_report *report, mach_error *err) {
+    const encoder *e = &j->c.encoder;
+    TRY(path_format(&j->rough, err, "%s/rough", j->stage.folder.text));
+    TRY(path_format(&j->tokens, err, "%s/tokens", j->stage.folder.text));
+    TRY(path_format(&j->stream, err, "%s/stream", j->stage.folder.text));
+    TRY(room_check(j, report, err));
+    log_info("packing %s into %s: %d threads, %s%s, %d tokens of calibration%s",
+             j->stock.model->config.architecture, bytes_text(report->bytes).text, pool_threads(e->threads),
+             viterbi_kernel_name(j->codes.spine_search), j->c.workers->gpu ? ", CUDA" : "", j->text.count,
+             j->stage.resumable ? "; resuming" : "");
+    if (!j->stage.resumable) {
+        TRY(audit_run(&j->stock, e->threads, e->cancelled, err));
+        TRY(staging_begin(&j->stage, recipe, err));
+    }
+    if (improvises(j)) TRY(text_improvise(j, err));
+    if (j->text.count)
+        TRY(calibration_open(j->stock.model, &j->text, j->stream.text, e->threads, e->cancelled, &j->c.inputs,
+                             err));
+    return pack_write(&j->c, j->stage.pack.text, "converting", err);
 }
 
 mach_status convert_run(const convert_options *options, convert_report *report, mach_error *err) {
-    checkpoint *source;
-    TRY(checkpoint_open(options->source, &source, err));
-    inventory stock;
-    pool *threads = NULL;
-    viterbi *search = NULL;
-    float values[SPINE_ENTRIES * SPINE_WIDTH];
-    codebook_values(values);
-
-    mach_status status = inventory_take(source, &stock, err);
-    if (status == MACH_OK) status = tokenizer_check(options->source, err);
-    if (status == MACH_OK)
-        status = pool_open(options->threads ? options->threads : platform_cores(), &threads, err);
-    if (status == MACH_OK) status = viterbi_open(values, VITERBI_FASTEST, &search, err);
-    if (status == MACH_OK) {
-        conversion c = {.stock = &stock, .encoder = {threads, search, options->cancelled}};
-        status = pack_make(&c, options, report, err);
-    }
-    viterbi_close(search);
-    pool_close(threads);
-    inventory_free(&stock);
-    checkpoint_close(source);
+    job j = {.options = options};
+    buffer recipe = {0};
+    mach_status status = job_open(&j, err);
+    if (status == MACH_OK) status = recipe_write(&j, &recipe, err);
+    if (status == MACH_OK) status = staging_open(options->target, recipe.data, &j.stage, err);
+    if (status == MACH_OK) status = staging_close(&j.stage, staged_work(&j, recipe.data, report, err), err);
+    buffer_free(&recipe);
+    job_close(&j);
     return status;
 }

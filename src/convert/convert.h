@@ -7,16 +7,22 @@
 #include "base/error.h"
 
 #define ALREADY_PACKED "%s is already packed; serve it as it is, or convert the plain model it came from"
+#define INTERRUPTED "interrupted; run the same command again to go on"
 
 typedef struct convert_options {
-    const char *source, *target; /* folders; the second must be absent or empty */
-    int threads;                 /* 0 for one a core. The pack's bytes do not depend on it */
-    bool (*cancelled)(void);     /* asked often, by any thread */
+    const char *source, *target; /* folders; the second must be absent, empty or of this conversion */
+    const char *text;            /* the file to calibrate on; NULL to have the model write one */
+    int tokens;                  /* the most of that to use; 0 for the default */
+    bool uncalibrated;
+    bool wide_experts;  /* routed experts take 4 bits, and not 1.5 */
+    const char *device; /* as for a back end. It bears on the pack's bytes only through the model's text */
+    int threads;        /* 0 for one a core. The pack's bytes do not depend on it */
+    bool (*cancelled)(void); /* asked often, by any thread */
 } convert_options;
 
 typedef struct convert_report {
     uint64_t weights, bytes; /* that were coded, and of the whole pack */
 } convert_report;
 
-/* After a failure the target holds nothing new. */
+/* After a failure the target holds nothing new, but for a hidden folder from which to resume. */
 mach_status convert_run(const convert_options *options, convert_report *report, mach_error *err);

@@ -1,5 +1,5 @@
-/* Decides which tensors are coded, which are copied, and which are left out: those of a vision tower, an MTP
- * head or anything else outside the text model. */
+/* Decides which tensors are coded, which are copied, and which are left out: those of an MTP head, or
+ * anything else outside the text model and its vision tower. */
 #include "convert/inventory.h"
 
 #include <stdio.h>
@@ -7,6 +7,7 @@
 
 #include "checkpoint/pack.h"
 #include "checkpoint/stored.h"
+#include "checkpoint/vision_reader.h"
 #include "convert/convert.h"
 
 static const struct {
@@ -49,7 +50,7 @@ static bool layer_list(inventory *v, const char *prefix, int layer) {
         if (!list_add(v, prefix, layer, projections[i].stem,
                       (const matrix *)((const char *)w + projections[i].offset)))
             return false;
-    for (int e = 0; e < v->model->config.experts; e++) {
+    for (int e = 0; !v->published && e < v->model->config.experts; e++) {
         const matrix *parts[] = {&w->moe.experts[e].gate, &w->moe.experts[e].up, &w->moe.experts[e].down};
         for (size_t i = 0; i < COUNT_OF(roles); i++) {
             char stem[NAME_BYTES / 2];
@@ -65,61 +66,73 @@ static const char *after(const char *text, const char *start) {
     return text && strncmp(text, start, strlen(start)) == 0 ? text + strlen(start) : NULL;
 }
 
-/* Whether a tensor, named without the prefix, is the final norm or an uncoded part of a layer. */
-static bool is_extra(const inventory *v, const char *name) {
+/* Where a tensor of the text model belongs, by its name without the prefix; NULL if nowhere. */
+static tensor_list *text_list_for(inventory *v, const char *name) {
     const char *number = after(name, "layers.");
-    if (!number) return after(name, "norm.") != NULL;
+    if (!number) return after(name, "norm.") ? &v->extras : NULL;
     char *rest;
     long layer = strtol(number, &rest, 10);
-    if (layer >= v->model->config.layers || after(rest, ".mlp.experts.")) return false;
+    if (layer >= v->model->config.layers) return NULL;
     for (size_t i = 0; i < COUNT_OF(projections); i++)
-        if (after(after(rest, "."), projections[i].stem)) return false;
-    return true;
+        if (after(after(rest, "."), projections[i].stem)) return &v->coded;
+    return after(rest, ".mlp.experts.") ? &v->coded : &v->extras;
 }
 
-/* A hidden size that the groups do not divide leaves both tables as they are. */
-static void vocabulary_list(inventory *v, const folder *files, const char *prefix) {
+static tensor_list *list_for(inventory *v, const char *name, const char *prefix) {
+    for (size_t i = 0; i < COUNT_OF(vision_prefixes); i++)
+        if (after(name, vision_prefixes[i])) return &v->tower;
+    return text_list_for(v, after(name, prefix));
+}
+
+/* A hidden size that the groups do not divide leaves both tables as they are. The published layout has an
+ * embedding even if it is tied. */
+static void vocabulary_list(inventory *v, const char *prefix) {
     const weights *model = v->model;
-    bool tied = model->embedding.plain.data == model->head.plain.data;
-    const tensor *input = folder_find(files, NULL, prefix, EMBEDDING_NAME);
-    const tensor *output = tied && input ? input : folder_find(files, NULL, "", HEAD_NAME);
-    if (model->config.hidden % QUANT_GROUP == 0) {
-        v->head = (named_matrix){output->name, &model->head};
-        if (!tied) v->embedding = (named_matrix){input->name, &model->embedding};
-    } else {
-        v->extras[v->extra_count++] = *output;
-        if (!tied) v->extras[v->extra_count++] = *input;
-    }
+    bool tied = weights_tied(model), coded = model->config.hidden % QUANT_GROUP == 0;
+    const tensor *input = folder_find(v->files, NULL, prefix, EMBEDDING_NAME);
+    const tensor *output = tied && input ? input : folder_find(v->files, NULL, "", HEAD_NAME);
+    tensor_list *list = coded ? &v->coded : &v->extras;
+    list->items[list->count++] = *output;
+    if (!tied) list->items[list->count++] = *input;
+    if (coded) v->head = &model->head;
+    if (coded && (!tied || v->published)) v->embedding = &model->embedding;
 }
 
-static int extras_compare(const void *a, const void *b) {
+static int tensors_compare(const void *a, const void *b) {
     const tensor *s = a, *t = b;
     int wider = (int)tensor_type_size(t->type) - (int)tensor_type_size(s->type);
     return wider ? wider : strcmp(s->name, t->name);
 }
 
-static bool extras_list(inventory *v, const folder *files, const char *prefix) {
+static bool tensors_list(inventory *v, const char *prefix) {
+    const folder *files = v->files;
+    tensor_list *lists[] = {&v->extras, &v->tower, &v->coded};
     size_t most = 0;
     for (size_t i = 0; i < files->file_count; i++) most += files->files[i]->count;
-    if (!(v->extras = arena_alloc(&v->memory, most, sizeof(tensor)))) return false;
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        if (!(lists[i]->items = arena_alloc(&v->memory, most, sizeof(tensor)))) return false;
     for (size_t i = 0; i < files->file_count; i++) {
         const safetensors *file = files->files[i];
-        for (const tensor *t = file->tensors; t < file->tensors + file->count; t++)
-            if (is_extra(v, after(t->name, prefix)) && folder_find(files, NULL, t->name, "") == t)
-                v->extras[v->extra_count++] = *t; /* of two shards' copies, the one that the model uses */
+        for (const tensor *t = file->tensors; t < file->tensors + file->count; t++) {
+            tensor_list *list = list_for(v, t->name, prefix);
+            if (list && folder_find(files, NULL, t->name, "") == t)
+                list->items[list->count++] = *t; /* of two shards' copies, the one that the model uses */
+        }
     }
-    vocabulary_list(v, files, prefix);
-    qsort(v->extras, v->extra_count, sizeof(tensor), extras_compare);
+    vocabulary_list(v, prefix);
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        qsort(lists[i]->items, lists[i]->count, sizeof(tensor), tensors_compare);
     return true;
 }
 
-mach_status inventory_take(const checkpoint *c, inventory *out, mach_error *err) {
-    *out = (inventory){.model = checkpoint_weights(c)};
+mach_status inventory_take(const checkpoint *c, bool wide_experts, inventory *out, mach_error *err) {
     const folder *files = checkpoint_files(c);
+    *out = (inventory){.model = checkpoint_weights(c), .files = files};
+    out->published = out->model->config.experts > 0 && !wide_experts;
     if (pack_detect(files)) return FAIL(err, MACH_ERR_UNSUPPORTED, ALREADY_PACKED, files->directory);
     const char *prefix = stored_prefix(files);
     out->layers = arena_alloc(&out->memory, (size_t)out->model->config.layers, sizeof(matrix_list));
-    if (!out->layers || !extras_list(out, files, prefix)) return FAIL_MEMORY(err);
+    if (!out->layers || !tensors_list(out, prefix)) return FAIL_MEMORY(err);
     for (int layer = 0; layer < out->model->config.layers; layer++)
         if (!layer_list(out, prefix, layer)) return FAIL_MEMORY(err);
     return MACH_OK;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/folder.h"
 
 typedef struct named_matrix {
     const char *name; /* in full, as Hugging Face has it */
@@ -14,16 +14,23 @@ typedef struct matrix_list {
     int count;
 } matrix_list;
 
+typedef struct tensor_list {
+    tensor *items; /* the widest types first */
+    size_t count;
+} tensor_list;
+
 /* It borrows from the checkpoint. */
 typedef struct inventory {
     const weights *model;
-    matrix_list *layers;          /* [config.layers]: to be trellis-coded */
-    named_matrix head, embedding; /* `w` is NULL for one that gets no file */
-    tensor *extras;               /* to be copied, the widest types first */
-    size_t extra_count;
+    const folder *files;
+    bool published;                 /* the layout of a model whose routed experts take 1.5 bits */
+    matrix_list *layers;            /* [config.layers]: to be coded at 4 bits */
+    const matrix *head, *embedding; /* NULL for one that gets no file */
+    tensor_list extras, tower;      /* to be copied */
+    tensor_list coded;              /* that the matrices are views of */
     arena memory;
 } inventory;
 
 /* The caller frees `out`, even after a failure. */
-mach_status inventory_take(const checkpoint *c, inventory *out, mach_error *err);
+mach_status inventory_take(const checkpoint *c, bool wide_experts, inventory *out, mach_error *err);
 void inventory_free(inventory *v);

@@ -1,11 +1,8 @@
-/* The files that hold a model's layers: the spine with its codebook, and the tensors that stay as they are.
- */
-#include <math.h>
+/* The spine's files, the codebooks, and the files of tensors that stay as they are. */
 #include <stdio.h>
 
 #include "checkpoint/pack.h"
-#include "convert/codebook.h"
-#include "convert/columns.h"
+#include "checkpoint/vision_reader.h"
 #include "convert/part.h"
 
 #define CODE_PARAMETERS "{\"K\": 4, \"L\": 16, \"V\": 2, \"tlut_bits\": 9, \"td_x\": 16, \"td_y\": 16}"
@@ -15,58 +12,91 @@ static int just_one(const inventory *stock) {
     return 1;
 }
 
+static void copies_declare(const tensor_list *list, layout *l) {
+    for (size_t i = 0; i < list->count; i++) layout_add_like(l, &list->items[i]);
+}
+
+static mach_status copies_fill(const tensor_list *list, writer *w, mach_error *err) {
+    for (size_t i = 0; i < list->count; i++)
+        TRY(writer_append(w, list->items[i].data, list->items[i].bytes, err));
+    return MACH_OK;
+}
+
 static part_file extras_declare(const inventory *stock, int index, layout *l) {
     (void)index;
-    for (size_t i = 0; i < stock->extra_count; i++) layout_add_like(l, &stock->extras[i]);
+    copies_declare(&stock->extras, l);
     return (part_file){"extras.safetensors", 0};
 }
 
 static mach_status extras_fill(conversion *c, int index, arena *memory, writer *w, mach_error *err) {
     (void)index, (void)memory;
-    for (const tensor *t = c->stock->extras; t < c->stock->extras + c->stock->extra_count; t++) {
-        for (size_t i = 0; tensor_is_float(t) && i < t->count; i++)
-            if (!isfinite(tensor_value(t, i))) return FAIL(err, MACH_ERR_FORMAT, NOT_FINITE, t->name);
-        TRY(writer_append(w, t->data, t->bytes, err));
-    }
-    return MACH_OK;
+    return copies_fill(&c->stock->extras, w, err);
 }
 
 const part extras_part = {just_one, extras_declare, extras_fill};
 
+static int tower_count(const inventory *stock) {
+    return stock->tower.count > 0;
+}
+
+static part_file tower_declare(const inventory *stock, int index, layout *l) {
+    (void)index;
+    copies_declare(&stock->tower, l);
+    return (part_file){VISION_FILE, 0};
+}
+
+static mach_status tower_fill(conversion *c, int index, arena *memory, writer *w, mach_error *err) {
+    (void)index, (void)memory;
+    return copies_fill(&c->stock->tower, w, err);
+}
+
+const part tower_part = {tower_count, tower_declare, tower_fill};
+
+/* The spine's, and then the experts'. */
+static int codebook_count(const inventory *stock) {
+    return stock->published ? 2 : 1;
+}
+
 static part_file codebook_declare(const inventory *stock, int index, layout *l) {
-    (void)stock, (void)index;
-    layout_add(l, "tlut", "", TENSOR_F32, SPINE_ENTRIES, SPINE_WIDTH);
-    return (part_file){"packed/ne/tlut.safetensors", 0};
+    (void)stock;
+    layout_add(l, "tlut", "", TENSOR_F32, index ? EXPERT_ENTRIES : SPINE_ENTRIES,
+               index ? EXPERT_WIDTH : SPINE_WIDTH);
+    return index ? (part_file){"packed/experts/codebook.safetensors", 0}
+                 : (part_file){"packed/ne/tlut.safetensors", 0};
 }
 
 static mach_status codebook_fill(conversion *c, int index, arena *memory, writer *w, mach_error *err) {
-    (void)c, (void)index, (void)memory;
-    float values[SPINE_ENTRIES * SPINE_WIDTH];
-    codebook_values(values);
-    return writer_append(w, values, sizeof values, err);
+    (void)memory;
+    const codebook *book = index ? &c->encoder.codes->expert : &c->encoder.codes->spine;
+    return writer_append(w, book->values, (size_t)book->entries * (size_t)book->width * sizeof(float), err);
 }
 
-const part codebook_part = {just_one, codebook_declare, codebook_fill};
+const part codebook_part = {codebook_count, codebook_declare, codebook_fill};
 
-static int layer_count(const inventory *stock) {
+static int spine_count(const inventory *stock) {
     return stock->model->config.layers;
 }
 
+static trellis_form spine_form(const inventory *stock) {
+    return stock->published ? FORM_SIGNS : FORM_BLOCKS;
+}
+
 /* The scales come last, so that every matrix's tiles start on a cache line. */
-static part_file layer_declare(const inventory *stock, int layer, layout *l) {
+static part_file spine_declare(const inventory *stock, int layer, layout *l) {
     const matrix_list *list = &stock->layers[layer];
+    tensor_type sides = stock->published ? TENSOR_I8 : TENSOR_F16;
     part_file file = {0};
     snprintf(file.name, sizeof file.name, "packed/ne/L%02d.safetensors", layer);
-    layout_note(l, "codec", BLOCK_CODEC);
+    layout_note(l, "codec", stock->published ? WHOLE_CODEC : BLOCK_CODEC);
     layout_note(l, "cb_params", CODE_PARAMETERS);
     buffer dims = {0};
     for (int i = 0; i < list->count; i++) {
         const char *name = list->items[i].name;
         int rows = list->items[i].w->rows, cols = list->items[i].w->cols;
-        int m = spine_padded(rows), n = spine_padded(cols);
+        int m = form_padded(spine_form(stock), rows), n = form_padded(spine_form(stock), cols);
         layout_add(l, name, "|trellis", TENSOR_I16, (int64_t)m * n / TILE_WEIGHTS, SPINE_WORDS);
-        layout_add(l, name, "|SU", TENSOR_F16, n, 0);
-        layout_add(l, name, "|SV", TENSOR_F16, m, 0);
+        layout_add(l, name, "|SU", sides, n, 0);
+        layout_add(l, name, "|SV", sides, m, 0);
         buffer_printf(&dims, "%s\"%s\": [%d, %d, %d, %d]", i ? ", " : "{", name, rows, cols, m, n);
         file.weights += (uint64_t)rows * (uint64_t)cols;
     }
@@ -77,33 +107,42 @@ static part_file layer_declare(const inventory *stock, int layer, layout *l) {
     return file;
 }
 
-static mach_status matrix_write(conversion *c, named_matrix source, uint64_t seed, arena *memory, writer *w,
+static mach_status side_write(const f16 *side, size_t size, trellis_form form, arena *memory, writer *w,
+                              mach_error *err) {
+    if (form != FORM_SIGNS) return writer_append(w, side, size * sizeof *side, err);
+    int8_t *signs = arena_alloc(memory, size, 1);
+    if (!signs) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < size; i++) signs[i] = (int8_t)f16_to_float(side[i]);
+    return writer_append(w, signs, size, err);
+}
+
+static mach_status matrix_write(conversion *c, const matrix *source, uint64_t seed, arena *memory, writer *w,
                                 float *scale, mach_error *err) {
-    float *power = arena_alloc(memory, (size_t)source.w->cols, sizeof *power);
-    if (!power) return FAIL_MEMORY(err);
-    TRY(columns_measure(c->encoder.threads, source.w, source.name, power, err));
+    trellis_form form = spine_form(c->stock);
     trellis_matrix coded;
-    TRY(spine_encode(&c->encoder, source.w, power, seed, memory, &coded, err));
-    TRY(conversion_advance(c, source.w, err));
+    TRY(trellis_encode(&c->encoder, form, source, calibration_inputs(c->inputs, source), seed, memory, &coded,
+                       err));
+    TRY(conversion_advance(c, source, err));
     size_t m = (size_t)coded.m, n = (size_t)coded.n;
     *scale = coded.scale;
     TRY(writer_append(w, coded.tiles, m * n / TILE_WEIGHTS * SPINE_WORDS * sizeof(uint16_t), err));
-    TRY(writer_append(w, coded.su, n * sizeof(f16), err));
-    return writer_append(w, coded.sv, m * sizeof(f16), err);
+    TRY(side_write(coded.su, n, form, memory, w, err));
+    return side_write(coded.sv, m, form, memory, w, err);
 }
 
-static mach_status layer_fill(conversion *c, int layer, arena *memory, writer *w, mach_error *err) {
+static mach_status spine_fill(conversion *c, int layer, arena *memory, writer *w, mach_error *err) {
     const matrix_list *list = &c->stock->layers[layer];
     float *scales = arena_alloc(memory, (size_t)list->count, sizeof *scales);
     if (!scales) return FAIL_MEMORY(err);
+    TRY(calibration_measure(c->inputs, layer, err));
     for (int i = 0; i < list->count; i++) {
         arena scratch = {0};
         uint64_t seed = (uint64_t)layer << 32 | (uint64_t)i;
-        mach_status status = matrix_write(c, list->items[i], seed, &scratch, w, &scales[i], err);
+        mach_status status = matrix_write(c, list->items[i].w, seed, &scratch, w, &scales[i], err);
         arena_free(&scratch);
         TRY(status);
     }
     return writer_append(w, scales, (size_t)list->count * sizeof *scales, err);
 }
 
-const part layer_part = {layer_count, layer_declare, layer_fill};
+const part spine_part = {spine_count, spine_declare, spine_fill};

@@ -2,13 +2,17 @@
 #pragma once
 
 #include "base/progress.h"
+#include "convert/calibration.h"
+#include "convert/encoder/encoder.h"
 #include "convert/inventory.h"
-#include "convert/spine.h"
 #include "convert/writer.h"
 
 typedef struct conversion {
     const inventory *stock;
-    spine_encoder encoder; /* its pool and its test for an interrupt serve every part */
+    encoder encoder;       /* its pool and its test for an interrupt serve every part */
+    encoder *workers;      /* [threads] of one thread each, for routed experts */
+    calibration *inputs;   /* or NULL */
+    const char *directory; /* of the pack being written */
     progress bar;          /* counts coded weights */
 } conversion;
 
@@ -24,8 +28,25 @@ typedef struct part {
     mach_status (*fill)(conversion *c, int index, arena *memory, writer *w, mach_error *err);
 } part;
 
-extern const part extras_part, codebook_part, layer_part; /* layers.c */
-extern const part head_part, embedding_part;              /* vocabulary.c */
+extern const part extras_part, tower_part, codebook_part, spine_part; /* layers.c */
+extern const part experts_part, goldens_part;                         /* experts.c */
+extern const part head_part, embedding_part;                          /* vocabulary.c */
+
+/* Writes the experts' codec.json into a pack's folder. */
+mach_status experts_describe(const char *directory, mach_error *err);
 
 /* Ends the coding of a matrix: it drops its pages, moves the bar, and reports an interrupt. */
 mach_status conversion_advance(conversion *c, const matrix *done, mach_error *err);
+
+/* pack.c */
+
+typedef struct pack_size {
+    uint64_t weights, bytes;
+} pack_size;
+
+/* Of the whole pack, and of what `directory` has of it. */
+mach_status pack_measure(const inventory *stock, const char *directory, pack_size *whole, pack_size *written,
+                         mach_error *err);
+
+/* Writes the files that `directory` lacks. Each appears whole, or not at all. */
+mach_status pack_write(conversion *c, const char *directory, const char *label, mach_error *err);

@@ -14,7 +14,10 @@
 #include "base/progress.h"
 
 #define PARTIAL ".mach-partial"
+#define RECIPE "recipe"
 #define KEYSTONE "config.json" /* no program takes a folder without it for a model, so it moves last */
+
+enum { MAX_RECIPE_BYTES = 4096 };
 
 /* Entries that leave a folder empty in its owner's eyes. */
 static int is_content(const struct dirent *entry) {
@@ -46,24 +49,50 @@ mach_status staging_check(const char *target, mach_error *err) {
     return MACH_OK;
 }
 
-static mach_status room_check(const staging *s, uint64_t bytes, mach_error *err) {
+mach_status staging_room(const staging *s, uint64_t bytes, mach_error *err) {
     uint64_t room = directory_room(s->target);
     if (room >= bytes) return MACH_OK;
     return FAIL(err, MACH_ERR_IO,
-                "the pack needs %s but the disk of %s has %s free; free some space or use another",
+                "the conversion needs %s but the disk of %s has %s free; free some space or use another",
                 bytes_text(bytes).text, s->target, bytes_text(room).text);
 }
 
-static mach_status folder_make(const staging *s, uint64_t bytes, mach_error *err) {
+static bool has_layer(const staging *s) {
+    path first;
+    return path_format(&first, NULL, "%s/packed/ne/L00.safetensors", s->pack.text) == MACH_OK &&
+           exists(first.text);
+}
+
+static mach_status folder_prepare(staging *s, const char *recipe, mach_error *err) {
     TRY(staging_check(s->target, err));
+    path name;
+    TRY(path_format(&name, err, "%s/" RECIPE, s->folder.text));
+    buffer stored = {0};
+    bool found = file_read_text(name.text, MAX_RECIPE_BYTES, &stored, NULL) == MACH_OK;
+    s->resumable = found && strcmp(stored.data, recipe) == 0;
+    buffer_free(&stored);
+    if (s->resumable) return MACH_OK;
+    if (found && has_layer(s))
+        return FAIL(err, MACH_ERR_IO,
+                    "%s holds an unfinished conversion with another model, text or flags; repeat that one, "
+                    "or delete %s",
+                    s->target, s->folder.text);
     if (exists(s->folder.text)) TRY(directory_remove(s->folder.text, err));
-    TRY(room_check(s, bytes, err));
     return directory_make(s->folder.text, err);
 }
 
-mach_status staging_open(const char *target, uint64_t bytes, staging *out, mach_error *err) {
+mach_status staging_begin(staging *s, const char *recipe, mach_error *err) {
+    path name;
+    TRY(path_format(&name, err, "%s/" RECIPE, s->folder.text));
+    TRY(file_write(name.text, recipe, strlen(recipe), err));
+    s->resumable = true;
+    return MACH_OK;
+}
+
+mach_status staging_open(const char *target, const char *recipe, staging *out, mach_error *err) {
     *out = (staging){.target = target, .made_target = !exists(target)};
     TRY(path_format(&out->folder, err, "%s/" PARTIAL, target));
+    TRY(path_format(&out->pack, err, "%s/pack", out->folder.text));
     TRY(staging_check(target, err));
     TRY(directory_make(target, err));
     out->lock = open(target, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -73,13 +102,13 @@ mach_status staging_open(const char *target, uint64_t bytes, staging *out, mach_
         return FAIL(err, MACH_ERR_BUSY,
                     "another conversion is writing to %s; wait for it or name another folder", target);
     }
-    mach_status status = folder_make(out, bytes, err);
+    mach_status status = folder_prepare(out, recipe, err);
     return status == MACH_OK ? MACH_OK : staging_close(out, status, err);
 }
 
 static mach_status entry_publish(const staging *s, const char *name, mach_error *err) {
     path from, to;
-    TRY(path_format(&from, err, "%s/%s", s->folder.text, name));
+    TRY(path_format(&from, err, "%s/%s", s->pack.text, name));
     TRY(path_format(&to, err, "%s/%s", s->target, name));
     if (exists(to.text))
         return FAIL(err, MACH_ERR_IO, "%s appeared during the conversion; convert into another folder",
@@ -89,8 +118,8 @@ static mach_status entry_publish(const staging *s, const char *name, mach_error 
 
 static mach_status publish(const staging *s, mach_error *err) {
     struct dirent **entries;
-    int count = scandir(s->folder.text, &entries, is_content, NULL);
-    if (count < 0) return file_error("read", s->folder.text, err);
+    int count = scandir(s->pack.text, &entries, is_content, NULL);
+    if (count < 0) return file_error("read", s->pack.text, err);
     mach_status status = MACH_OK;
     for (int i = 0; i < count && status == MACH_OK; i++)
         if (strcmp(entries[i]->d_name, KEYSTONE) != 0) status = entry_publish(s, entries[i]->d_name, err);
@@ -101,7 +130,8 @@ static mach_status publish(const staging *s, mach_error *err) {
 
 mach_status staging_close(staging *s, mach_status status, mach_error *err) {
     if (status == MACH_OK) status = publish(s, err);
-    directory_remove(s->folder.text, NULL);
+    bool kept = status != MACH_OK && (has_layer(s) || (s->resumable && status == MACH_ERR_CANCELLED));
+    if (!kept) directory_remove(s->folder.text, NULL);
     if (status != MACH_OK && s->made_target) rmdir(s->target);
     close(s->lock);
     return status;

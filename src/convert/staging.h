@@ -8,17 +8,23 @@
 
 typedef struct staging {
     const char *target; /* borrowed */
-    path folder;        /* where to write */
+    path folder, pack;  /* the hidden folder, which is free for other files too, and the pack's inside it */
     int lock;           /* held on the target, against another conversion */
     bool made_target;
+    bool resumable; /* the folder has its recipe */
 } staging;
 
 /* Fails unless `target` is absent or an empty folder. It changes nothing. */
 mach_status staging_check(const char *target, mach_error *err);
 
-/* Makes the folders, and sees that the disk has room for `bytes`. What a killed conversion left is removed.
- */
-mach_status staging_open(const char *target, uint64_t bytes, staging *out, mach_error *err);
+/* Makes the folders. What an earlier conversion left stays if it had the same `recipe`. Otherwise it is
+ * removed, or refused if it has finished a layer. */
+mach_status staging_open(const char *target, const char *recipe, staging *out, mach_error *err);
 
-/* Publishes the pack if `status`, that of the work, is MACH_OK, and otherwise removes it. */
+mach_status staging_room(const staging *s, uint64_t bytes, mach_error *err); /* fails if the disk has less */
+
+/* Stores the recipe: from here on, the work can be resumed. */
+mach_status staging_begin(staging *s, const char *recipe, mach_error *err);
+
+/* Publishes the pack if `status`, that of the work, is MACH_OK. Otherwise it keeps what is worth resuming. */
 mach_status staging_close(staging *s, mach_status status, mach_error *err);

@@ -1,53 +1,20 @@
 /* The files of the two matrices that have a row for each token: the 5-bit head and the 4-bit embedding. */
-#include <math.h>
 #include <stdio.h>
 
-#include "convert/columns.h"
-#include "convert/groups.h"
+#include "convert/encoder/groups.h"
+#include "convert/encoder/head.h"
 #include "convert/part.h"
 
 enum { HEAD_FILES = 8, RUN_ALIGNMENT = 64 };
 
 /* Byte-pair encoding numbers tokens from the commonest down, so the first rows make most predictions. One
- * row in EXACT_SHARE is protected, up to MOST_EXACT_ROWS; they all fall in the first file. */
+ * row in EXACT_SHARE is protected, up to MOST_EXACT_ROWS; they all fall in the first file. Not every reader
+ * of the published layout knows protected rows, so it has none. */
 enum { EXACT_SHARE = 32, MOST_EXACT_ROWS = 1024 };
 
 typedef struct head_run {
     int first, rows, exact_rows;
 } head_run;
-
-/* Rows that are being coded, one a task. */
-typedef struct row_job {
-    const conversion *c;
-    const matrix *w;
-    size_t groups;      /* in a row */
-    float *scratch;     /* [threads][cols] */
-    float *power;       /* [cols] */
-    uint8_t *codes;     /* [rows][groups][a group's bytes] */
-    f16 *scales, *high; /* [rows][groups]; the embedding has its low ends in `scales` */
-} row_job;
-
-/* Takes `c` and `w`, and sets the rest. */
-static mach_status job_start(row_job *job, size_t group_bytes, const char *name, arena *memory,
-                             mach_error *err) {
-    size_t rows = (size_t)job->w->rows, cols = (size_t)job->w->cols;
-    job->groups = cols / QUANT_GROUP;
-    job->scratch = arena_alloc(memory, (size_t)pool_threads(job->c->encoder.threads) * cols, sizeof(float));
-    job->power = arena_alloc(memory, cols, sizeof(float));
-    job->codes = arena_alloc(memory, rows * job->groups, group_bytes);
-    job->scales = arena_alloc(memory, 2 * rows * job->groups, sizeof(f16));
-    if (!job->scratch || !job->power || !job->codes || !job->scales) return FAIL_MEMORY(err);
-    job->high = job->scales + rows * job->groups;
-    return columns_measure(job->c->encoder.threads, job->w, name, job->power, err);
-}
-
-/* NULL after an interrupt. */
-static const float *job_row(const row_job *job, int index, int thread) {
-    if (job->c->encoder.cancelled()) return NULL;
-    float *row = job->scratch + (size_t)thread * (size_t)job->w->cols;
-    matrix_row(job->w, index, row);
-    return row;
-}
 
 /* The head */
 
@@ -55,10 +22,11 @@ static int run_rows(const matrix *head) {
     return ROUND_UP(CEIL_DIV(head->rows, HEAD_FILES), RUN_ALIGNMENT);
 }
 
-static head_run run_at(const matrix *head, int index) {
+static head_run run_at(const inventory *stock, int index) {
+    const matrix *head = stock->head;
     int first = index * run_rows(head);
     return (head_run){first, MIN(run_rows(head), head->rows - first),
-                      index == 0 ? MIN(head->rows / EXACT_SHARE, MOST_EXACT_ROWS) : 0};
+                      index == 0 && !stock->published ? MIN(head->rows / EXACT_SHARE, MOST_EXACT_ROWS) : 0};
 }
 
 static tensor_type type_of(const matrix *w) {
@@ -73,12 +41,12 @@ static matrix matrix_rows(const matrix *w, int first, int rows) {
 }
 
 static int head_count(const inventory *stock) {
-    return stock->head.w ? CEIL_DIV(stock->head.w->rows, run_rows(stock->head.w)) : 0;
+    return stock->head ? CEIL_DIV(stock->head->rows, run_rows(stock->head)) : 0;
 }
 
 static part_file head_declare(const inventory *stock, int index, layout *l) {
-    const matrix *head = stock->head.w;
-    head_run run = run_at(head, index);
+    const matrix *head = stock->head;
+    head_run run = run_at(stock, index);
     int64_t groups = head->cols / QUANT_GROUP;
     char stem[48];
     snprintf(stem, sizeof stem, "LMHEADCHUNK:%d:%d", run.first, run.first + run.rows);
@@ -91,40 +59,24 @@ static part_file head_declare(const inventory *stock, int index, layout *l) {
     return file;
 }
 
-/* An error in column j costs as much as the head's input is large there. Two things foretell that without
- * running the model: the final norm's weight, and the column's own power. This turns power into importance.
- */
-static void importance_guess(const float *norm, size_t cols, float *power) {
-    double most = 0;
-    for (size_t j = 0; j < cols; j++) most = fmax(most, (double)power[j] * norm[j] * norm[j]);
-    for (size_t j = 0; j < cols; j++)
-        power[j] = most > 0 ? (float)fmax((double)power[j] * norm[j] * norm[j] / most, 1e-6) : 1;
-}
-
-static void head_row(void *context, int index, int thread) {
-    const row_job *job = context;
-    const float *row = job_row(job, index, thread);
-    for (size_t g = 0, at = (size_t)index * job->groups; row && g < job->groups; g++, at++)
-        group_encode_int5(row + g * QUANT_GROUP, job->power + g * QUANT_GROUP,
-                          job->codes + at * INT5_GROUP_BYTES, &job->scales[at]);
-}
-
 static mach_status head_fill(conversion *c, int index, arena *memory, writer *w, mach_error *err) {
-    const matrix *head = c->stock->head.w;
-    head_run run = run_at(head, index);
-    matrix piece = matrix_rows(head, run.first, run.rows), exact = matrix_rows(head, 0, run.exact_rows);
-    row_job job = {.c = c, .w = &piece};
-    TRY(job_start(&job, INT5_GROUP_BYTES, c->stock->head.name, memory, err));
-    importance_guess(c->stock->model->final_norm, (size_t)head->cols, job.power);
-    pool_run(c->encoder.threads, run.rows, head_row, &job);
+    const inventory *stock = c->stock;
+    head_run run = run_at(stock, index);
+    matrix piece = matrix_rows(stock->head, run.first, run.rows),
+           exact = matrix_rows(stock->head, 0, run.exact_rows);
+    TRY(calibration_measure(c->inputs, stock->model->config.layers, err));
+    head_rows rows = {&piece, stock->model->final_norm, calibration_inputs(c->inputs, stock->head),
+                      !stock->embedding};
+    row_run coded;
+    TRY(head_encode(&c->encoder, &rows, memory, &coded, err));
 
     int32_t exact_rows[MOST_EXACT_ROWS];
     for (int i = 0; i < run.exact_rows; i++) exact_rows[i] = i;
-    size_t groups = (size_t)run.rows * job.groups;
+    size_t groups = (size_t)run.rows * (size_t)piece.cols / QUANT_GROUP;
     TRY(writer_append(w, exact.plain.data, matrix_bytes(&exact), err));
-    TRY(writer_append(w, job.codes, groups * INT5_GROUP_BYTES, err));
+    TRY(writer_append(w, coded.codes, groups * INT5_GROUP_BYTES, err));
     TRY(writer_append(w, exact_rows, (size_t)run.exact_rows * sizeof *exact_rows, err));
-    TRY(writer_append(w, job.scales, groups * sizeof(f16), err));
+    TRY(writer_append(w, coded.scales, groups * sizeof(f16), err));
     return conversion_advance(c, &piece, err);
 }
 
@@ -133,36 +85,53 @@ const part head_part = {head_count, head_declare, head_fill};
 /* The embedding */
 
 static int embedding_count(const inventory *stock) {
-    return stock->embedding.w ? 1 : 0;
+    return stock->embedding ? 1 : 0;
 }
 
 static part_file embedding_declare(const inventory *stock, int index, layout *l) {
     (void)index;
-    const matrix *table = stock->embedding.w;
+    const matrix *table = stock->embedding;
     layout_add(l, "q_packed", "", TENSOR_U8, table->rows, table->cols / 2);
     layout_add(l, "mn", "", TENSOR_F16, table->rows, table->cols / QUANT_GROUP);
     layout_add(l, "mx", "", TENSOR_F16, table->rows, table->cols / QUANT_GROUP);
+    if (stock->published) { /* no exceptions, but some readers look for them */
+        layout_add(l, "exc_idx", "", TENSOR_I32, 0, 0);
+        layout_add(l, "exc_bits", "", TENSOR_I16, 0, 0);
+    }
     return (part_file){"packed/ne/embed_int4.safetensors", (uint64_t)table->rows * (uint64_t)table->cols};
 }
 
+/* The table as it is being coded, one row a task. */
+typedef struct table_job {
+    const encoder *e;
+    const matrix *w;
+    float *rows;     /* [threads][cols] scratch */
+    uint8_t *codes;  /* [groups][INT4_GROUP_BYTES] */
+    f16 *low, *high; /* [groups] */
+} table_job;
+
 static void embedding_row(void *context, int index, int thread) {
-    const row_job *job = context;
-    const float *row = job_row(job, index, thread);
-    for (size_t g = 0, at = (size_t)index * job->groups; row && g < job->groups; g++, at++)
-        group_encode_int4(row + g * QUANT_GROUP, job->codes + at * INT4_GROUP_BYTES, &job->scales[at],
-                          &job->high[at]);
+    const table_job *job = context;
+    if (job->e->cancelled()) return;
+    size_t cols = (size_t)job->w->cols, at = (size_t)index * cols / QUANT_GROUP;
+    float *row = job->rows + (size_t)thread * cols;
+    matrix_row(job->w, index, row);
+    for (size_t j = 0; j < cols; j += QUANT_GROUP, at++)
+        group_encode_int4(row + j, job->codes + at * INT4_GROUP_BYTES, &job->low[at], &job->high[at]);
 }
 
 static mach_status embedding_fill(conversion *c, int index, arena *memory, writer *w, mach_error *err) {
     (void)index;
-    row_job job = {.c = c, .w = c->stock->embedding.w};
-    TRY(job_start(&job, INT4_GROUP_BYTES, c->stock->embedding.name, memory, err));
-    pool_run(c->encoder.threads, job.w->rows, embedding_row, &job);
-
-    size_t groups = (size_t)job.w->rows * job.groups;
+    table_job job = {.e = &c->encoder, .w = c->stock->embedding};
+    size_t cols = (size_t)job.w->cols, groups = (size_t)job.w->rows * cols / QUANT_GROUP;
+    job.rows = arena_alloc(memory, (size_t)pool_threads(job.e->threads) * cols, sizeof(float));
+    job.codes = arena_alloc(memory, groups, INT4_GROUP_BYTES);
+    job.low = arena_alloc(memory, 2 * groups, sizeof(f16));
+    if (!job.rows || !job.codes || !job.low) return FAIL_MEMORY(err);
+    job.high = job.low + groups;
+    pool_run(job.e->threads, job.w->rows, embedding_row, &job);
     TRY(writer_append(w, job.codes, groups * INT4_GROUP_BYTES, err));
-    TRY(writer_append(w, job.scales, groups * sizeof(f16), err));
-    TRY(writer_append(w, job.high, groups * sizeof(f16), err));
+    TRY(writer_append(w, job.low, 2 * groups * sizeof(f16), err));
     return conversion_advance(c, job.w, err);
 }
 

@@ -20,6 +20,7 @@ COMMANDS = [
     "check",
     "devices",
     "convert",
+    "eval",
     "bench",
     "completion",
 ]

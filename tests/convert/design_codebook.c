@@ -1,4 +1,4 @@
-/* Designs the table in src/convert/codebook.c, and prints it. Seeded; it takes about half a minute.
+/* Designs the table in src/convert/encoder/codebook.c, and prints it. Seeded; it takes about half a minute.
  *
  * It starts from a square grid, stretched to a Gaussian density, whose four cosets are the trellis's four
  * classes. Lloyd's iteration then moves each entry towards the mean of the weights that the real search gives
@@ -7,9 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "convert/codebook.h"
+#include "convert/encoder/codebook.h"
+#include "convert/encoder/viterbi.h"
 #include "convert/gaussian.h"
-#include "convert/viterbi.h"
 
 enum { VALUES = SPINE_ENTRIES * SPINE_WIDTH, FREE_ROUNDS = 40, CAPTURE_ROUNDS = 80, ROUND_TILES = 6000 };
 

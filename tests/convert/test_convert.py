@@ -1,4 +1,4 @@
-"""`mach convert`, as users run it. Packs are read back by the tests' own numpy decoder."""
+"""`mach convert` without calibration. Packs are read back by the tests' own numpy decoder."""
 
 import json
 import math
@@ -13,15 +13,18 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
+from convert.commands import complaint, mach, packed
 from hub.mock_hub import MODEL, MockHub, User, read_folder
-from server.serving import COMPLETIONS, PATIENCE, Server, environment
+from server.serving import COMPLETIONS, FIXTURES, PATIENCE, Server, environment
 from support import (
     ARCHITECTURES,
     BLOCK_CODEC,
     TINY_PACK,
+    WHOLE_CODEC,
     Tensor,
     dense_weights,
     edit_tensors,
+    load_tensors,
     save_tensors,
     small_config,
     write_plain,
@@ -34,10 +37,7 @@ SMALL = small_config("llama")
 @pytest.fixture
 def convert(build):
     def run(source, out, *flags, **options):
-        command = [build / "mach", "convert", source, "--out", out, *flags]
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=PATIENCE, env=environment(), **options
-        )
+        return mach(build, "convert", source, "--out", out, "--no-calibration", *flags, **options)
 
     return run
 
@@ -47,20 +47,10 @@ def source(tmp_path):
     return write_plain(tmp_path / "source", SMALL)
 
 
-def packed(result):
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith("wrote ")
-
-
-def complaint(result, status=1):
-    """The one line that is not progress."""
-    lines = [line for line in result.stderr.splitlines() if not line.startswith(("packing ", "converting"))]
-    assert (result.returncode, len(lines), result.stdout) == (status, 1, ""), result.stderr
-    return lines[0]
-
-
-def allowed_error(name, config):
-    """Relative, squared. The codes give 0.0052, 0.0020 and 0.0066 on average, and small matrices scatter."""
+def allowed_error(name, config, flags):
+    """Relative, squared. The codes give 0.149, 0.0052, 0.0020 and 0.0066, and small matrices scatter."""
+    if ".experts." in name and not flags:
+        return 0.156
     if name.endswith("_proj.weight") or name.endswith(("in_proj_qkv.weight", "in_proj_z.weight")):
         return 0.0058
     if config["hidden_size"] % 64:
@@ -82,6 +72,7 @@ def score(build, model):
     [
         *((architecture, {}, {}) for architecture in ARCHITECTURES),
         ("qwen3_5_moe", {"num_hidden_layers": 2}, {"fused_experts": False, "multimodal": True, "shards": 3}),
+        ("qwen3_5_moe", {"num_hidden_layers": 1, "num_experts": 33, "moe_intermediate_size": 24}, {}),
         ("qwen3", {"tie_word_embeddings": True, "hidden_size": 192, "vocab_size": 1001}, {"dtype": "F16"}),
         ("llama", {"hidden_size": 72, "intermediate_size": 100}, {"dtype": "F32"}),
         ("llama", {"hidden_size": 72, "tie_word_embeddings": True}, {}),
@@ -90,25 +81,22 @@ def score(build, model):
 def test_a_pack_holds_its_source_and_is_served(build, convert, tmp_path, architecture, changes, storage):
     config = small_config(architecture, **changes)
     source, out = write_plain(tmp_path / "source", config, **storage), tmp_path / "out"
-    packed(convert(source, out))
+    flags = ("--expert-bits", "4") if storage.get("shards") else ()
+    packed(convert(source, out, *flags))
 
     before, after = dense_weights(source), dense_weights(out)
     assert before.keys() == after.keys()
     for name, weight in before.items():
         error = np.square(after[name] - weight).sum() / np.square(weight).sum()
-        assert error <= allowed_error(name, config), name
+        assert error <= allowed_error(name, config, flags), name
 
     save_tensors(source / "model.safetensors", {name: Tensor.of(x, "F32") for name, x in after.items()})
     assert score(build, out) == pytest.approx(score(build, source), abs=1e-3)
 
 
-def test_the_layout_is_the_published_one(convert, source, tmp_path):
+def test_the_layout_of_a_dense_model(convert, source, tmp_path):
     with edit_tensors(source / "model.safetensors", misalign=True) as (tensors, _):
-        for name in (
-            "model.visual.pos_embed.weight",
-            "mtp.norm.weight",
-            "model.layers.2.input_layernorm.weight",
-        ):
+        for name in ("mtp.norm.weight", "model.layers.2.input_layernorm.weight"):
             tensors[name] = Tensor.of(np.ones(3), "BF16")
     (source / "notes.txt").write_text("mine")
     out = tmp_path / "out"
@@ -135,6 +123,50 @@ def test_the_layout_is_the_published_one(convert, source, tmp_path):
     assert np.array_equal(dense_weights(out)[HEAD][:32], dense_weights(source)[HEAD][:32])
 
 
+def test_a_model_with_experts_takes_the_published_layout(build, convert, tmp_path):
+    fixture = FIXTURES / "tiny-multimodal"
+    settings = json.loads((fixture / "config.json").read_text())
+    settings["text_config"] |= {
+        "num_hidden_layers": 1,
+        "num_experts": 8,
+        "layer_types": ["full_attention"],
+        "tie_word_embeddings": True,
+    }
+    source, out = write_plain(tmp_path / "source", settings["text_config"], multimodal=True), tmp_path / "out"
+    (source / "config.json").write_text(json.dumps(settings | {"tie_word_embeddings": True}))
+    shutil.copy(fixture / "preprocessor_config.json", source)
+    tower = load_tensors(fixture / "vision.safetensors")[0]
+    with edit_tensors(source / "model.safetensors") as (tensors, _):
+        tensors |= tower
+    packed(convert(source, out))
+
+    files = {name for name in read_folder(out) if "/" in name and "head_c" not in name}
+    assert files == {
+        *(f"packed/ne/{stem}.safetensors" for stem in ("L00", "tlut", "embed_int4")),
+        *(f"packed/experts/{name}" for name in ("L00.safetensors", "codebook.safetensors", "codec.json")),
+        "goldens/L0_e0_fp32.safetensors",
+    }
+    assert (out / "preprocessor_config.json").is_file()
+    copied = load_tensors(out / "vision.safetensors")[0]
+    assert copied.keys() == tower.keys() and all(
+        np.array_equal(copied[k].stored, tower[k].stored) for k in tower
+    )
+
+    spine, metadata = load_tensors(out / "packed/ne/L00.safetensors")
+    signs = [tensor for name, tensor in spine.items() if name.endswith(("|SU", "|SV"))]
+    assert metadata["codec"] == WHOLE_CODEC
+    assert all(tensor.dtype == "I8" and set(tensor.stored.tolist()) == {-1, 1} for tensor in signs)
+    experts = safe_open(out / "packed/experts/L00.safetensors", "np")
+    assert "wave_gamma" in experts.metadata()["fields"]
+    assert experts.get_tensor("e0.down.trellis").shape[2] == 24
+
+    weights = dense_weights(out)
+    for part, golden in load_tensors(out / "goldens/L0_e0_fp32.safetensors")[0].items():
+        expected = weights[f"model.language_model.layers.0.mlp.experts.0.{part}_proj.weight"]
+        np.testing.assert_allclose(golden.floats(), expected, atol=1e-5)
+    assert mach(build, "check", out).returncode == 0
+
+
 @pytest.mark.parametrize("same", [True, False])
 def test_a_tied_table_is_stored_once_unless_the_head_differs(convert, tmp_path, same):
     source = write_plain(tmp_path / "source", SMALL | {"tie_word_embeddings": True})
@@ -143,18 +175,6 @@ def test_a_tied_table_is_stored_once_unless_the_head_differs(convert, tmp_path, 
         tensors[HEAD] = table if same else Tensor.of(-table.floats(), "BF16")
     packed(convert(source, tmp_path / "out"))
     assert (tmp_path / "out/packed/ne/embed_int4.safetensors").exists() != same
-
-
-def test_threads_and_shards_change_no_byte(convert, tmp_path):
-    config, packs = small_config("qwen3_5_moe", num_hidden_layers=2), []
-    for threads, storage in {1: {}, 2: {"shards": 4}, 7: {"fused_experts": False}}.items():
-        source, out = (
-            write_plain(tmp_path / f"source{threads}", config, **storage),
-            tmp_path / f"out{threads}",
-        )
-        packed(convert(source, out, "--threads", str(threads)))
-        packs.append(read_folder(out))
-    assert packs[0] == packs[1] == packs[2]
 
 
 @pytest.mark.parametrize("out", ["new/deep/été 100%s/", "empty", "link", "empty/.", "source/pack"])
@@ -171,7 +191,7 @@ def test_a_repository_is_downloaded_unless_it_is_packed(build, source, tmp_path)
         assert not [name for name in hub.downloads() if name.endswith(".safetensors")]
     (home := tmp_path / "home").mkdir()
     with MockHub(read_folder(source)) as hub:
-        User(build, home, hub.url).run("convert", MODEL, "--out", "out")
+        User(build, home, hub.url).run("convert", MODEL, "--out", "out", "--no-calibration")
     assert not (home / "out/config.json").is_symlink()
     assert (home / "out/config.json").read_bytes() == (source / "config.json").read_bytes()
 
@@ -189,10 +209,8 @@ def test_nothing_of_the_users_is_replaced(convert, source, tmp_path):
 def test_the_wrong_input_is_refused(build, convert, source, tmp_path):
     out = tmp_path / "out"
     assert "already packed" in complaint(convert(TINY_PACK, out))
-    bare = subprocess.run(
-        [build / "mach", "convert", source], capture_output=True, text=True, timeout=PATIENCE
-    )
-    assert "--out" in complaint(bare, 2)
+    assert "--out" in complaint(mach(build, "convert", source), 2)
+    assert "contradicts" in complaint(convert(source, out, "--calibration-tokens", "9"), 2)
     (source / "tokenizer.json").unlink()
     assert "tokenizer.json is missing" in complaint(convert(source, out))
     os.truncate(source / "model.safetensors", 100_000)
@@ -207,15 +225,17 @@ def test_the_wrong_input_is_refused(build, convert, source, tmp_path):
     [
         ("model.layers.1.mlp.shared_expert.down_proj.weight", np.nan, "NaN"),
         ("model.layers.0.mlp.gate.weight", np.inf, "infinity"),
+        ("model.layers.1.mlp.experts.gate_up_proj", np.nan, "NaN"),
         ("model.norm.weight", np.nan, "not finite"),
         ("model.embed_tokens.weight", -np.inf, "infinity"),
         (HEAD, 1e30, "beyond"),
     ],
 )
-def test_a_wild_weight_is_refused_by_name(convert, tmp_path, name, value, words):
-    source = write_plain(tmp_path / "source", small_config("qwen3_5_moe", num_hidden_layers=2), dtype="F32")
+@pytest.mark.parametrize("dtype", ["F32", "BF16"])
+def test_a_wild_weight_is_refused_by_name(convert, tmp_path, name, value, words, dtype):
+    source = write_plain(tmp_path / "source", small_config("qwen3_5_moe", num_hidden_layers=2), dtype=dtype)
     with edit_tensors(source / "model.safetensors") as (tensors, _):
-        tensors[name].stored.flat[-1] = value
+        tensors[name].stored.flat[-1] = Tensor.of([value], dtype).stored[0]
     message = complaint(convert(source, tmp_path / "out"))
     assert name in message and words in message
     assert not (tmp_path / "out").exists()
@@ -279,15 +299,16 @@ def running(build, tmp_path):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_nothing(running, tmp_path, ending):
+def test_an_interrupt_leaves_nothing_in_sight(running, tmp_path, ending):
     running.send_signal(ending)
     assert "interrupted" in running.stderr.read().splitlines()[-1]
     assert running.wait(PATIENCE) == 130
-    assert not (tmp_path / "out").exists()
+    assert {path.name for path in tmp_path.glob("out/*")} <= {".mach-partial"}
 
 
 def test_a_folder_is_one_conversions_until_it_dies(convert, running, source, tmp_path):
     out = tmp_path / "out"
+    running.send_signal(signal.SIGSTOP)
     assert "another conversion" in complaint(convert(source, out))
     running.kill()
     running.wait(PATIENCE)

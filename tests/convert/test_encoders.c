@@ -1,16 +1,5 @@
 /* The matrix and group encoders, against the engine's own decoders. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include <cmocka.h>
-
-#include "convert/codebook.h"
-#include "convert/columns.h"
-#include "convert/gaussian.h"
-#include "convert/groups.h"
-#include "convert/spine.h"
+#include "convert/bed.h"
 
 enum { MOST_WEIGHTS = 192 * 320 };
 
@@ -25,33 +14,14 @@ static double relative_error(size_t count) {
     return error == 0 ? 0 : error / power;
 }
 
-static bool never(void) {
-    return false;
+static double coded_error(trellis_form form, int rows, int cols) {
+    round_trip(form, plain_of(source, rows, cols), NULL, decoded);
+    return relative_error((size_t)rows * (size_t)cols);
 }
 
-static double spine_error(int rows, int cols) {
-    float values[SPINE_ENTRIES * SPINE_WIDTH];
-    codebook_values(values);
-    pool *threads;
-    viterbi *search;
-    assert_int_equal(pool_open(2, &threads, NULL), MACH_OK);
-    assert_int_equal(viterbi_open(values, VITERBI_FASTEST, &search, NULL), MACH_OK);
-
-    arena memory = {0};
-    float *power = arena_alloc(&memory, (size_t)cols, sizeof *power);
-    matrix w = {MATRIX_PLAIN, rows, cols, .plain = {source, FLOAT_F32}},
-           coded = {MATRIX_TRELLIS, rows, cols, {{0}}};
-    assert_int_equal(columns_measure(threads, &w, "w", power, NULL), MACH_OK);
-    assert_int_equal(
-        spine_encode(&(spine_encoder){threads, search, never}, &w, power, 7, &memory, &coded.trellis, NULL),
-        MACH_OK);
-    codebook book = {SPINE_WORDS, SPINE_STRIDE, SPINE_WIDTH, SPINE_ENTRIES, .values = values};
-    coded.trellis.book = &book;
-    assert_true(matrix_expand(&coded, decoded));
-    arena_free(&memory);
-    viterbi_close(search);
-    pool_close(threads);
-    return relative_error((size_t)rows * (size_t)cols);
+/* Small matrices scatter about 0.0052 and 0.149. */
+static double allowed_error(trellis_form form) {
+    return form == FORM_EXPERT ? 0.155 : 0.006;
 }
 
 static void any_shape_is_coded(void **state) {
@@ -59,19 +29,24 @@ static void any_shape_is_coded(void **state) {
     static const int shapes[][2] = {{64, 64}, {128, 256}, {192, 320}, {65, 191}, {130, 7}, {1, 200}, {1, 1}};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         gaussian_fill(i, 0.02F, source, MOST_WEIGHTS);
-        assert_true(spine_error(shapes[i][0], shapes[i][1]) < 0.006);
+        for (trellis_form form = FORM_BLOCKS; form <= FORM_EXPERT; form++)
+            assert_true(coded_error(form, shapes[i][0], shapes[i][1]) < allowed_error(form));
     }
 }
 
 static void any_magnitude_is_coded(void **state) {
     (void)state;
-    static const float deviations[] = {0, 1e-18F, 1e-6F, 1e4F};
-    for (size_t i = 0; i < COUNT_OF(deviations); i++) {
-        gaussian_fill(i, deviations[i], source, MOST_WEIGHTS);
-        assert_true(spine_error(128, 192) < 0.006);
+    static const float deviations[] = {0, 1e-10F, 1e-6F, 1e4F};
+    for (trellis_form form = FORM_BLOCKS; form <= FORM_EXPERT; form++) {
+        for (size_t i = 0; i < COUNT_OF(deviations); i++) {
+            gaussian_fill(i, deviations[i], source, MOST_WEIGHTS);
+            assert_true(coded_error(form, 128, 128) < allowed_error(form));
+        }
+        gaussian_fill(0, 1e-18F, source, MOST_WEIGHTS); /* an expert's scales are FP16, and become zero */
+        assert_true(coded_error(form, 128, 128) <= (form == FORM_EXPERT ? 1 : allowed_error(form)));
+        gaussian_fill(0, 1e-42F, source, MOST_WEIGHTS); /* too small to measure */
+        assert_true(coded_error(form, 64, 64) == 1);
     }
-    gaussian_fill(0, 1e-42F, source, MOST_WEIGHTS); /* too small to measure, so it becomes zero */
-    assert_true(spine_error(64, 64) == 1);
 }
 
 /* Rows and columns of many sizes, with whole blocks loud or empty. Rotation alone would leave over 0.005. */
@@ -86,35 +61,38 @@ static void uneven_matrices_gain_from_their_scales(void **state) {
         for (int j = 0; j < COLS; j++)
             source[i * COLS + j] *=
                 expf(row_logs[i] + column_logs[j]) * (i < 64 ? 8.0F : 1) * (float)(j >= 64);
-    assert_true(spine_error(ROWS, COLS) < 0.003);
+    assert_true(coded_error(FORM_BLOCKS, ROWS, COLS) < 0.003);
 }
 
 static void one_weight_alone_is_coded(void **state) {
     (void)state;
     memset(source, 0, sizeof source);
     source[1000] = -MAX_WEIGHT;
-    assert_true(spine_error(192, 320) < 0.02);
+    assert_true(coded_error(FORM_BLOCKS, 192, 320) < 0.02);
 }
 
 /* The groups are read as one long row. */
 enum { GROUPS = 500, ROW = GROUPS * QUANT_GROUP };
 
 static double int5_error(const float *importance) {
-    static uint8_t codes[GROUPS][INT5_GROUP_BYTES];
+    static uint8_t bytes[GROUPS][INT5_GROUP_BYTES];
     static f16 scales[GROUPS];
-    for (size_t g = 0; g < GROUPS; g++)
-        group_encode_int5(source + g * QUANT_GROUP, importance, codes[g], &scales[g]);
-    row_run run = {.rows = 1, .codes = (const uint8_t *)codes, .scales = scales};
+    static uint8_t levels[ROW];
+    for (size_t g = 0; g < GROUPS; g++) scales[g] = int5_scale(source + g * QUANT_GROUP, importance);
+    for (int j = 0; j < ROW; j++)
+        levels[j] = (uint8_t)int5_level(source[j], f16_to_float(scales[j / QUANT_GROUP]));
+    int5_pack(levels, ROW, (uint8_t *)bytes);
+    row_run run = {.rows = 1, .codes = (const uint8_t *)bytes, .scales = scales};
     matrix_row(&(matrix){MATRIX_INT5, 1, ROW, .coded = {.runs = &run, .run_count = 1}}, 0, decoded);
     return relative_error(ROW);
 }
 
 static double int4_error(void) {
-    static uint8_t codes[GROUPS][INT4_GROUP_BYTES];
+    static uint8_t bytes[GROUPS][INT4_GROUP_BYTES];
     static f16 low[GROUPS], high[GROUPS];
     for (size_t g = 0; g < GROUPS; g++)
-        group_encode_int4(source + g * QUANT_GROUP, codes[g], &low[g], &high[g]);
-    matrix_row(&(matrix){MATRIX_INT4, 1, ROW, .int4 = {(const uint8_t *)codes, low, high, 0, NULL, NULL}}, 0,
+        group_encode_int4(source + g * QUANT_GROUP, bytes[g], &low[g], &high[g]);
+    matrix_row(&(matrix){MATRIX_INT4, 1, ROW, .int4 = {(const uint8_t *)bytes, low, high, 0, NULL, NULL}}, 0,
                decoded);
     return relative_error(ROW);
 }
@@ -153,5 +131,5 @@ int main(void) {
         cmocka_unit_test(groups_beat_their_extremes),
         cmocka_unit_test(an_important_column_is_favoured),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, bed_open, bed_close);
 }

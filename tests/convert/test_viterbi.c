@@ -8,9 +8,9 @@
 #include <cmocka.h>
 
 #include "checkpoint/weights.h"
-#include "convert/codebook.h"
+#include "convert/encoder/codebook.h"
+#include "convert/encoder/viterbi.h"
 #include "convert/gaussian.h"
-#include "convert/viterbi.h"
 
 enum { STEPS = TILE_WEIGHTS / SPINE_WIDTH, BYTES = 256 };
 

@@ -11,14 +11,14 @@
  *    complement; the cheapest detour that undoes the twist mends that.
  *
  * A *label* stands for a byte: its node, with TWIST set for the greater of the node's two bytes. */
-#include "convert/viterbi.h"
+#include "convert/encoder/viterbi.h"
 
 #include <float.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdlib.h>
 
-#include "convert/survivors.h"
+#include "convert/encoder/survivors.h"
 
 enum { STEPS = TILE_WEIGHTS / SPINE_WIDTH, BYTES = 256, POINTS = 2 * SPINE_ENTRIES, TWIST = NODES };
 

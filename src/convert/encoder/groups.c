@@ -1,12 +1,10 @@
 /* Both encoders try a few grids: round to each, refit the grid to those codes by least squares, and keep the
  * best. The last rounding is to the grid as FP16 stores it. */
-#include "convert/groups.h"
+#include "convert/encoder/groups.h"
 
 #include <math.h>
 
-#include "convert/columns.h"
-
-enum { INT5_LEVELS = 32, INT5_ZERO = 16, INT4_LEVELS = 16 };
+enum { INT4_LEVELS = 16 };
 
 /* Code q stands for low + q * step. */
 typedef struct grid {
@@ -26,7 +24,7 @@ static grid int5_grid(float scale) {
 }
 
 /* The code -16 has no positive twin, so the scale takes the sign that gives it to the largest weight. */
-static float int5_scale(const float *x, const float *importance) {
+f16 int5_scale(const float *x, const float *importance) {
     float peak = 0;
     for (int j = 0; j < QUANT_GROUP; j++)
         if (fabsf(x[j]) > fabsf(peak)) peak = x[j];
@@ -44,17 +42,14 @@ static float int5_scale(const float *x, const float *importance) {
         most_explained = cross * cross / norm;
         best = cross / norm;
     }
-    return (float)best;
+    return f16_from_float((float)best);
 }
 
-void group_encode_int5(const float *x, const float *importance, uint8_t *codes, f16 *scale) {
-    int levels[QUANT_GROUP];
-    *scale = f16_from_float(int5_scale(x, importance));
-    grid_round(int5_grid(f16_to_float(*scale)), INT5_LEVELS, x, levels);
-    for (size_t j = 0; j < QUANT_GROUP; j += 8) {
+void int5_pack(const uint8_t *levels, size_t count, uint8_t *bytes) {
+    for (size_t j = 0; j < count; j += 8) {
         uint64_t bits = 0; /* eight weights fill five bytes */
         for (size_t k = 0; k < 8; k++) bits |= (uint64_t)levels[j + k] << 5 * k;
-        memcpy(codes + j / 8 * 5, &bits, 5);
+        memcpy(bytes + j / 8 * 5, &bits, 5);
     }
 }
 
@@ -98,7 +93,7 @@ static grid int4_grid(const float *x) {
     return best;
 }
 
-void group_encode_int4(const float *x, uint8_t *codes, f16 *low, f16 *high) {
+void group_encode_int4(const float *x, uint8_t *bytes, f16 *low, f16 *high) {
     grid g = int4_grid(x);
     *low = f16_from_float(fmaxf(g.low, -MAX_WEIGHT));
     *high = f16_from_float(fminf(g.low + g.step * (INT4_LEVELS - 1), MAX_WEIGHT));
@@ -106,5 +101,5 @@ void group_encode_int4(const float *x, uint8_t *codes, f16 *low, f16 *high) {
     int levels[QUANT_GROUP];
     grid_round(g, INT4_LEVELS, x, levels);
     for (size_t j = 0; j < INT4_GROUP_BYTES; j++)
-        codes[j] = (uint8_t)(levels[2 * j] << 4 | levels[2 * j + 1]);
+        bytes[j] = (uint8_t)(levels[2 * j] << 4 | levels[2 * j + 1]);
 }

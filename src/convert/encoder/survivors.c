@@ -1,5 +1,5 @@
 /* The forward pass in plain C, which defines it, and in AVX2. */
-#include "convert/survivors.h"
+#include "convert/encoder/survivors.h"
 
 #include <stddef.h>
 

@@ -1,0 +1,49 @@
+/* `mach eval`: perplexity on a text, and the distance from another model. */
+#include <stdio.h>
+
+#include "cli/command.h"
+#include "convert/evaluate.h"
+#include "hub/hub.h"
+
+/* JSON has no infinity. */
+static double capped(double perplexity) {
+    return MIN(perplexity, 1e300);
+}
+
+static void print_json(const evaluation *e, bool compared) {
+    printf("{\"tokens\": %d, \"perplexity\": %.9g", e->tokens, capped(e->perplexity));
+    if (compared)
+        printf(", \"reference_perplexity\": %.9g, \"kl_divergence\": %.9g, \"kl_standard_error\": %.9g, "
+               "\"top_token_agreement\": %.9g",
+               capped(e->reference_perplexity), e->divergence, e->divergence_error, e->agreement);
+    puts("}");
+}
+
+static void print_lines(const evaluation *e, bool compared) {
+    printf("tokens scored:        %d\nperplexity:           %.6g\n", e->tokens, e->perplexity);
+    if (compared)
+        printf("reference perplexity: %.6g\nKL divergence:        %.5f nats, standard error %.5f\ntop-token "
+               "agreement:  %.2f%%\n",
+               e->reference_perplexity, e->divergence, e->divergence_error, 100 * e->agreement);
+}
+
+mach_status command_eval(const cli_options *options, mach_error *err) {
+    if (!options->text) return FAIL(err, MACH_ERR_ARGUMENT, "name the text to score with --text FILE");
+    mapping text; /* a wrong name should not cost a download */
+    TRY(file_map(options->text, &text, err));
+    file_unmap(&text);
+    path model, reference;
+    TRY(hub_resolve(options->model, &model, err));
+    if (options->against) TRY(hub_resolve(options->against, &reference, err));
+
+    evaluation result;
+    TRY(evaluate_run(&(evaluate_options){.model = model.text,
+                                         .reference = options->against ? reference.text : NULL,
+                                         .text = options->text,
+                                         .window = options->window,
+                                         .tokens = options->tokens ? options->tokens : MAX_POSITIONS,
+                                         .backend = {.device = options->device, .threads = options->threads}},
+                     &result, err));
+    (options->json ? print_json : print_lines)(&result, options->against);
+    return MACH_OK;
+}

@@ -1,0 +1,23 @@
+/* Text as a model reads it for calibration or evaluation: windows of tokens, each read by itself. */
+#pragma once
+
+#include "base/number.h"
+#include "text/tokenizer.h"
+
+enum { MAX_TEXT_BYTES = 64 << 20 };
+
+/* The owner frees `ids`. Only the last window may be short. */
+typedef struct corpus {
+    int32_t *ids;
+    int count, window;
+} corpus;
+
+static inline int corpus_window_at(const corpus *c, int first) {
+    return MIN(c->window, c->count - first);
+}
+
+/* Reads a file in UTF-8 or UTF-16, with any line ends, as a raw prompt for a model of `vocab` tokens. If it
+ * has more than `most` tokens, windows are taken evenly from all over it. `window` and `most` are at least 2.
+ */
+mach_status corpus_read(const char *name, const tokenizer *t, int vocab, int window, int most, corpus *out,
+                        mach_error *err);

@@ -1,0 +1,25 @@
+/* Codes QUANT_GROUP weights under one scale: the head's and the embedding's forms. Weights lie within
+ * +-MAX_WEIGHT. */
+#pragma once
+
+#include "checkpoint/weights.h"
+
+/* Scales are stored as FP16, so no weight that is coded, in any form, may pass this. */
+enum { MAX_WEIGHT = 60000 };
+
+enum { INT5_LEVELS = 32, INT5_ZERO = 16 };
+enum { INT5_GROUP_BYTES = QUANT_GROUP * 5 / 8, INT4_GROUP_BYTES = QUANT_GROUP / 2 };
+
+/* Seeks the least sum of importance[j] times the squared error of x[j]. Importance is positive, and at
+ * most 1. */
+f16 int5_scale(const float *x, const float *importance);
+
+static inline int int5_level(float x, float scale) {
+    float place = (scale != 0 ? x / scale : 0) + (INT5_ZERO + 0.5F);
+    return (int)MIN(MAX(place, 0), INT5_LEVELS - 1);
+}
+
+void int5_pack(const uint8_t *levels, size_t count, uint8_t *bytes); /* of whole groups */
+
+/* Seeks the least squared error. */
+void group_encode_int4(const float *x, uint8_t *bytes, f16 *low, f16 *high);

@@ -1,0 +1,202 @@
+/* Scales and rotates a matrix until it looks like unit Gaussian noise.
+ *
+ * The code's error is white in Z, so in W it is proportional to sv[i] su[j]. The total is least when each
+ * scale is the square root of its row's or column's root mean square. A column whose input is large deserves
+ * a smaller scale, by the same rule; but feedback does part of that work, so it gets half the exponent. A
+ * Hadamard transform mixes only within its block, so a gain for each block of rows and of columns then brings
+ * all of Z to one variance. */
+#include "convert/encoder/rotation.h"
+
+#include <math.h>
+
+/* Added to a power whose mean is about 1, so that an empty row, column or block has a scale to divide by. */
+static const float POWER_FLOOR = 1e-4F;
+
+enum { GAIN_ROUNDS = 3, BANDS = 16 /* runs of rows, whose squares are summed apart and then in order */ };
+
+typedef struct rotator {
+    rotation *r;
+    bool scaled; /* the form has room for more than signs */
+    const kernels *kernels;
+    const matrix *w;
+    const moments *inputs;
+    float shrink; /* 1 / the matrix's root mean square; 0 for a matrix of zeros */
+    float_rows z, h;
+    float_rows strips; /* [threads][TILE][n] scratch */
+    double *squares;   /* [BANDS][cols] */
+    float *factors;    /* [n]: what a strip's columns are multiplied by */
+    float *energy;     /* [m][across.blocks]: mean squares of Z, before its columns are rotated */
+} rotator;
+
+static float mean_square(const float *x, int count) {
+    float lanes[LANES] = {0}, sum = 0;
+    for (int i = 0; i < count; i += LANES)
+        for (int k = 0; k < LANES; k++) lanes[k] += x[i + k] * x[i + k];
+    for (int k = 0; k < LANES; k++) sum += lanes[k];
+    return sum / (float)count;
+}
+
+static float scale_for(float power) {
+    return sqrtf(sqrtf(power + POWER_FLOOR));
+}
+
+/* Random signs, and gains of 1. */
+static bool side_start(side *s, int size, uint64_t seed, arena *memory) {
+    s->size = size;
+    s->block = hadamard_block(s->size);
+    s->blocks = s->size / s->block;
+    s->scale = arena_alloc(memory, (size_t)s->size, sizeof(float));
+    s->gain = arena_alloc(memory, (size_t)s->blocks, sizeof(float));
+    if (!s->scale || !s->gain) return false;
+    for (int i = 0; i < s->size; i++) s->scale[i] = random_word(seed, (uint64_t)i) >> 63 ? -1 : 1;
+    for (int i = 0; i < s->blocks; i++) s->gain[i] = 1;
+    return true;
+}
+
+static float_rows strip_of(const rotator *t, int thread) {
+    return dense_from(t->strips, thread * TILE, 0);
+}
+
+/* Writes a strip as the TILE columns of `to` from `first` on. */
+static void strip_store(float_rows strip, int n, float_rows to, int first) {
+    for (int j = 0; j < n; j++)
+        for (int i = 0; i < TILE; i++) row_at(to, j)[first + i] = row_at(strip, i)[j];
+}
+
+static void band_measure(void *context, int band, int thread) {
+    const rotator *t = context;
+    float *row = strip_of(t, thread).data;
+    double *squares = t->squares + (size_t)band * (size_t)t->w->cols;
+    for (int i = t->w->rows * band / BANDS; i < t->w->rows * (band + 1) / BANDS; i++) {
+        matrix_row(t->w, i, row);
+        for (int j = 0; j < t->w->cols; j++) squares[j] += (double)row[j] * row[j];
+    }
+}
+
+static void columns_scale(rotator *t) {
+    size_t cols = (size_t)t->w->cols;
+    double *power = t->squares, total = 0;
+    for (size_t j = 0; j < cols; j++) {
+        for (size_t band = 1; band < BANDS; band++) power[j] += t->squares[band * cols + j];
+        total += power[j];
+    }
+    float mean = (float)(total / (double)cols / t->w->rows);
+    if (mean == 0) return;
+    t->r->size = sqrtf(mean);
+    t->shrink = 1 / t->r->size;
+    for (size_t j = 0; t->scaled && j < cols; j++) {
+        t->r->across.scale[j] *= scale_for((float)(power[j] / total * (double)cols));
+        if (t->inputs) t->r->across.scale[j] /= sqrtf(scale_for(moments_diagonal(t->inputs, (int)j)));
+    }
+}
+
+static void weights_strip(void *context, int index, int thread) {
+    const rotator *t = context;
+    const side *across = &t->r->across;
+    float_rows strip = strip_of(t, thread);
+    int n = across->size;
+    for (int k = 0, i = index * TILE; k < TILE; k++, i++) {
+        float *row = row_at(strip, k), *scale = &t->r->down.scale[i];
+        memset(row, 0, (size_t)n * sizeof *row);
+        if (i >= t->w->rows) continue;
+        matrix_row(t->w, i, row);
+        for (int j = 0; j < n; j++) row[j] *= t->factors[j];
+        if (t->scaled) *scale *= scale_for(mean_square(row, n));
+        float inverse = 1 / *scale, *energy = t->energy + (size_t)i * (size_t)across->blocks;
+        for (int j = 0; j < n; j++) row[j] *= inverse;
+        t->kernels->hadamard(row, n);
+        for (int b = 0; b < across->blocks; b++, row += across->block)
+            energy[b] = mean_square(row, across->block);
+    }
+    strip_store(strip, n, t->z, index * TILE);
+}
+
+static double energy_at(const rotator *t, int i, int b) {
+    return t->energy[(size_t)i * (size_t)t->r->across.blocks + (size_t)b];
+}
+
+/* Sinkhorn's iteration: sets each side's gains in turn, so that its blocks have a mean square of 1. */
+static void gains_balance(const rotator *t) {
+    side *down = &t->r->down, *across = &t->r->across;
+    for (int round = 0; round < GAIN_ROUNDS; round++) {
+        for (int b = 0; b < across->blocks; b++) {
+            double sum = 0;
+            for (int i = 0; i < down->size; i++) {
+                float gain = down->gain[i / down->block];
+                sum += energy_at(t, i, b) / (gain * gain);
+            }
+            across->gain[b] = sqrtf((float)(sum / down->size) + POWER_FLOOR);
+        }
+        for (int a = 0; a < down->blocks; a++) {
+            double sum = 0;
+            for (int i = a * down->block; i < (a + 1) * down->block; i++)
+                for (int b = 0; b < across->blocks; b++)
+                    sum += energy_at(t, i, b) / (across->gain[b] * across->gain[b]);
+            down->gain[a] = sqrtf((float)(sum / down->block / across->blocks) + POWER_FLOOR);
+        }
+    }
+}
+
+static void weights_column(void *context, int j, int thread) {
+    (void)thread;
+    const rotator *t = context;
+    const side *down = &t->r->down, *across = &t->r->across;
+    float *column = row_at(t->z, j);
+    t->kernels->hadamard(column, down->size);
+    for (int a = 0; a < down->blocks; a++, column += down->block) {
+        float inverse = 1 / (down->gain[a] * across->gain[j / across->block]);
+        for (int i = 0; i < down->block; i++) column[i] *= inverse;
+    }
+}
+
+static void moments_strip(void *context, int index, int thread) {
+    const rotator *t = context;
+    float_rows strip = strip_of(t, thread);
+    int n = t->r->across.size, first = index * TILE;
+    memset(strip.data, 0, TILE * strip.stride * sizeof(float));
+    if (first < t->w->cols) moments_rows(t->inputs, first, strip);
+    for (int i = 0; i < TILE; i++) {
+        float *row = row_at(strip, i), own = t->factors[first + i];
+        for (int j = 0; j < n; j++) row[j] *= own * t->factors[j];
+        t->kernels->hadamard(row, n);
+    }
+    strip_store(strip, n, t->h, first);
+}
+
+static void moments_column(void *context, int j, int thread) {
+    (void)thread;
+    const rotator *t = context;
+    t->kernels->hadamard(row_at(t->h, j), t->r->across.size);
+}
+
+bool rotation_apply(pool *threads, trellis_form form, const matrix *w, const moments *inputs, uint64_t seed,
+                    arena *memory, rotation *out, float_rows z, float_rows h) {
+    *out = (rotation){0};
+    int m = form_padded(form, w->rows), n = form_padded(form, w->cols);
+    if (!side_start(&out->down, m, random_word(seed, 0), memory) ||
+        !side_start(&out->across, n, random_word(seed, 1), memory))
+        return false;
+    rotator t = {.r = out, .scaled = form != FORM_SIGNS, .w = w, .inputs = inputs, .z = z, .h = h};
+    t.strips.stride = dense_stride(n);
+    t.strips.data =
+        arena_alloc(memory, (size_t)pool_threads(threads) * TILE * t.strips.stride, sizeof(float));
+    t.squares = arena_alloc(memory, BANDS * (size_t)w->cols, sizeof(double));
+    t.factors = arena_alloc(memory, (size_t)n, sizeof(float));
+    t.energy = arena_alloc(memory, (size_t)m * (size_t)out->across.blocks, sizeof(float));
+    if (!t.strips.data || !t.squares || !t.factors || !t.energy ||
+        kernels_find(NULL, &t.kernels, NULL) != MACH_OK)
+        return false;
+
+    pool_run(threads, BANDS, band_measure, &t);
+    columns_scale(&t);
+    for (int j = 0; j < n; j++) t.factors[j] = t.shrink / out->across.scale[j];
+    pool_run(threads, m / TILE, weights_strip, &t);
+    gains_balance(&t);
+    pool_run(threads, n, weights_column, &t);
+    if (!inputs) return true;
+
+    for (int j = 0; j < n; j++) t.factors[j] = side_at(&out->across, j);
+    pool_run(threads, n / TILE, moments_strip, &t);
+    pool_run(threads, n, moments_column, &t);
+    return true;
+}

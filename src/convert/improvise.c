@@ -1,0 +1,163 @@
+/* Each window starts from a short cue, and goes on with the model's own distribution, past any end of text.
+ * The cues spread the text over what people ask of such a model. Every other one is a user's turn, if it can
+ * chat. */
+#include "convert/improvise.h"
+
+#include <stdlib.h>
+
+#include "base/progress.h"
+#include "chat/format.h"
+#include "checkpoint/checkpoint.h"
+#include "convert/runner.h"
+
+static const char *const openings[] = {
+    "The history of",
+    "import os\nimport sys\n\n",
+    "Chapter 1\n\n",
+    "#include <stdio.h>\n",
+    "Abstract. We show that",
+    "export async function",
+    "In an interview on Tuesday,",
+    "# Installation\n\n",
+    "Theorem. Let",
+    "{\n  \"name\":",
+    "近年来，",
+    "diff --git a/",
+    "I have a question about",
+    "$ cargo test\n",
+    "La ciudad de",
+    "class ",
+    "Water, light and heat",
+    "<!DOCTYPE html>\n",
+    "Die Geschichte der",
+};
+
+static const char *const requests[] = {
+    "Write a Python module that parses a log file, with tests.",
+    "Explain a surprising result from physics or biology.",
+    "Tell a short story with dialogue.",
+    "Implement a hash table in C, and explain the design.",
+    "Pose a hard word problem in algebra, and solve it step by step.",
+    "Which shell commands would you run to find out why a build fails?",
+    "请介绍一段重要的历史。",
+    "Write a web component in TypeScript that fetches and shows JSON.",
+    "Plan a week of meals on a small budget, as a table.",
+    "Show some buggy code, find the bug, and give the fix as a patch.",
+    "Écris une lettre à un ami au sujet d'un voyage.",
+    "Compare two schools of thought in economics or law.",
+    "Design an SQL schema for a shop, with example queries.",
+};
+
+enum { STREAMS = 64, CUES = COUNT_OF(openings) + COUNT_OF(requests) };
+
+typedef struct writing {
+    const convert_options *options;
+    corpus *text;
+    runner run;
+    token_list cues[CUES]; /* openings, then requests */
+    progress bar;
+} writing;
+
+static mach_status cue_make(const tokenizer *t, const chat_format *format, size_t index, token_list *out,
+                            mach_error *err) {
+    bool request = index >= COUNT_OF(openings);
+    const char *words = request ? requests[index - COUNT_OF(openings)] : openings[index];
+    conversation chat = {0};
+    chat_message *turn;
+    rendered_text prompt = {0};
+    if (request && format->compiled && conversation_add(&chat, "user", &turn, NULL) == MACH_OK) {
+        buffer_puts(&turn->text, words);
+        if (format_render(format, &chat, &prompt, NULL) != MACH_OK) buffer_free(&prompt.text);
+    }
+    if (!prompt.text.size) {
+        size_t size = 0;
+        const char *begin =
+            tokenizer_begin_token(t) < 0 ? "" : tokenizer_bytes(t, tokenizer_begin_token(t), &size);
+        buffer_printf(&prompt.text, "%.*s%s", (int)size, begin, words);
+    }
+    mach_status status = prompt.text.failed
+                             ? FAIL_MEMORY(err)
+                             : tokenizer_encode(t, prompt.text.data, prompt.text.size, NULL, out, err);
+    buffer_free(&prompt.text);
+    buffer_free(&prompt.quoted);
+    conversation_free(&chat);
+    return status;
+}
+
+static mach_status cues_make(const char *directory, const tokenizer *t, token_list *cues, mach_error *err) {
+    chat_format format = {0};
+    mach_status status = format_open(directory, &format, err);
+    for (size_t i = 0; status == MACH_OK && i < CUES; i++) status = cue_make(t, &format, i, &cues[i], err);
+    format_close(&format);
+    return status;
+}
+
+/* A window's token at `position`: its cue's, or else the one that was drawn. */
+static int32_t token_at(const writing *w, int window, int position, int32_t drawn) {
+    size_t turn = (size_t)window / 2;
+    const token_list *cue =
+        &w->cues[window % 2 ? COUNT_OF(openings) + turn % COUNT_OF(requests) : turn % COUNT_OF(openings)];
+    bool cued = (size_t)position < cue->count && cue->ids[position] < w->run.b->weights->config.vocab;
+    return cued ? cue->ids[position] : drawn;
+}
+
+/* Writes the windows from `first` on, one a stream. */
+static mach_status windows_write(writing *w, int first, mach_error *err) {
+    corpus *text = w->text;
+    int32_t tokens[STREAMS];
+    step_span spans[STREAMS];
+    step_output outputs[STREAMS];
+    sample_result results[STREAMS] = {{0}};
+    for (int position = 0; position < text->window; position++) {
+        int rows = 0;
+        for (; rows < w->run.streams; rows++) {
+            int at = (first + rows) * text->window + position;
+            if (at >= text->count) break;
+            if (results[rows].token < 0)
+                return FAIL(err, MACH_ERR_FORMAT, "the model's logits are not finite; is it damaged?");
+            tokens[rows] = text->ids[at] = token_at(w, first + rows, position, results[rows].token);
+            spans[rows] = runner_span(&w->run, rows, position, 1);
+            outputs[rows] = (step_output){.row = rows,
+                                          .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1},
+                                          .draw = random_word(0, (uint64_t)at),
+                                          .forced = -1,
+                                          .logprobs = -1};
+        }
+        if (rows == 0) break;
+        if (w->options->cancelled()) return FAIL(err, MACH_ERR_CANCELLED, INTERRUPTED);
+        step s = {.tokens = tokens,
+                  .spans = spans,
+                  .outputs = outputs,
+                  .rows = rows,
+                  .span_count = rows,
+                  .output_count = rows};
+        TRY(decoder_step(w->run.b, &s, results, err));
+        progress_update(&w->bar, w->bar.done + (uint64_t)rows);
+    }
+    return MACH_OK;
+}
+
+mach_status improvise(const char *directory, const tokenizer *t, const convert_options *options, corpus *text,
+                      mach_error *err) {
+    checkpoint *model;
+    TRY(checkpoint_open(directory, &model, err));
+    writing w = {.options = options, .text = text};
+    int windows = CEIL_DIV(text->count, text->window), streams = MIN(windows, STREAMS);
+    backend_options device = {.device = options->device,
+                              .threads = options->threads,
+                              .context = text->window,
+                              .max_outputs = streams,
+                              .vocab = tokenizer_size(t)};
+    mach_status status = runner_open(checkpoint_weights(model), device, streams, &w.run, err);
+    if (status != MACH_OK)
+        error_prefix(err, "the model cannot write its own text here, so give one with --calibration FILE");
+    if (status == MACH_OK) status = cues_make(directory, t, w.cues, err);
+    w.bar = progress_start("writing calibration text", PROGRESS_PERCENT, 0, (uint64_t)text->count);
+    for (int first = 0; status == MACH_OK && first < windows; first += w.run.streams)
+        status = windows_write(&w, first, err);
+    progress_finish(&w.bar);
+    for (size_t i = 0; i < CUES; i++) free(w.cues[i].ids);
+    runner_close(&w.run);
+    checkpoint_close(model);
+    return status;
+}

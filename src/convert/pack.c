@@ -1,0 +1,136 @@
+/* A pack as a list of files: their order, their size, and how each is written. */
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/platform.h"
+#include "convert/part.h"
+
+/* In the order of writing. The parts of one stage take turns, so that a layer is measured once for both its
+ * files. The goldens are decoded from the finished pack. */
+static const part *const stages[][2] = {
+    {&extras_part}, {&tower_part},   {&codebook_part}, {&embedding_part}, {&spine_part, &experts_part},
+    {&head_part},   {&goldens_part},
+};
+
+/* Copied where the source has them. */
+static const char *const companions[] = {
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "special_tokens_map.json",
+    "preprocessor_config.json",
+    "LICENSE",
+};
+
+/* A file whose layout is known. */
+typedef struct entry {
+    const part *kind;
+    int index;
+    layout layout;
+    uint64_t weights;
+    path name;
+} entry;
+
+typedef mach_status entry_visitor(void *context, entry *e, mach_error *err);
+
+static mach_status entry_visit(const inventory *stock, const char *directory, entry e, entry_visitor *visit,
+                               void *context, mach_error *err) {
+    part_file file = e.kind->declare(stock, e.index, &e.layout);
+    e.weights = file.weights;
+    mach_status status = path_format(&e.name, err, "%s/%s", directory, file.name);
+    if (status == MACH_OK) status = visit(context, &e, err);
+    layout_free(&e.layout);
+    return status;
+}
+
+static mach_status entries_visit(const inventory *stock, const char *directory, entry_visitor *visit,
+                                 void *context, mach_error *err) {
+    for (size_t s = 0; s < COUNT_OF(stages); s++)
+        for (int index = 0; index < stages[s][0]->count(stock); index++)
+            for (size_t k = 0; k < COUNT_OF(stages[s]) && stages[s][k] && index < stages[s][k]->count(stock);
+                 k++)
+                TRY(entry_visit(stock, directory, (entry){.kind = stages[s][k], .index = index}, visit,
+                                context, err));
+    return MACH_OK;
+}
+
+/* `context` is two sizes: of all files, and of those that are written. */
+static mach_status entry_measure(void *context, entry *e, mach_error *err) {
+    pack_size *sizes = context;
+    uint64_t bytes;
+    TRY(layout_size(&e->layout, &bytes, err));
+    for (int i = 0; i < (path_is_file(e->name.text) ? 2 : 1); i++) {
+        sizes[i].weights += e->weights;
+        sizes[i].bytes += bytes;
+    }
+    return MACH_OK;
+}
+
+mach_status pack_measure(const inventory *stock, const char *directory, pack_size *whole, pack_size *written,
+                         mach_error *err) {
+    pack_size sizes[2] = {{0}};
+    for (size_t i = 0; i < COUNT_OF(companions); i++) {
+        path name;
+        struct stat info;
+        TRY(path_format(&name, err, "%s/%s", stock->files->directory, companions[i]));
+        if (stat(name.text, &info) == 0) sizes[0].bytes += (uint64_t)info.st_size;
+    }
+    TRY(entries_visit(stock, directory, entry_measure, sizes, err));
+    *whole = sizes[0];
+    *written = sizes[1];
+    return MACH_OK;
+}
+
+mach_status conversion_advance(conversion *c, const matrix *done, mach_error *err) {
+    if (c->encoder.cancelled()) return FAIL(err, MACH_ERR_CANCELLED, INTERRUPTED);
+    if (c->stock->model->mapped) platform_evict(done->plain.data, matrix_bytes(done));
+    progress_update(&c->bar, c->bar.done + (uint64_t)done->rows * (uint64_t)done->cols);
+    return MACH_OK;
+}
+
+static mach_status companion_copy(const char *source, const char *target, const char *name, mach_error *err) {
+    path from, to;
+    TRY(path_format(&from, err, "%s/%s", source, name));
+    TRY(path_format(&to, err, "%s/%s", target, name));
+    if (!path_is_file(from.text)) return MACH_OK;
+    mapping contents;
+    TRY(file_map(from.text, &contents, err));
+    mach_status status = file_write(to.text, contents.data, contents.size, err);
+    file_unmap(&contents);
+    return status;
+}
+
+/* The unfinished file lies beside the pack's folder, so that a killed conversion leaves none inside. */
+static mach_status entry_write(void *context, entry *e, mach_error *err) {
+    conversion *c = context;
+    if (path_is_file(e->name.text)) return MACH_OK;
+    path unfinished;
+    writer w;
+    TRY(path_format(&unfinished, err, "%s.tmp", c->directory));
+    TRY(directory_make_above(e->name.text, err));
+    unlink(unfinished.text);
+    TRY(writer_open(unfinished.text, &e->layout, &w, err));
+    arena memory = {0};
+    mach_status status = e->kind->fill(c, e->index, &memory, &w, err);
+    arena_free(&memory);
+    TRY(writer_close(&w, status, err));
+    return rename(unfinished.text, e->name.text) == 0 ? MACH_OK : file_error("write", e->name.text, err);
+}
+
+mach_status pack_write(conversion *c, const char *directory, const char *label, mach_error *err) {
+    pack_size whole, written;
+    TRY(pack_measure(c->stock, directory, &whole, &written, err));
+    TRY(directory_make(directory, err));
+    for (size_t i = 0; i < COUNT_OF(companions); i++)
+        TRY(companion_copy(c->stock->files->directory, directory, companions[i], err));
+    if (c->stock->published) TRY(experts_describe(directory, err));
+    c->directory = directory;
+    c->bar = progress_start(label, PROGRESS_PERCENT, written.weights, whole.weights);
+    mach_status status = entries_visit(c->stock, directory, entry_write, c, err);
+    progress_finish(&c->bar);
+    return status;
+}

@@ -1,0 +1,72 @@
+/* What the encoder's tests share: an encoder on two threads, and a round trip through the engine's decoder.
+ */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "convert/encoder/encoder.h"
+#include "convert/gaussian.h"
+
+static codes books;
+static encoder coder;
+
+static inline bool never(void) {
+    return false;
+}
+
+static inline int bed_open(void **state) {
+    (void)state;
+    coder = (encoder){.codes = &books, .cancelled = never};
+    return codes_open(&books, NULL) != MACH_OK || pool_open(2, &coder.threads, NULL) != MACH_OK;
+}
+
+static inline int bed_close(void **state) {
+    (void)state;
+    encoder_trim(&coder);
+    pool_close(coder.threads);
+    codes_close(&books);
+    return 0;
+}
+
+static inline matrix plain_of(const float *values, int rows, int cols) {
+    return (matrix){MATRIX_PLAIN, rows, cols, .plain = {values, FLOAT_F32}};
+}
+
+static inline void round_trip(trellis_form form, matrix w, const moments *inputs, float *decoded) {
+    arena memory = {0};
+    matrix coded = {MATRIX_TRELLIS, w.rows, w.cols, {{0}}};
+    assert_int_equal(trellis_encode(&coder, form, &w, inputs, 7, &memory, &coded.trellis, NULL), MACH_OK);
+    assert_true(matrix_expand(&coded, decoded));
+    arena_free(&memory);
+}
+
+/* Inputs with a few strong directions and columns of many sizes, as real ones have. `family` fixes those. */
+static inline void input_draw(uint64_t family, uint64_t index, int cols, float *x) {
+    enum { DIRECTIONS = 24 };
+    float amounts[DIRECTIONS];
+    gaussian_fill(random_word(family, 2 * index), 1, amounts, DIRECTIONS);
+    gaussian_fill(random_word(family, 2 * index + 1), 1, x, (size_t)cols);
+    for (int j = 0; j < cols; j++) {
+        uint64_t traits = random_word(~family, (uint64_t)j);
+        for (int k = 0; k < DIRECTIONS; k++) x[j] += traits >> k & 1 ? amounts[k] : -amounts[k];
+        x[j] *= 0.5F + random_unit(traits);
+    }
+}
+
+static inline moments moments_draw(uint64_t family, int count, int cols, const moments *prior,
+                                   arena *memory) {
+    moments m;
+    float *x = arena_alloc(memory, (size_t)cols, sizeof *x);
+    assert_true(x && moments_start(&m, cols, prior, memory));
+    for (int i = 0; i < count; i++) {
+        input_draw(family, (uint64_t)i, cols, x);
+        moments_add(&m, coder.threads, x);
+    }
+    moments_finish(&m, coder.threads);
+    return m;
+}

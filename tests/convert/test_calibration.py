@@ -1,0 +1,117 @@
+"""`mach convert` with calibration: what it gains, what it depends on, and how it resumes."""
+
+import resource
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+from convert.commands import TEXT, complaint, evaluate, mach, packed
+from hub.mock_hub import read_folder
+from server.serving import PATIENCE, environment
+from support import dense_weights, small_config, write_plain
+from support.network import HEAD
+from support.pack import CODED
+
+EXPERTS = small_config("qwen3_5_moe", num_hidden_layers=2, num_experts=4)
+QUICK = ("--calibration-tokens", "24", "--device", "cpu")
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    return tmp_path / "text"
+
+
+@pytest.mark.parametrize(
+    "config", [EXPERTS, small_config("llama", hidden_size=192, tie_word_embeddings=True)]
+)
+def test_every_matrix_is_fitted_to_the_text(build, tmp_path, text, config):
+    source, blind, fitted = write_plain(tmp_path / "source", config), tmp_path / "blind", tmp_path / "fitted"
+    packed(mach(build, "convert", source, "--out", blind, "--no-calibration"))
+    packed(mach(build, "convert", source, "--out", fitted, "--calibration", text))
+
+    before, after = dense_weights(blind), dense_weights(fitted)
+    assert not [
+        name for name in before if name.endswith((*CODED, HEAD)) and np.array_equal(before[name], after[name])
+    ]
+    worse, better = (
+        evaluate(build, pack, text, "--against", source)["kl_divergence"] for pack in (blind, fitted)
+    )
+    assert better < worse / 2
+
+
+def test_threads_and_shards_change_no_byte(build, tmp_path):
+    packs = []
+    for threads, storage in {1: {}, 7: {"shards": 4, "fused_experts": False}}.items():
+        source, out = write_plain(tmp_path / f"in{threads}", EXPERTS, **storage), tmp_path / f"out{threads}"
+        packed(mach(build, "convert", source, "--out", out, "--threads", str(threads), *QUICK))
+        packs.append(read_folder(out))
+    assert packs[0] == packs[1]
+
+
+def test_a_bad_text_is_refused_before_any_work(build, tmp_path, text):
+    source, out = write_plain(tmp_path / "source", EXPERTS), tmp_path / "out"
+    text.write_bytes(b"caf\xe9")
+    assert "from byte 3" in complaint(mach(build, "convert", source, "--out", out, "--calibration", text))
+    assert "absent" in complaint(
+        mach(build, "convert", source, "--out", out, "--calibration", tmp_path / "absent")
+    )
+    assert not out.exists()
+
+
+@pytest.fixture(scope="module")
+def deep(build, tmp_path_factory):
+    """A model of many small layers, and the files of its pack."""
+    folder = tmp_path_factory.mktemp("deep")
+    config = small_config("llama", hidden_size=64, intermediate_size=64, head_dim=16, num_hidden_layers=24)
+    packed(mach(build, "convert", write_plain(folder / "source", config), "--out", folder / "out", *QUICK))
+    return folder / "source", read_folder(folder / "out")
+
+
+def stop_at(command, marker, ending):
+    """Lets the command run in short bursts, so that it cannot end before the marker is seen."""
+    deadline = time.monotonic() + PATIENCE
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment()) as process:
+        while not marker.exists() and process.poll() is None and time.monotonic() < deadline:
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.002)
+            process.send_signal(signal.SIGSTOP)
+        process.send_signal(ending)
+        process.send_signal(signal.SIGCONT)
+    return process.returncode
+
+
+@pytest.mark.parametrize(
+    ("stage", "ending", "status"), [("rough", signal.SIGINT, 130), ("pack", signal.SIGKILL, -9)]
+)
+def test_an_interrupted_conversion_resumes_to_the_same_bytes(build, tmp_path, deep, stage, ending, status):
+    (source, expected), out = deep, tmp_path / "out"
+    words = ["convert", source, "--out", out, *QUICK]
+    marker = out / f".mach-partial/{stage}/packed/ne/L02.safetensors"
+    assert stop_at([build / "mach", *words], marker, ending) == status
+    assert [path.name for path in out.iterdir()] == [".mach-partial"]
+    assert mach(build, "check", out).returncode == 1
+
+    written = marker.stat().st_mtime_ns
+    if stage == "pack":
+        assert "unfinished conversion" in complaint(mach(build, *words, "--calibration-tokens", "25"))
+    result = mach(build, *words)
+    packed(result)
+    assert "resuming" in result.stderr and read_folder(out) == expected
+    assert stage == "rough" or (out / "packed/ne/L02.safetensors").stat().st_mtime_ns == written
+
+
+def test_a_full_disk_loses_no_finished_layer(build, tmp_path, text):
+    source, out = write_plain(tmp_path / "source", small_config("llama")), tmp_path / "out"
+    text.write_text(TEXT * 30, encoding="utf-8")
+    words = ["convert", source, "--out", out, "--calibration", text, "--calibration-tokens", "600"]
+    failed = mach(
+        build, *words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+    )
+    assert "cannot write" in complaint(failed) and list(out.glob(".mach-partial/pack/packed/ne/L00*"))
+    result = mach(build, *words)
+    packed(result)
+    assert "resuming" in result.stderr
