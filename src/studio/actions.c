@@ -1,4 +1,4 @@
-/* Studio's actions. Whatever opens a model or a device runs in a child, so that no file can crash Studio. */
+/* Studio's actions. Models are checked and devices probed by children, so that Studio never holds a GPU. */
 #include "studio/actions.h"
 
 #include <dirent.h>

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 from mock_hub import MODEL
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from serving import END, END_THINK, PATIENCE, Script
+from serving import END, END_THINK, FIXTURES, PATIENCE, Script
 from supervising import Studio, hold_halfway, until
+
+from support.images import saved
 
 pytestmark = pytest.mark.heavy
 
@@ -50,7 +53,7 @@ def script(build, tmp_path):
 def scripted(user, script, page):
     """Studio, with a running model that says what `script` tells it to."""
     user.program = script.program
-    with Studio(user, MACH_TEST_SCRIPT=str(script.file)) as studio:
+    with Studio(user, MACH_TEST_SCRIPT=str(script.file), MACH_API_KEY="secret") as studio:
         studio.call("settings", folders=[str(script.model)])
         page.goto(studio.address)
         press(page, "Start thinker")
@@ -180,6 +183,57 @@ def test_a_reply_is_stopped_retried_and_kept_through_a_crash(scripted, script, p
     expect(reply).to_contain_text("The connection to the server was lost.")
     asked, answered = until(lambda: (m := stored_chat(scripted)["messages"])[-1].get("error") and m)
     assert asked["content"] == "Go" and answered["content"].startswith("Once more the")
+
+
+def test_an_image_and_a_draft_reach_the_server(studio, page):
+    model = str(FIXTURES / "tiny-multimodal")
+    overrides = {"context": "2048", "draft": str(FIXTURES / "tiny-draft")}
+    studio.call("settings", folders=[model], overrides={model: overrides})
+    page.goto(studio.address)
+    press(page, "Start tiny-multimodal")
+    expect(page.get_by_role("button", name="Attach images")).to_be_enabled()
+    picker = page.locator("input[type=file]")
+    picker.set_input_files({"name": "notes.png", "mimeType": "image/png", "buffer": b"no picture"})
+    expect(page.get_by_role("alert")).to_contain_text("is no image")
+    picker.set_input_files(
+        {"name": "a.png", "mimeType": "image/png", "buffer": saved(Image.new("RGB", (3072, 128), "teal"))}
+    )
+    expect(page.get_by_alt_text("Attached image 1")).to_have_js_property("naturalWidth", 1536)
+    shoot(page, "image")
+    say(page, "What is this?")
+    expect(page.get_by_label("The model")).not_to_contain_text("Reading")
+    page.get_by_label("Message").press("Escape")
+
+    log = until(lambda: "POST" in (log := json.dumps(studio.call("state")["log"])) and log)
+    assert int(re.search(r"(\d+) prompt tokens", log)[1]) > 1536 * 64 / 32**2
+    assert "a DFlash draft" in log
+    assert stored_chat(studio)["messages"][0]["images"][0].startswith("data:image/png;base64,")
+
+
+def test_choices_follow_the_machine(studio, page):
+    """For a model of the 35B's sizes, on made-up devices."""
+    needs = {"weight_bytes": 7.6e9, "state_bytes": 66e6, "token_bytes": 20480, "max_context": 262144}
+    facts = needs | {"architecture": "qwen3_5_moe", "packing": "Mach-1 pack", "draft": "owner/draft"}
+    studio.call("settings", folders=["/large"], theme="dark")
+    devices = []
+    page.route("**/api/models/check", lambda route: route.fulfill(json=facts))
+    page.route("**/api/devices", lambda route: route.fulfill(json={"devices": devices}))
+    page.goto(studio.address)
+    visit(page, "Library")
+    for gpu, cpu, verdict, reason, context in [
+        (24, 16, "Fits the CUDA GPU", "owner/draft, is not downloaded", "Automatic: 262,144 tokens"),
+        (8, 16, "Tight on the CUDA GPU", "Memory is short", "Automatic"),
+        (6, 10, "Fits the CPU", "The CUDA GPU has 6 GB free, too little", "Automatic: 65,536 tokens"),
+        (6, 4, "Too large for this machine", "Memory is short", "Automatic"),
+    ]:
+        devices[:] = {"name": "cuda", "free_bytes": gpu * 1e9}, {"name": "cpu", "free_bytes": cpu * 1e9}
+        page.reload()
+        expect(page.get_by_role("listitem", name="large", exact=True)).to_contain_text(verdict)
+        press(page, "Settings of large")
+        expect(page.get_by_role("dialog")).to_contain_text(reason)
+        expect(page.get_by_label("Context")).to_have_attribute("placeholder", context)
+        shoot(page, f"choices-{gpu}-{cpu}")
+    expect(page.locator("html")).to_have_css("color-scheme", "dark")
 
 
 def test_a_folder_is_added_by_keyboard_and_removing_it_keeps_its_files(studio, user, script, page):

@@ -68,12 +68,16 @@ function chooseContext(facts, name) {
   return { value: `${value}`, why };
 }
 
-/** @param {Facts} facts @returns {Choice} */
-function chooseDraft({ draft }) {
+/** @param {string} id */
+const isDownloaded = (id) => state.models?.some((each) => each.id === id && each.state === "draft");
+
+/** @param {Facts} facts @param {string} device @returns {Choice} */
+function chooseDraft({ draft }, device) {
   if (!draft)
     return { value: "", why: "None is published for this model, so it guesses only repeats of its prompt." };
-  if (!state.models?.some((each) => each.id === draft && each.state !== "incomplete"))
-    return { value: "", why: `Its draft, ${draft}, is not downloaded.` };
+  if (device === "cpu" && !isDownloaded(draft))
+    return { value: "", why: "On a CPU, a draft costs about what it saves." };
+  if (!isDownloaded(draft)) return { value: "", why: `Its draft, ${draft}, is not downloaded.` };
   return { value: draft, why: "A draft proposes several tokens a step, and changes no reply." };
 }
 
@@ -86,12 +90,17 @@ const chooseCache = (facts) =>
       }
     : { value: "memory", why: "This model is small, so prompts are quick to compute again after a restart." };
 
-/** What Studio would choose. The context follows the user's device.
+/** What Studio would choose. The context and the draft follow the user's device.
  * @param {Facts} facts @param {Overrides} overrides @returns {Record<Setting, Choice>} */
 export function plan(facts, overrides) {
   const device = chooseDevice(facts);
-  const context = chooseContext(facts, overrides.device || device.value);
-  return { device, context, draft: chooseDraft(facts), cache: chooseCache(facts) };
+  const used = overrides.device || device.value;
+  return {
+    device,
+    context: chooseContext(facts, used),
+    draft: chooseDraft(facts, used),
+    cache: chooseCache(facts),
+  };
 }
 
 /** The flags of `mach serve`. @param {Facts} facts @param {Overrides} overrides */

@@ -51,12 +51,12 @@ async function measure() {
 }
 
 async function look() {
+  const known = state.link === "up" ? state.log : [];
+  const next = (known.at(-1)?.number ?? -1) + 1;
+  const { log, ...now } = await call("state", { first_line: next });
   const before = { ...state };
-  const known = before.link === "up" ? before.log : [];
-  const { log, ...now } = await call("state", { first_line: (known.at(-1)?.number ?? -1) + 1 });
-  const continues = !log.length || log[0].number > (known.at(-1)?.number ?? -1);
   /** @type {LogLine[]} */
-  const lines = log.length ? [...(continues ? known : []), ...log].slice(-LOG_LINES) : known;
+  const lines = log.length ? [...(log[0].number >= next ? known : []), ...log].slice(-LOG_LINES) : known;
   if (before.link === "quit") return;
   if (before.link !== "up") await call("settings").then((settings) => update({ settings }), report);
   update({ ...now, log: lines, link: "up" });

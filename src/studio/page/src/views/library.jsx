@@ -175,7 +175,9 @@ export function LibraryView() {
   const [adding, setAdding] = useState(false);
   useEffect(() => void (state.models && refreshLibrary()), []);
   const { downloads, models } = state;
-  const owned = (models ?? []).filter(({ id }) => !downloads.some((each) => each.model === id));
+  const settled = (models ?? []).filter(({ id }) => !downloads.some((each) => each.model === id));
+  const owned = settled.filter((each) => each.state !== "unsupported");
+  const foreign = settled.filter((each) => each.state === "unsupported");
   return (
     <div class="page">
       <header class="row">
@@ -199,6 +201,18 @@ export function LibraryView() {
           </li>
         )}
       </ul>
+      {foreign.length > 0 && (
+        <details class="foreign">
+          <summary class="muted">
+            {foreign.length} more in the Hugging Face cache, which Mach cannot run
+          </summary>
+          <ul class="card entries">
+            {foreign.map((model) => (
+              <Owned key={model.id} model={model} />
+            ))}
+          </ul>
+        </details>
+      )}
       <Getting />
       {adding && <FolderDialog onClose={() => setAdding(false)} />}
     </div>
