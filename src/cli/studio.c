@@ -36,6 +36,7 @@ static void open_browser(const char *address) {
         int nothing = open("/dev/null", O_RDWR);
         for (int stream = 0; nothing >= 0 && stream <= STDERR_FILENO; stream++) dup2(nothing, stream);
         signal(SIGPIPE, SIG_DFL);
+        /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the user names their own browser */
         execlp(opener, opener, address, (char *)NULL);
     }
     _exit(0);

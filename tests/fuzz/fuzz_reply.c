@@ -1,6 +1,6 @@
 /* A model's reply: a stop string, a NUL, and text in which the bytes 1 and 2 are the think tokens. What comes
- * out is UTF-8, however the text is cut into tokens, and the arguments that Mach writes for an XML call are
- * JSON. */
+ * out is the same UTF-8, however the text is cut into tokens, and the arguments that Mach writes for an XML
+ * call are JSON. */
 #include "chat/parser.h"
 #include "fuzz.h"
 
@@ -20,13 +20,15 @@ static const grammar *tool_grammar(void) {
     return g;
 }
 
+/* A token ends with each line, since a call in the reasoning begins only where one does. */
 static piece_list parse(reply_parser parser, fuzz_bytes text, size_t longest_token) {
     piece_list pieces = {0};
     parser_output out = {&pieces, {.grammar = tool_grammar()}};
     for (size_t at = 0, size; at < text.size; at += size) {
         const char *bytes = text.data + at;
         for (size = 0; size < MIN(longest_token, text.size - at); size++)
-            if (bytes[size] == THINK_OPEN || bytes[size] == THINK_CLOSE) break;
+            if (bytes[size] == THINK_OPEN || bytes[size] == THINK_CLOSE || (size && bytes[size - 1] == '\n'))
+                break;
         if (size) {
             parser_feed(&parser, PLAIN, bytes, size, &out);
         } else {

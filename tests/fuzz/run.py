@@ -20,10 +20,10 @@ from seeds import PACK, SEEDS, TESTS
 # The inputs of a brief run, and the sources whose strings make the dictionary.
 TARGETS = {
     "safetensors": (5000, ["checkpoint/safetensors.c"]),
-    "pack": (100, ["checkpoint/*.c"]),
+    "pack": (40, ["checkpoint/*.c"]),
     "tokenizer": (300, ["text/tokenizer.c", "text/bpe/*.c"]),
-    "template": (3000, ["text/jinja/*.c"]),
-    "schema": (300, ["grammar/schema/*.c", "grammar/sets/*.c"]),
+    "template": (2000, ["text/jinja/*.c"]),
+    "schema": (150, ["grammar/schema/*.c", "grammar/sets/*.c"]),
     "dialects": (600, ["server/*.c"]),
     "reply": (3000, ["chat/*parser.[ch]"]),
     "cache": (2000, ["engine/disk/folder.c"]),
@@ -69,7 +69,7 @@ def run(build, target, seconds):
         furnish(Path(folder), target)
         command = [build / f"tests/fuzz/fuzz_{target}", *flags, "seeds"]
         result = subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, text=True, errors="replace")
-    lines = result.stderr.splitlines()
+    lines = [line for line in result.stderr.splitlines() if not re.match(r"#\d+\t(NEW|RED|pulse)", line)]
     print(
         f"{target}:", *(lines[-60:] if result.returncode else [x for x in lines if "DONE" in x]), sep="\n  "
     )

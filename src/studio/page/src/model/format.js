@@ -27,4 +27,4 @@ export const deviceName = (name) => ({ cpu: "CPU", cuda: "CUDA GPU", vulkan: "Vu
 
 /** Mach's messages begin in lower case, and have no full stop. @param {string} message */
 export const sentence = (message) =>
-  message.replace(/^[a-z]+\b(?![/_-])/, (word) => word[0].toUpperCase() + word.slice(1)).replace(/\.?$/, ".");
+  message.replace(/^[a-z]+(?= )/, (word) => word[0].toUpperCase() + word.slice(1)).replace(/\.?$/, ".");
