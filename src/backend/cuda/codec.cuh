@@ -37,18 +37,27 @@ struct Cursor {
             (const uint4 *)((const uint8_t *)data + (strips * w.strip_bytes + chunks * Codec::CHUNK_BYTES));
         gamma += strips * Codec::PAIRS + chunks * (CHUNK / TILE);
     }
+    /* From the start of a matrix. */
+    template <class Codec> DEVICE Cursor of_lane(const device_matrix &w, int strip, int chunk) const {
+        const int lane = lane_index();
+        Cursor at = {data + lane, gamma + (lane / 16 + lane % 4)};
+        at.move<Codec>(w, strip, chunk);
+        return at;
+    }
 };
 
 DEVICE const uint8_t *strip_data(const device_matrix &w, int expert, int strip) {
     return w.data + (size_t)(expert * w.strips + strip) * w.strip_bytes;
 }
 
+DEVICE Cursor start_of_matrix(const device_matrix &w, int expert) {
+    return {(const uint4 *)strip_data(w, expert, 0), (const uint2 *)w.gamma + expert * w.diagonals};
+}
+
 template <class Codec> DEVICE Cursor cursor_at(const device_matrix &w, int expert, int strip, int chunk) {
-    const int lane = lane_index(), diagonal = strip * Codec::PAIRS + lane / 16 + lane % 4;
-    Cursor at = {(const uint4 *)strip_data(w, expert, strip) + lane,
-                 (const uint2 *)w.gamma + (expert * w.diagonals + diagonal)};
-    at.move<Codec>(w, 0, chunk);
-    return at;
+    Cursor at = {(const uint4 *)strip_data(w, expert, strip),
+                 (const uint2 *)w.gamma + (expert * w.diagonals + strip * Codec::PAIRS)};
+    return at.of_lane<Codec>(w, 0, chunk);
 }
 
 template <class Codec> DEVICE void fetch_chunk(typename Codec::Raw &raw, const Cursor &at) {

@@ -21,10 +21,10 @@ template <int PIECES> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route
     const operand &to = blockIdx.y % 2 ? a.up : a.gate;
     const int row = blockIdx.x, first = blockIdx.y / 2, spread = gridDim.y / 2;
     const Inlet inlet(to, threadIdx.x);
-    if (row == 0 && to.su && first < spread) { /* every expert's signs, since there will be no time later */
-        const int share = CEIL_DIV(r.experts, spread);
-        prefetch(to.su + min(first * share, r.experts - share) * to.n, share * to.n * sizeof(f16));
-    }
+    const int share = CEIL_DIV(r.experts, spread * (int)gridDim.x), from = (row * spread + first) * share;
+    if (to.su && first < spread &&
+        from < r.experts) /* every expert's signs, since there will be no time later */
+        prefetch(to.su + from * to.n, min(share, r.experts - from) * to.n * sizeof(f16));
     const float *logits = settled((const float *)a.logits.values + (size_t)row * a.logits.m);
     await_previous_kernel(a);
 
@@ -75,7 +75,7 @@ int middle_threads(const mlp_middle &m) {
 
 void launch_route(const device_queue *q, int rows, const route_args *a) {
     const int spread = MIN(a->route.active, (q->processors / rows - 1) / 2);
-    const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * MAX(spread, MIN(a->route.active, 2)) + 1 : 2);
+    const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * MAX(spread, MIN(a->route.active, 4)) + 1 : 2);
     const int threads = slice_threads(MAX(a->gate.width, a->up.width));
     if (a->route.experts <= CHUNK)
         launch_slices<route<1>>(q, grid, threads, 2, *a);

@@ -121,9 +121,9 @@ SHARED_INLINE int split_index(int key) {
            MAX(key - SPLIT_LONG_FROM, 0) / 1024;
 }
 
-/* ---- Products (matmul_few.cu, matmul_many.cu) ---- */
+/* ---- Products (matmul_few.cu, matmul_routed.cu, matmul_many.cu) ---- */
 
-enum { MAX_JOBS = 4, MANY_GROUP = 64 };
+enum { MAX_JOBS = 3, ROUTED_GROUP = 8, MANY_GROUP = 64 };
 
 /* Which expert each pair (row * active + choice) goes to. With a group size above 1, pairs that share an
  * expert are gathered, in no particular order, so that its weights are decoded once for the group. */
@@ -156,8 +156,10 @@ typedef struct matmul_args {
     bool admits_early; /* the next kernel reads nothing of this step's before it waits */
 } matmul_args;
 
-/* Both give the same bits. The first takes routed groups of at most 16, the second of MANY_GROUP. */
+/* All give the same bits. The first takes dense jobs. The second takes two, of which the first is routed,
+ * with groups of at most ROUTED_GROUP. The third takes any, with groups of MANY_GROUP. */
 void launch_matmul_few(const device_queue *q, const matmul_args *a);
+void launch_matmul_routed(const device_queue *q, const matmul_args *a);
 void launch_matmul_many(const device_queue *q, const matmul_args *a);
 
 /* ---- The residual stream (embed.cu, stream.cu) ---- */
@@ -320,7 +322,7 @@ typedef struct keep_args {
 } keep_args;
 void launch_keep(const device_queue *q, int spans, int layers, const keep_args *a);
 
-/* ---- Attention (rope.cu, attention.cu) ---- */
+/* ---- Attention (rope.cu, attention_*.cu) ---- */
 
 /* A decoder's part of a page is [keys, values][layers][kv_heads][PAGE_KEYS][padded_dim] in FP16. */
 typedef struct attention_shape {
@@ -358,7 +360,8 @@ typedef struct attention_args {
     bool bidirectional;
 } attention_args;
 /* Any number of blocks runs all the list's tasks. */
-void launch_attention(const device_queue *q, attention_width width, int blocks, const attention_args *a);
+void launch_attention_narrow(const device_queue *q, int blocks, const attention_args *a);
+void launch_attention_wide(const device_queue *q, int blocks, const attention_args *a);
 void launch_attention_merge(const device_queue *q, int rows, const attention_args *a);
 
 /* ---- Sampling (sample.cu) ---- */

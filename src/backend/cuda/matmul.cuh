@@ -1,8 +1,8 @@
-/* What makes the two product kernels agree to the bit, and how they find their inputs and outputs.
+/* What makes the product kernels agree to the bit, and how they find their inputs and outputs.
  *
  * A row of a matrix is cut into at most 16 segments, by its length alone. A segment is one chain of `mma`
- * from zero, and the segments' sums are added in order. One kernel gives each segment to a warp; in the
- * other, a warp takes them in turn. A column of `mma` does not depend on the others, so neither does an
+ * from zero, and the segments' sums are added in order. With few inputs, each segment goes to a warp; with
+ * many, a warp takes them in turn. A column of `mma` does not depend on the others, so neither does an
  * input's result. */
 #pragma once
 
@@ -28,23 +28,23 @@ struct Group {
     }
 };
 
-/* `size` is that of a dense job's groups. */
-DEVICE int group_count(const matmul_args &a, const matmul_job &job, int size) {
-    if (job.kind == JOB_DENSE) return CEIL_DIV(a.rows, size);
-    return a.route.group_size == 1 ? a.rows * a.route.active : __ldcg(a.route.counts + a.route.experts);
+DEVICE int routed_groups(const routing &r, int rows) {
+    return r.group_size == 1 ? rows * r.active : __ldcg(r.counts + r.experts);
 }
 
-DEVICE Group group_at(const matmul_args &a, const matmul_job &job, int size, int index) {
-    const routing &r = a.route;
-    if (job.kind == JOB_DENSE) return {0, index * size, min(size, a.rows - index * size), nullptr};
+DEVICE int routed_expert(const routing &r, int group) {
+    return __ldcg((r.group_size == 1 ? r.chosen : r.groups) + group) & 0xFFFF;
+}
+
+DEVICE Group routed_group(const routing &r, int index) {
     if (r.group_size == 1) return {__ldcg(r.chosen + index), index, 1, nullptr};
     const int entry = __ldcg(r.groups + index), expert = entry & 0xFFFF, first = (entry >> 16) * r.group_size;
     return {expert, expert * r.capacity + first, min(r.group_size, __ldcg(r.counts + expert) - first),
             r.members};
 }
 
-template <class Codec>
-constexpr bool ROTATED = !std::is_base_of_v<Plain, Codec> && !std::is_same_v<Int5, Codec>;
+template <class Codec> constexpr bool CODED = !std::is_base_of_v<Plain, Codec>;
+template <class Codec> constexpr bool ROTATED = CODED<Codec> && !std::is_same_v<Int5, Codec>;
 
 /* Where a row's result lies among those for its input. */
 template <class Codec> DEVICE int place_of(const device_matrix &w, int row) {

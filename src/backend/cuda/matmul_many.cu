@@ -12,8 +12,7 @@ constexpr int WARP_PAIRS = 2, BAND = WARPS * WARP_PAIRS * TILE;
 constexpr int TASK_CHUNKS = 8; /* shorter rows than this make a task of several bands */
 constexpr int AHEAD = 2;       /* quads of input on their way */
 
-/* A quad of each input, with its pieces permuted by input % 8: the layout that warpgroup_mma reads. */
-using Stage = uint4[MANY_GROUP][8];
+using Stage = Panel; /* a quad of each input */
 
 struct Shared {
     uint8_t table[TABLE_BYTES];
@@ -34,21 +33,11 @@ template <int PARTS> using Sums = float[WARP_PAIRS][PARTS][4];
 
 /* Starts sums += f x stage. */
 template <int PARTS> DEVICE void multiply(float (&sums)[PARTS][4], const Fragment &f, const Stage &stage) {
-#ifdef WARPGROUP_MMA
     uint4 operands[4];
     UNROLL for (int k = 0; k < 4; k++) operands[k] = settled(f.operand(k));
     warpgroup_fence();
-    UNROLL for (int k = 0; k < 4; k++) warpgroup_mma(sums, operands[k], &stage[0][k * 2]);
+    multiply_by_rows(sums, operands, stage);
     warpgroup_commit();
-#else
-    const int lane = lane_index();
-    UNROLL for (int i = 0; i < 2 * PARTS; i++) {
-        const int k = i / PARTS * 2, part = i % PARTS;
-        const uint4 in = load_matrices(&stage[part * 8 + lane % 8][(k * 2 + lane / 8) ^ lane % 8]);
-        mma(sums[part], f.operand(k), in.x, in.y);
-        mma(sums[part], f.operand(k + 1), in.z, in.w);
-    }
-#endif
 }
 
 /* A group's inputs on their way through shared memory, round and round. */
@@ -175,12 +164,23 @@ SHARED_INLINE int group_tasks(const device_matrix &w) {
     return CEIL_DIV(w.m, BAND * task_bands(w));
 }
 
+DEVICE int group_count(const Args &a, const matmul_job &job) {
+    return job.kind == JOB_DENSE ? CEIL_DIV(a.matmul.rows, a.dense_group)
+                                 : routed_groups(a.matmul.route, a.matmul.rows);
+}
+
+DEVICE Group group_at(const Args &a, const matmul_job &job, int index) {
+    const int first = index * a.dense_group;
+    return job.kind == JOB_DENSE ? Group{0, first, min(a.dense_group, a.matmul.rows - first), nullptr}
+                                 : routed_group(a.matmul.route, index);
+}
+
 /* Runs tasks `task`, `task + gridDim.x`, ... of a job. Returns where that series goes on in the next job. */
 template <class Codec> DEVICE int run_job(const Args &a, const matmul_job &job, int task) {
-    const int per_group = group_tasks(job.w), tasks = group_count(a.matmul, job, a.dense_group) * per_group;
+    const int per_group = group_tasks(job.w), tasks = group_count(a, job) * per_group;
     if (task < tasks) Codec::fill_table(job.w), copy_commit(), copy_wait<0>(), __syncthreads();
     for (; task < tasks; task += gridDim.x) {
-        const Group group = group_at(a.matmul, job, a.dense_group, task / per_group);
+        const Group group = group_at(a, job, task / per_group);
         const int first = task % per_group * task_bands(job.w);
         const int bands = min(task_bands(job.w), CEIL_DIV(job.w.m, BAND) - first);
         if (job.kind != JOB_DENSE) { /* no other block will have brought these weights near */

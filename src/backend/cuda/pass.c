@@ -32,7 +32,7 @@ static product output_of(const matmul_job *job) {
 static routing routing_of(const pass *p) {
     const int rows = p->plan->shape.rows;
     routing r = p->model->work.route;
-    r.group_size = rows <= 4 ? 1 : rows <= 96 ? 8 : rows <= FEW_ROWS ? 16 : MANY_GROUP;
+    r.group_size = rows <= 4 ? 1 : has_many_rows(p) ? MANY_GROUP : ROUTED_GROUP;
     return r;
 }
 
@@ -40,7 +40,10 @@ static void multiply(const pass *p, const matmul_job *jobs, int count, bool admi
     matmul_args a = {.route = routing_of(p), .job_count = count, .rows = p->plan->shape.rows};
     a.admits_early = admits_early;
     memcpy(a.jobs, jobs, count * sizeof *jobs);
-    (has_many_rows(p) ? launch_matmul_many : launch_matmul_few)(p->queue, &a);
+    if (has_many_rows(p))
+        launch_matmul_many(p->queue, &a);
+    else
+        (jobs->kind == JOB_DENSE ? launch_matmul_few : launch_matmul_routed)(p->queue, &a);
 }
 
 static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count, bool many) {
@@ -312,7 +315,7 @@ static void attend(const pass *p, const attention_shape *shape, const attention_
         if (!s->shape.attends[width]) continue;
         int blocks = s->shape.replayable ? (width == ATTEND_NARROW ? 2 : 1) * p->queue->processors
                                          : s->tasks[width] * shape->kv_heads;
-        launch_attention(p->queue, width, blocks, &a);
+        (width == ATTEND_NARROW ? launch_attention_narrow : launch_attention_wide)(p->queue, blocks, &a);
     }
     if (s->splits || s->shape.replayable) launch_attention_merge(p->queue, s->shape.rows, &a);
 }

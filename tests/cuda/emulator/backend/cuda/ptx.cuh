@@ -18,7 +18,7 @@ template <int PENDING> void copy_wait() {
 }
 
 inline void admit_next_kernel() {}
-inline void keep_order() {}
+inline void keep_order(uint32_t = 0) {}
 inline void prefetch_line(const void *) {}
 inline void await_previous_kernel(uint32_t = 0) {}
 inline void copy_word_async(void *to, const void *from) {
