@@ -13,7 +13,12 @@
 #include "checkpoint/checkpoint.h"
 #include "model/decoder.h"
 
-enum { MAX_STREAMS = 64, MAX_ROWS = 4096, MAX_PAGES = 8192, MOST_STEPS = 32 };
+enum {
+    MAX_STREAMS = 64,
+    MAX_ROWS = 4096,
+    MAX_PAGES = 8192,
+    SHORT_STEPS = 32 /* that are timed, of up to as many rows */
+};
 
 typedef struct workload {
     int streams, rows, depth;
@@ -41,23 +46,25 @@ static mach_status clear_blocks(backend *b, block_kind kind, int count, mach_err
 static mach_status run_steps(backend *b, workload w, int steps, mach_error *err) {
     static int32_t tokens[MAX_ROWS], pages[MAX_PAGES];
     static uint64_t drawn;
-    step_span spans[MAX_STREAMS];
-    step_output outputs[MAX_STREAMS];
-    sample_result results[MAX_STREAMS];
+    struct {
+        step_span spans[MAX_STREAMS];
+        step_output outputs[MAX_STREAMS];
+        sample_result results[MAX_STREAMS];
+    } all;
     for (int i = 0; i < MAX_PAGES; i++) pages[i] = i;
     for (int i = 0; i < w.streams; i++) {
-        spans[i] = (step_span){w.rows, w.depth, i,
-                               .pages = pages + (size_t)i * CEIL_DIV(w.depth + w.rows, PAGE_TOKENS)};
-        outputs[i] = (step_output){.row = (i + 1) * w.rows - 1,
-                                   .sampling = {1, 20, 0.95F, .repetition_penalty = 1},
-                                   .forced = -1,
-                                   .logprobs = -1};
+        all.spans[i] = (step_span){w.rows, w.depth, i,
+                                   .pages = pages + (size_t)i * CEIL_DIV(w.depth + w.rows, PAGE_TOKENS)};
+        all.outputs[i] = (step_output){.row = (i + 1) * w.rows - 1,
+                                       .sampling = {1, 20, 0.95F, .repetition_penalty = 1},
+                                       .forced = -1,
+                                       .logprobs = -1};
     }
-    step s = {tokens, spans, outputs, w.streams * w.rows, w.streams, .output_count = w.streams};
+    step s = {tokens, all.spans, all.outputs, w.streams * w.rows, w.streams, .output_count = w.streams};
     for (int i = 0; i < steps; i++) {
         for (int row = 0; row < s.rows; row++)
             tokens[row] = (int32_t)(random_word(0, drawn++) % b->weights->config.vocab);
-        TRY(decoder_step(b, &s, results, err));
+        TRY(decoder_step(b, &s, all.results, err));
     }
     return MACH_OK;
 }
@@ -68,7 +75,7 @@ static mach_status time_workload(backend *b, const char *text, mach_error *err) 
         return FAIL(err, MACH_ERR_ARGUMENT, "'%s' is not a case such as 1x1@128, or is too large", text);
     TRY(clear_blocks(b, BLOCK_PAGE, w.streams * CEIL_DIV(w.depth + w.rows, PAGE_TOKENS), err));
     TRY(clear_blocks(b, BLOCK_STATE, w.streams, err));
-    int steps = CEIL_DIV(MOST_STEPS, w.streams * w.rows);
+    int steps = w.streams * w.rows > SHORT_STEPS ? 1 : SHORT_STEPS;
     TRY(run_steps(b, w, 1, err));
     double start = platform_seconds();
     TRY(run_steps(b, w, steps, err));

@@ -51,7 +51,11 @@ void gpu_rope(gpu *g, const attention_args *args, uint rows) {
 }
 
 void gpu_attend(gpu *g, const attention_schedule *s, attention_args args) {
-    variant attend = {&attend_shader, {s->teams * PAGE_KEYS, args.dim, s->teams * args.dim}};
+    /* Few queries leave the GPU idle, and spend registers to wait less. */
+    uint ahead = s->teams == 2 ? 16 : 8, keys_ahead = MIN(ahead, (uint)hadamard_block((int)args.dim / 8));
+    variant attend = {
+        &attend_shader,
+        {s->teams * PAGE_KEYS, args.dim, s->teams * args.dim, keys_ahead, s->teams == 2 ? 32 : 8}};
     uint parts = args.kv_heads * CEIL_DIV(s->sharers, s->teams * TEAM_QUERIES);
     address tiles = args.tiles;
     for (const attention_wave *wave = s->waves; wave < s->waves + s->wave_count; wave++) {

@@ -127,7 +127,8 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
     VkPhysicalDeviceShaderIntegerDotProductProperties dot = {
         .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES};
     VkPhysicalDeviceDriverProperties driver = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES,
-                                               .pNext = has_dot ? &dot : NULL};
+                                               .pNext = has_dot ? &dot : NULL,
+                                               .driverID = VK_DRIVER_ID_MAX_ENUM};
     VkPhysicalDeviceVulkan11Properties more = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES,
                                                .pNext = &driver};
     g->vkGetPhysicalDeviceProperties2(

@@ -43,12 +43,12 @@ void gpu_multiply(gpu *g, const gpu_matrix *w, product_args args, uint job_size,
                        PLAIN_TEAMS * height * job_size * 33}};
         groups.x = CEIL_DIV(bundle_height(b), PLAIN_TEAMS * height);
     } else if (job_size == MANY_INPUTS) {
-        v = (variant){g->integer_dot ? &product_many_dot_shader : &product_many_shader, {256, expert}};
+        v = (variant){g->integer_dot ? &product_many_dot_shader : &product_many_shader, {256, [3] = expert}};
         groups.x = blocks_of(b, MANY_HEIGHT);
     } else {
         uint all = b.width / TILE * 8, pieces = all > 4 * MAX_THREADS ? 8 : 4;
         v = (variant){g->integer_dot ? &product_few_dot_shader : &product_few_shader,
-                      {ROUND_UP(CEIL_DIV(all, pieces), 32), expert, pieces}};
+                      {ROUND_UP(CEIL_DIV(all, pieces), 32), pieces, [3] = expert}};
         groups.x = blocks_of(b, TILE);
     }
     gpu_dispatch(g, v, groups, &args, sizeof args);
@@ -86,9 +86,24 @@ void gpu_group(gpu *g, const group_args *args) {
     gpu_dispatch(g, (variant){&group_shader, {256}}, (grid){1, 1, 1}, args, sizeof *args);
 }
 
-void gpu_activate(gpu *g, const activate_args *args, uint slots) {
-    variant v = gpu_row_variant(&activate_shader, MAX(tallest(args->last), args->next.width));
-    gpu_dispatch(g, v, (grid){slots, 1, 1}, args, sizeof *args);
+static uint middle_width(const middle_args *args) {
+    return MAX(tallest(args->inward), args->w.width);
+}
+
+void gpu_middle(gpu *g, const middle_args *args, uint slots) {
+    gpu_dispatch(g, gpu_row_variant(&middle_shader, middle_width(args)), (grid){1, slots, 1}, args,
+                 sizeof *args);
+}
+
+bool gpu_takes_lone(const middle_args *args) {
+    return bundle_coded(args->w) && middle_width(args) <= 8 * MAX_THREADS;
+}
+
+void gpu_multiply_lone(gpu *g, const middle_args *args, uint slots) {
+    variant v =
+        gpu_row_variant(g->integer_dot ? &product_lone_dot_shader : &product_lone_shader, middle_width(args));
+    v.constants[3] = bundle_format(args->w) == FORMAT_EXPERT;
+    gpu_dispatch(g, v, (grid){blocks_of(args->w, TILE), slots, 1}, args, sizeof *args);
 }
 
 void gpu_deltanet(gpu *g, const deltanet_args *args, uint spans) {

@@ -17,7 +17,11 @@ void gpu_join(gpu *g, const join_args *args, uint rows, uint width, uint routed)
 void gpu_leave(gpu *g, const leave_args *args, uint slots);
 void gpu_route(gpu *g, const route_args *args, uint rows);
 void gpu_group(gpu *g, const group_args *args);
-void gpu_activate(gpu *g, const activate_args *args, uint slots);
+void gpu_middle(gpu *g, const middle_args *args, uint slots);
+
+/* gpu_middle and the product after it in one dispatch, which takes only some shapes. */
+bool gpu_takes_lone(const middle_args *args);
+void gpu_multiply_lone(gpu *g, const middle_args *args, uint slots);
 void gpu_deltanet(gpu *g, const deltanet_args *args, uint spans);
 void gpu_sample(gpu *g, const sample_args *args, uint outputs); /* with a barrier between its halves */
 

@@ -169,7 +169,7 @@ mach_status gpu_model_measure(gpu_model *m, gpu *g, backend *b, const backend_op
     m->context = options->context;
     m->vocab = options->vocab;
     b->block_bytes[BLOCK_PAGE] = page;
-    b->block_bytes[BLOCK_STATE] = (size_t)c->deltanet_layers * c->value_heads * DELTA_HEAD_BYTES;
+    b->block_bytes[BLOCK_STATE] = (size_t)c->deltanet_layers * c->value_heads * delta_head_bytes();
     return lay_out(m, b, g, true, err);
 }
 

@@ -4,7 +4,9 @@
  * rotates them back and adds them to the stream. */
 #include "backend/vulkan/device.h"
 
-enum { UNGROUPED_ROWS = 2 }; /* up to here, so few experts are shared that sorting costs more than it saves */
+/* A step of up to this many rows spends its time on barriers. So it sorts no experts, and makes a last
+ * product's input in the product's own shader. */
+enum { LONE_ROWS = 2 };
 
 static bool is_idle(const vulkan *v) {
     return v->error.status != MACH_OK;
@@ -58,20 +60,39 @@ static void leave(vulkan *v, const gpu_matrix *w, address results, address route
     gpu_barrier(&v->gpu);
 }
 
-static void last_product(vulkan *v, const gpu_matrix *w, address inputs) {
-    multiply_rows(v, w, inputs, v->model.scratch.last_results);
-    v->debt = (stream_debt){.last = w->bundle};
+static bool is_lone(const vulkan *v) {
+    return v->step->rows <= LONE_ROWS;
+}
+
+static middle_args middle_of(const vulkan *v, const gpu_matrix *last, address middle) {
+    const gpu_scratch *s = &v->model.scratch;
+    return (middle_args){.w = last->bundle,
+                         .book = last->book,
+                         .middle = middle,
+                         .inputs = s->last_inputs,
+                         .results = s->last_results};
+}
+
+/* Returns whether the product is done too. If not, it must follow a barrier. */
+static bool start_last(vulkan *v, const middle_args *args, uint slots) {
+    bool together = is_lone(v) && gpu_takes_lone(args);
+    (together ? gpu_multiply_lone : gpu_middle)(&v->gpu, args, slots);
+    return together;
+}
+
+static void end_sublayer(vulkan *v, const gpu_matrix *last, const middle_args *args) {
+    if (!start_last(v, args, v->step->rows)) {
+        gpu_barrier(&v->gpu);
+        multiply_rows(v, last, args->inputs, args->results);
+    }
+    gpu_barrier(&v->gpu);
+    v->debt = (stream_debt){.last = last->bundle};
 }
 
 static void end_mixer(vulkan *v, const gpu_matrix *out, uint width) {
-    const gpu_scratch *s = &v->model.scratch;
-    if (bundle_coded(out->bundle)) {
-        gpu_join(&v->gpu, &(join_args){.next = out->bundle, .stream = s->mixed, .inputs = s->last_inputs},
-                 v->step->rows, width, 0);
-        gpu_barrier(&v->gpu);
-    }
-    last_product(v, out, bundle_coded(out->bundle) ? s->last_inputs : s->mixed);
-    gpu_barrier(&v->gpu);
+    middle_args args = middle_of(v, out, v->model.scratch.mixed);
+    args.width = width;
+    end_sublayer(v, out, &args);
 }
 
 /* ---- DeltaNet ---- */
@@ -91,7 +112,7 @@ static deltanet_args deltanet_of(const vulkan *v, int layer) {
                            .decay = l->decay,
                            .dt_bias = l->dt_bias,
                            .norm = l->norm,
-                           .state_offset = index * c->value_heads * DELTA_HEAD_BYTES,
+                           .state_offset = index * c->value_heads * delta_head_bytes(),
                            .stride = bundle_height(l->inward.bundle),
                            .z_start = l->inward.bundle.first_height,
                            .rate_stride = bundle_height(l->rates.bundle),
@@ -178,9 +199,10 @@ void vulkan_attention(backend *b, int layer) {
 
 /* ---- MLPs ---- */
 
-static activate_args common_middle(const vulkan *v, const gpu_mlp *w) {
-    const gpu_scratch *s = &v->model.scratch;
-    return (activate_args){w->inward.bundle, w->down.bundle, s->results, .inputs = s->last_inputs};
+static middle_args mlp_middle(const vulkan *v, const gpu_mlp *w, address middle) {
+    middle_args args = middle_of(v, &w->down, middle);
+    args.inward = w->inward.bundle;
+    return args;
 }
 
 void vulkan_mlp(backend *b, int layer) {
@@ -188,59 +210,63 @@ void vulkan_mlp(backend *b, int layer) {
     if (is_idle(v)) return;
     const gpu_layer *l = &v->decoder->layers[layer];
     begin_sublayer(v, l->mlp_norm, &l->common.inward, NULL);
-    activate_args middle = common_middle(v, &l->common);
-    gpu_activate(&v->gpu, &middle, v->step->rows);
-    gpu_barrier(&v->gpu);
-    last_product(v, &l->common.down, middle.inputs);
-    gpu_barrier(&v->gpu);
+    middle_args args = mlp_middle(v, &l->common, v->model.scratch.results);
+    end_sublayer(v, &l->common.down, &args);
+}
+
+/* From the inputs that route.comp made to results that are ready to add. */
+static void run_routed(vulkan *v, const gpu_mlp *w) {
+    gpu *g = &v->gpu;
+    const model_config *c = config_of(v);
+    const gpu_scratch *s = &v->model.scratch;
+    uint slots = v->step->rows * c->active_experts, jobs = slots;
+    uint inward_size = gpu_job_size(w->inward.bundle, slots, c->experts, v->style);
+    uint down_size = gpu_job_size(w->down.bundle, slots, c->experts, v->style),
+         size = MIN(inward_size, down_size);
+    product_args product = {.inputs = s->routed_inputs, .results = s->routed_middle, .jobs = s->jobs};
+    if (!is_lone(v)) {
+        jobs = MIN(slots, c->experts + slots / size);
+        product.order = s->order;
+        gpu_group(g, &(group_args){s->routes, s->jobs, s->order, slots, c->experts, size, jobs});
+        gpu_barrier(g);
+    }
+    gpu_multiply(g, &w->inward, product, inward_size, jobs);
+    gpu_barrier(g);
+
+    middle_args middle = mlp_middle(v, w, s->routed_middle);
+    middle.routes = s->routes;
+    middle.inputs = s->routed_inputs;
+    middle.results = product.results = s->routed_results;
+    if (!start_last(v, &middle, slots)) {
+        gpu_barrier(g);
+        gpu_multiply(g, &w->down, product, down_size, jobs);
+    }
+    gpu_barrier(g);
+    leave(v, &w->down, s->routed_results, s->routes, slots);
 }
 
 /* The shared expert runs beside the routed ones, a phase ahead. */
 void vulkan_experts(backend *b, int layer) {
     vulkan *v = vulkan_of(b);
     if (is_idle(v)) return;
-    gpu *g = &v->gpu;
     const model_config *c = config_of(v);
     const gpu_scratch *s = &v->model.scratch;
     const gpu_layer *l = &v->decoder->layers[layer];
-    const gpu_matrix *inward = &l->routed.inward, *down = &l->routed.down;
-    uint rows = v->step->rows, slots = rows * c->active_experts,
-         score_stride = bundle_height(l->router.bundle);
+    uint rows = v->step->rows, score_stride = bundle_height(l->router.bundle);
     begin_sublayer(v, l->mlp_norm, &l->common.inward, &l->router);
 
-    gpu_route(g,
-              &(route_args){inward->bundle, s->scores, s->normed, s->routes, s->jobs, s->routed_inputs,
-                            score_stride, c->hidden, c->experts, c->active_experts},
+    gpu_route(&v->gpu,
+              &(route_args){l->routed.inward.bundle, s->scores, s->normed, s->routes, s->jobs,
+                            s->routed_inputs, score_stride, c->hidden, c->experts, c->active_experts},
               rows);
-    activate_args shared = common_middle(v, &l->common);
+    middle_args shared = mlp_middle(v, &l->common, s->results);
     shared.gates = s->scores + l->router.bundle.first_height * sizeof(float);
     shared.gate_stride = score_stride;
-    gpu_activate(g, &shared, rows);
-    gpu_barrier(g);
-
-    uint size = gpu_job_size(inward->bundle, slots, c->experts, v->style), jobs = slots;
-    uint down_size = gpu_job_size(down->bundle, slots, c->experts, v->style), job_size = MIN(size, down_size);
-    product_args routed = {.inputs = s->routed_inputs, .results = s->routed_middle, .jobs = s->jobs};
-    last_product(v, &l->common.down, shared.inputs);
-    if (rows > UNGROUPED_ROWS) {
-        jobs = MIN(slots, c->experts + slots / job_size);
-        routed.order = s->order;
-        gpu_group(g, &(group_args){s->routes, s->jobs, s->order, slots, c->experts, job_size, jobs});
-        gpu_barrier(g);
-    }
-    gpu_multiply(g, inward, routed, size, jobs);
-    gpu_barrier(g);
-    gpu_activate(g,
-                 &(activate_args){inward->bundle, down->bundle, s->routed_middle, s->routed_inputs,
-                                  .routes = s->routes},
-                 slots);
-    gpu_barrier(g);
-    routed.results = s->routed_results;
-    gpu_multiply(g, down, routed, down_size, jobs);
-    gpu_barrier(g);
-    leave(v, down, s->routed_results, s->routes, slots);
-    v->debt.routed = c->active_experts;
-    v->debt.routed_stride = bundle_height(down->bundle);
+    bool done = start_last(v, &shared, rows);
+    gpu_barrier(&v->gpu);
+    if (!done) multiply_rows(v, &l->common.down, shared.inputs, shared.results);
+    run_routed(v, &l->routed);
+    v->debt = (stream_debt){l->common.down.bundle, c->active_experts, bundle_height(l->routed.down.bundle)};
 }
 
 /* ---- The draft's context ---- */

@@ -10,8 +10,10 @@ ACCESSORS(attention_tile, 4)
 
 layout(constant_id = 1) const uint DIM = 256;
 layout(constant_id = 2) const uint ROOM = 1; // DIM for each team
+layout(constant_id = 3) const uint KEYS_AHEAD = 1; // loads in flight together: a divisor of DIM / 8 ...
+layout(constant_id = 4) const uint VALUES_AHEAD = 1; // ... and one of PAGE_KEYS
 
-const uint MAX_TEAMS = 4, KEYS_AHEAD = 8;
+const uint MAX_TEAMS = 4;
 const float NO_SCORE = -1e30;
 
 shared vec4 queries[ROOM];
@@ -20,12 +22,11 @@ shared vec4 weights[MAX_TEAMS][PAGE_KEYS], eighths[MAX_TEAMS][8];
 uint lane, team;
 
 vec4 score(address keys) {
-    const uint AHEAD = DIM % 64 == 0 ? 8 : 1;
     precise vec4 sum = vec4(0);
-    for (uint first = 0; first < DIM / 8; first += AHEAD) {
-        uvec4 bits[8];
-        UNROLLED(k, AHEAD) bits[k] = load_uvec4(keys, (first + k) * PAGE_KEYS + lane);
-        UNROLLED(k, AHEAD) UNROLLED(i, 4) {
+    for (uint first = 0; first < DIM / 8; first += KEYS_AHEAD) {
+        uvec4 bits[KEYS_AHEAD];
+        UNROLLED(k, KEYS_AHEAD) bits[k] = load_uvec4(keys, (first + k) * PAGE_KEYS + lane);
+        UNROLLED(k, KEYS_AHEAD) UNROLLED(i, 4) {
             vec2 pair = unpackHalf2x16(bits[k][i]);
             uint at = team * DIM + 8 * (first + k) + 2 * i;
             sum = fma(queries[at + 1], pair.yyyy, fma(queries[at], pair.xxxx, sum));
@@ -92,10 +93,10 @@ void main() {
         total *= fade;
         UNROLLED(q, TEAM_QUERIES) sums[q] *= fade[q];
         uint count = min(PAGE_KEYS, end - page); // later values may be stale, and are never read
-        for (uint first = 0; first < count; first += KEYS_AHEAD) {
-            uvec2 bits[KEYS_AHEAD];
-            UNROLLED(k, KEYS_AHEAD) bits[k] = load_uvec2(values_of(keys), min(first + k, count - 1) * (DIM / 4) + quad);
-            UNROLLED(k, KEYS_AHEAD) {
+        for (uint first = 0; first < count; first += VALUES_AHEAD) {
+            uvec2 bits[VALUES_AHEAD];
+            UNROLLED(k, VALUES_AHEAD) bits[k] = load_uvec2(values_of(keys), min(first + k, count - 1) * (DIM / 4) + quad);
+            UNROLLED(k, VALUES_AHEAD) {
                 vec4 weight = weights[team][first + k], value = unpack_halves(bits[k]);
                 total += weight;
                 UNROLLED(q, TEAM_QUERIES) sums[q] = fma(value, vec4(weight[q]), sums[q]);

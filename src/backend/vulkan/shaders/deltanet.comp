@@ -123,7 +123,7 @@ void main() {
     head = gl_WorkGroupID.x;
     lane = THREAD % QUADS;
     uint token = THREAD / QUADS;
-    address state = span.state + args.state_offset + head * DELTA_HEAD_BYTES;
+    address state = span.state + args.state_offset + head * delta_head_bytes();
     history = state + 4 * DELTA_DIM * DELTA_DIM;
     vec4 norm = load_vec4(args.norm, lane);
     UNROLLED(i, OWN) left[i] = right[i] = vec4(0);

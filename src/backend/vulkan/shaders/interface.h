@@ -121,7 +121,8 @@ RECORD(product_args) {
     address book;    /* a coded bundle's table */
     address scatter; /* plain: which result each row gives */
     address bias;    /* plain */
-    uint slots, stride;
+    uint slots;
+    uint stride; /* plain: of the results */
 };
 
 /* ---- Between products ---- */
@@ -161,12 +162,15 @@ RECORD(group_args) {
     uint job_size, job_count;
 };
 
-RECORD(activate_args) {
-    bundle last, next;
-    address results, inputs;
+RECORD(middle_args) {
+    bundle inward; /* an MLP's gate and `up`, if it has members */
+    bundle w;
+    address middle; /* their results; or else a mixer's, of `width` values */
     address routes; /* of routed experts */
     address gates;  /* of the shared expert, before the sigmoid */
-    uint gate_stride;
+    address inputs;
+    address book, results; /* for product_lone */
+    uint width, gate_stride;
 };
 
 /* ---- DeltaNet ---- */
@@ -174,7 +178,9 @@ RECORD(activate_args) {
 #define DELTA_DIM 128U
 
 /* A value head's state: its matrix, and the last three rows of the q, k and v that it reads. */
-#define DELTA_HEAD_BYTES (4U * DELTA_DIM * (DELTA_DIM + 9U))
+SHARED uint delta_head_bytes(void) {
+    return 4U * DELTA_DIM * (DELTA_DIM + 9U);
+}
 
 RECORD(delta_span) {
     address state;

@@ -13,17 +13,18 @@ ARGUMENTS(join_args);
 void main() {
     uint member = gl_WorkGroupID.x, slot = gl_WorkGroupID.y;
     uint source = args.pick != 0 ? load_uint(args.pick, slot) : slot;
+    if (bundle_members(args.last) > 0) expect_results(0, args.last, args.results, source, 0, 0);
     expect_input(args.next, 0, member);
 
     vec4 norm[HELD];
     precise vec4 sum[HELD];
+    if (args.norm != 0) UNROLLED(k, HELD) norm[k] = load_vec4(args.norm, min(quad(k), WIDTH / 4 - 1));
     UNROLLED(k, HELD) {
-        norm[k] = args.norm != 0 ? load_quad(args.norm, k, WIDTH) : vec4(0);
         sum[k] = load_quad(row_at(args.stream, source, WIDTH), k, WIDTH);
         UNROLLED(i, ROUTED) sum[k] += load_quad(row_at(args.routed, source * ROUTED + i, args.routed_stride), k, WIDTH);
     }
     if (bundle_members(args.last) > 0) {
-        take_results(args.last, args.results, source, 0, 0);
+        take_results(0, args.last, 0);
         UNROLLED(k, HELD) sum[k] += row[k];
     }
     UNROLLED(k, HELD) row[k] = sum[k];

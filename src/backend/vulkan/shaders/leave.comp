@@ -10,7 +10,8 @@ ARGUMENTS(leave_args);
 void main() {
     uint member = gl_WorkGroupID.x, slot = gl_WorkGroupID.y;
     uint expert = args.routes != 0 ? load_expert_route(args.routes, slot).expert : 0;
-    take_results(args.w, args.results, slot, expert, member);
+    expect_results(0, args.w, args.results, slot, expert, member);
+    take_results(0, args.w, member);
     address results = row_at(args.results, slot, bundle_height(args.w));
     store_row(results + 4 * member_start(args.w, member), member_height(args.w, member));
 }

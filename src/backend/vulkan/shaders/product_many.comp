@@ -57,10 +57,10 @@ void main() {
 
     UNROLLED(i, OWN_INPUTS) {
         uint slot = slot_of(job, team * OWN_INPUTS + i);
-        precise vec4 results = vec4(sums[i]) * result_scale(b, slot);
+        vec2 scales = load_scales(b, slot);
         UNROLLED(r, OWN_ROWS) {
             if (team * OWN_INPUTS + i < job.count && b.first + 32 * r + lane < b.height)
-                store_float(results_at(b, slot), 32 * r + lane, results[r]);
+                store_float(results_at(b, slot), 32 * r + lane, scaled(sums[i][r], scales));
         }
     }
 }

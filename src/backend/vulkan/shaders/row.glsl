@@ -4,7 +4,9 @@ layout(constant_id = 1) const uint HELD = 1; // quads of values in each thread
 layout(constant_id = 2) const uint ROOM = 64; // quads in `exchange`: a rotation's, and THREADS + 16
 
 vec4 row[HELD];
-uvec2 next_su[HELD];
+vec4 next_results[2][HELD];
+uvec2 next_sv[2][HELD], next_su[HELD];
+uint rounded[HELD];
 shared vec4 exchange[ROOM];
 
 // Which of the row's quads is this thread's k-th.
@@ -24,6 +26,12 @@ uvec2 load_half_quad(address at, uint k, uint width) {
 
 void store_row(address at, uint width) {
     UNROLLED(k, HELD) if (quad(k) < width / 4) store_vec4(at, quad(k), row[k]);
+}
+
+// Several shaders work the same row out, so no compiler may regroup its products.
+vec4 times(vec4 a, vec4 b) {
+    precise vec4 product = a * b;
+    return product;
 }
 
 // Magnitudes are compared as integers, so that a NaN wins.
@@ -89,37 +97,50 @@ void hadamard(uint width) {
     }
 }
 
-// Makes the row one member's results for a slot, rotated back.
-void take_results(bundle b, address results, uint slot, uint expert, uint member) {
+// Starts the loads of one member's results for a slot, into place 0 or 1. Call it early.
+void expect_results(uint place, bundle b, address results, uint slot, uint expert, uint member) {
     uint height = member_height(b, member);
     address at = row_at(results, slot, bundle_height(b)) + 4 * member_start(b, member);
-    UNROLLED(k, HELD) row[k] = load_quad(at, k, height);
+    UNROLLED(k, HELD) next_results[place][k] = load_vec4(at, min(quad(k), height / 4 - 1));
     if (!bundle_coded(b)) return;
-    uvec2 sv[HELD];
-    UNROLLED(k, HELD) sv[k] = load_half_quad(member_at(b, expert, member) + sv_offset(b), k, height);
-    hadamard(height);
-    UNROLLED(k, HELD) row[k] *= unpack_halves(sv[k]);
+    UNROLLED(k, HELD) next_sv[place][k] = load_half_quad(member_at(b, expert, member) + sv_offset(b), k, height);
 }
 
-// Starts the load that give_input needs. Call it early.
+// Makes the row those results, rotated back.
+void take_results(uint place, bundle b, uint member) {
+    uint height = member_height(b, member);
+    UNROLLED(k, HELD) row[k] = quad(k) < height / 4 ? next_results[place][k] : vec4(0);
+    if (!bundle_coded(b)) return;
+    hadamard(height);
+    UNROLLED(k, HELD) row[k] = times(row[k], unpack_halves(next_sv[place][k]));
+}
+
+// Starts the load that round_input needs. Call it early.
 void expect_input(bundle b, uint expert, uint member) {
     if (!bundle_coded(b)) return;
     UNROLLED(k, HELD) next_su[k] = load_half_quad(member_at(b, expert, member) + SU_OFFSET, k, b.width);
 }
 
-// Makes the row one member's input for a slot: rotated and rounded to 8 bits, if the bundle is coded.
+// Rotates the row, and rounds it to 8 bits in `rounded`. Returns their scale.
+float round_input(bundle b) {
+    UNROLLED(k, HELD) row[k] = times(row[k], unpack_halves(next_su[k]));
+    hadamard(b.width);
+    float reach = 0;
+    UNROLLED(k, HELD) UNROLLED(i, 4) reach = combine(reach, abs(row[k][i]), true);
+    reach = reduce(reach, true);
+    precise float inverse = 1 / max(reach, 1e-30), scale = reach * (1.0 / 127);
+    UNROLLED(k, HELD) rounded[k] = packSnorm4x8(times(row[k], vec4(inverse)));
+    return scale;
+}
+
+// Makes the row one member's input for a slot.
 void give_input(bundle b, address inputs, uint slot, uint member) {
     address at = input_at(b, inputs, slot, member);
     if (!bundle_coded(b)) {
         store_row(at, b.width);
         return;
     }
-    UNROLLED(k, HELD) row[k] *= unpack_halves(next_su[k]);
-    hadamard(b.width);
-    float reach = 0;
-    UNROLLED(k, HELD) UNROLLED(i, 4) reach = combine(reach, abs(row[k][i]), true);
-    reach = reduce(reach, true);
-    float inverse = 1 / max(reach, 1e-30);
-    UNROLLED(k, HELD) if (quad(k) < b.width / 4) store_uint(at, quad(k), packSnorm4x8(row[k] * inverse));
-    if (THREAD == 0) store_float(at, b.width / 4, reach / 127);
+    float scale = round_input(b);
+    UNROLLED(k, HELD) if (quad(k) < b.width / 4) store_uint(at, quad(k), rounded[k]);
+    if (THREAD == 0) store_float(at, b.width / 4, scale);
 }

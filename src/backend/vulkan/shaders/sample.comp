@@ -1,5 +1,5 @@
 // The second half of sampling, by the rule of backend/sampling.h and without a sort. A workgroup of 256 is an
-// output. It lists the tokens that can matter, and finds each cut in their ranks a few bits at a time.
+// output. It lists the tokens that can matter, and finds where top_k and top_p cut their ranks.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -17,7 +17,7 @@ const float FULL_MASS = 1099511627776.0;
 const float MASSLESS = 28; // temperatures under the best, where a token has no mass and cannot win a draw
 
 shared uint low_sums[DIGITS], high_sums[DIGITS], digit, list_size, live_count, live[256], broken;
-shared uint64_t ranks[256], still_needed;
+shared uint64_t ranks[256], weights[256], still_needed, found;
 shared float masses[256];
 
 draw_request request;
@@ -58,10 +58,11 @@ uint64_t reduce(uint64_t x, bool greatest) {
     ranks[THREAD] = x;
     for (uint stride = THREADS / 2; stride > 0; stride /= 2) {
         barrier();
-        if (THREAD >= stride) continue;
-        uint64_t other = ranks[THREAD + stride];
-        x = !greatest ? x + other : other > x ? other : x;
-        ranks[THREAD] = x;
+        if (THREAD < stride) {
+            uint64_t other = ranks[THREAD + stride];
+            x = greatest ? max(x, other) : x + other;
+            ranks[THREAD] = x;
+        }
     }
     barrier();
     return ranks[0];
@@ -72,25 +73,40 @@ address leaders() {
     return row_at(summary, uint(adjusted), chunks);
 }
 
-uint64_t best_rank() {
+// The best of this thread's share of the leaders; 0 if it has none.
+uint64_t own_leader() {
     uint64_t top = 0;
-    STRIDED(i, chunks) {
-        uint64_t rank = rank_of(load_uint(leaders(), i));
-        if (rank > top) top = rank;
-    }
-    return reduce(top, true);
+    STRIDED(i, chunks) top = max(top, rank_of(load_uint(leaders(), i)));
+    return top;
 }
 
-// The highest rank at which the listed tokens from the best down reach `need`, in number or in mass; or
-// `least`, if that is higher or they never do.
-uint64_t find_cut(address tokens, uint count, uint64_t least, uint64_t need, bool by_mass) {
+// A cut is the highest rank at which the tokens from the best down reach `need`, in number or in mass; or
+// `least`, if that is higher or they never do. Here the first `count` threads each bring a token.
+uint64_t cut_few(uint64_t rank, uint count, uint64_t least, uint64_t need, bool by_mass) {
+    uint64_t own = rank < least || THREAD >= count ? 0ul : by_mass ? mass_of(rank) : 1ul, above = 0;
+    barrier();
+    ranks[THREAD] = rank;
+    weights[THREAD] = own;
+    if (THREAD == 0) found = least;
+    barrier();
+    for (uint i = 0; i < count; i++) above += ranks[i] > rank ? weights[i] : 0ul;
+    if (above < need && above + own >= need) found = rank;
+    barrier();
+    return found;
+}
+
+// The same for the list. If that is long, the cut is found a digit at a time.
+uint64_t cut_list(uint64_t least, uint64_t need, bool by_mass) {
+    uint count = list_size;
+    if (count <= THREADS)
+        return cut_few(THREAD < count ? rank_of(List(list).tokens[THREAD]) : 0ul, count, least, need, by_mass);
     uint64_t cut = 0;
     for (int shift = int(RANK_BITS - DIGIT_BITS); shift >= 0; shift -= int(DIGIT_BITS)) {
         barrier();
         if (THREAD < DIGITS) low_sums[THREAD] = high_sums[THREAD] = 0;
         barrier();
         STRIDED(i, count) {
-            uint64_t rank = rank_of(List(tokens).tokens[i]);
+            uint64_t rank = rank_of(List(list).tokens[i]);
             if (rank < least || (rank ^ cut) >> shift >= DIGITS) continue;
             // Not every GPU has 64-bit atomics, so the carry is passed by hand.
             uint64_t weight = by_mass ? mass_of(rank) : 1ul;
@@ -111,7 +127,7 @@ uint64_t find_cut(address tokens, uint count, uint64_t least, uint64_t need, boo
         cut |= uint64_t(digit) << shift;
         need = still_needed;
     }
-    return cut > least ? cut : least;
+    return max(cut, least);
 }
 
 // Lists every token from the rank `least` up, in no order.
@@ -134,14 +150,11 @@ void gather(uint64_t least) {
 }
 
 // Lists the best k tokens from the rank `least` up, among others, and returns the rank that parts them. The
-// k-th best of the chunks' leaders is a floor that few reach.
-uint64_t gather_best(uint k, uint64_t least) {
-    for (uint round = k <= chunks ? 0 : 1; round < 2; round++) {
-        if (round == 1) gather(least);
-        uint count = round == 0 ? chunks : list_size;
-        if (count > k || round == 0) least = find_cut(round == 0 ? leaders() : list, count, least, k, false);
-    }
-    return least;
+// k-th best of the threads' leaders is a floor that few reach.
+uint64_t gather_best(uint64_t leader, uint k, uint64_t least) {
+    least = cut_few(leader, min(chunks, THREADS), least, k, false);
+    gather(least);
+    return list_size > k ? cut_list(least, k, false) : least;
 }
 
 // sampling_share, in integers. The share is below 1.
@@ -170,7 +183,7 @@ uint draw(uint64_t least) {
             if (rank >= least) total += mass_of(rank);
         }
         uint64_t need = share_of(reduce(total, false), request.top_p);
-        least = find_cut(list, list_size, least, need > 0 ? need : 1ul, true);
+        least = cut_list(least, max(need, 1ul), true);
     }
     uint64_t winner = 0;
     STRIDED(i, list_size) {
@@ -229,7 +242,7 @@ void main() {
     uint token = request.forced;
     for (uint round = request.forced >= 0 ? 1 : 0; round < (request.logprobs >= 0 ? 2 : 1); round++) {
         adjusted = round == 0;
-        uint64_t top = best_rank(), least = 0;
+        uint64_t leader = own_leader(), top = reduce(leader, true), least = 0;
         uint wanted = max(request.logprobs, 1);
         best = value_of(top);
         if (adjusted) {
@@ -238,7 +251,7 @@ void main() {
             least = make_rank(ordered_bits(best - MASSLESS * request.temperature) - 1, TOKEN_MASK);
             wanted = request.top_k > 0 ? request.top_k : args.vocab;
         }
-        least = gather_best(wanted, least);
+        least = gather_best(leader, wanted, least);
         if (adjusted)
             token = draw(least);
         else

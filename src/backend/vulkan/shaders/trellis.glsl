@@ -2,7 +2,7 @@
 //
 // Eight threads share a tile, and each takes a *piece*: two of its rows.
 
-layout(constant_id = 1) const bool EXPERT = false; // which of the two codes
+layout(constant_id = 3) const bool EXPERT = false; // which of the two codes
 
 #ifdef INTEGER_DOT
 #extension GL_EXT_spirv_intrinsics : require
@@ -48,14 +48,18 @@ block own_block(uint expert, uint block_height) {
     return block(member_at(args.w, expert, member), member, member_height(args.w, member), index * block_height);
 }
 
-// A result is its integer sum times this.
-float result_scale(block b, uint slot) {
-    precise float scale = load_float(b.at, 0) * load_float(input_at(args.w, args.inputs, slot, b.member), args.w.width / 4);
-    return scale;
+// The matrix's scale, and the input's.
+vec2 load_scales(block b, uint slot) {
+    return vec2(load_float(b.at, 0), load_float(input_at(args.w, args.inputs, slot, b.member), args.w.width / 4));
+}
+
+float scaled(int sum, vec2 scales) {
+    precise float result = float(sum) * (scales.x * scales.y);
+    return result;
 }
 
 address results_at(block b, uint slot) {
-    return row_at(args.results, slot, args.stride) + 4 * (member_start(args.w, b.member) + b.first);
+    return row_at(args.results, slot, bundle_height(args.w)) + 4 * (member_start(args.w, b.member) + b.first);
 }
 
 // The spine's table has two bytes for each value of a hash's top ten bits.
