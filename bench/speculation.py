@@ -63,7 +63,9 @@ def useless(options: argparse.Namespace, flags: list[str]) -> None:
     def bench(flag: str) -> dict[str, float]:
         sizes = ["--prompt", "32", "--generate", str(options.generate)]
         command = [options.mach, "bench", options.model or "--synthetic", "--json", flag, *sizes, *flags]
-        result: dict[str, float] = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        result: dict[str, float] = json.loads(
+            subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+        )
         return result
 
     runs = [(bench("--target-only"), bench("--synthetic-draft")) for _ in range(options.runs)]
