@@ -2,9 +2,10 @@
 """Times speculation at its best and at its worst, against --target-only.
 
     bench/speculation.py repeat  build/mach MODEL [-- FLAGS]    a chat model is asked to repeat a file
-    bench/speculation.py useless build/mach [MODEL] [-- FLAGS]  a draft of random weights; no MODEL is --synthetic
+    bench/speculation.py useless build/mach [MODEL] [-- FLAGS]  with a draft of random weights
 
-FLAGS, such as --device, go to every run. The two sides take turns, and each figure is the median of its runs.
+Without MODEL it is the synthetic 35B. FLAGS, such as --device, go to every run. The two sides take turns, and
+each figure is the median of its runs.
 """
 
 import argparse

@@ -48,6 +48,12 @@ double cost_of_draft(const costs *c, int rows) {
     return ASSUMED_DRAFT;
 }
 
+bool costs_know_draft(const costs *c) {
+    for (int i = 0; i <= COST_OCTAVES; i++)
+        if (c->draft[i] > 0) return true;
+    return false;
+}
+
 bool costs_are_unsure(const costs *c, int streams) {
     if (c->last_streams != streams) return false;
     double to = log2(c->last_rows), from = log2(streams);

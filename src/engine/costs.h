@@ -24,6 +24,8 @@ void costs_init(costs *c);
 double cost_of_step(const costs *c, int rows);
 double cost_of_draft(const costs *c, int rows);
 
+bool costs_know_draft(const costs *c); /* a pass of any size has been timed */
+
 /* Whether little is known of what the last step's further rows cost, beyond one for each stream. */
 bool costs_are_unsure(const costs *c, int streams);
 

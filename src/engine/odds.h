@@ -6,13 +6,14 @@
 enum { MAX_GUESSES = MAX_TRIAL - 1, REPEAT_CLUES = 5, CONFIDENCE_CLUES = 6 };
 
 /* What is known about a guess before it is checked. */
-typedef enum {
-    CLUE_FORCED,                                     /* a grammar leaves no other text */
-    CLUE_REPEAT,                                     /* by the length of the repeat that it continues */
+typedef int clue;
+enum {
+    CLUE_FORCED = 0,                                 /* a grammar leaves no other text */
+    CLUE_REPEAT = 1,                                 /* by the length of the repeat that it continues */
     CLUE_CONFIDENCE = CLUE_REPEAT + REPEAT_CLUES,    /* by the draft's own probability for it */
     CLUE_DEPTH = CLUE_CONFIDENCE + CONFIDENCE_CLUES, /* by its place in a block, before the draft has run */
     CLUES = CLUE_DEPTH + MAX_GUESSES,
-} clue;
+};
 
 clue clue_of_repeat(int tokens);
 clue clue_of_confidence(float logprob);

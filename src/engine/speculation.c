@@ -1,6 +1,5 @@
 /* A round is an optional pass of the draft and then a step. Rows are not free, above all where each brings
- * experts of its own, so a round takes the draft and the guesses that promise the most tokens for its cost.
- */
+ * experts of its own, so a round takes what promises the most tokens for its cost. */
 #include "engine/speculation.h"
 
 #include "base/platform.h"
@@ -68,8 +67,7 @@ static double price_of(round_plan *r, int guess_count) {
 }
 
 /* Hands out up to `most` rows, each to the likeliest guess that is left in `outlooks`, and counts them in
- * `shares`. Returns the best rate of tokens to cost on the way, and in `*best_count` how many rows gave it.
- */
+ * `shares`. Returns the best rate of tokens to cost on the way, and in `*best_count` where that was. */
 static double share_rows(round_plan *r, double draft_cost, int most, int *best_count) {
     const outlook *outlooks = r->speculator->outlooks;
     int *shares = r->speculator->shares, trial_room = r->speculator->most_rows;
@@ -115,13 +113,14 @@ static void lay_out_draft(const round_plan *r, int block, bool all) {
     }
 }
 
-/* The block that promises the best rate, or 0 if that is without the draft. */
+/* The block that promises the best rate, or 0 if that is without the draft. The first passes are small, since
+ * they may prove dear. */
 static int choose_block(round_plan *r) {
     const speculator *s = r->speculator;
     int chosen = 0, unused;
     gather_outlooks(r);
     double best = share_rows(r, 0, r->most_guesses, &unused);
-    for (size_t i = 0; i < COUNT_OF(BLOCKS); i++) {
+    for (size_t i = 0; i < (costs_know_draft(&s->costs) ? COUNT_OF(BLOCKS) : 1); i++) {
         lay_out_draft(r, BLOCKS[i], false);
         if (!s->drafter.step.rows) continue;
         double cost = (1 - r->discount) * cost_of_draft(&s->costs, s->drafter.step.rows);
@@ -180,9 +179,8 @@ mach_status speculator_guess(speculator *s, sequence *const *decoding, int count
     if (!count) return MACH_OK;
     const backend *b = s->drafter.backend;
     int turn = (int)(++s->rounds % EXPLORING_ROUNDS);
-    round_plan r = {s, decoding, count,
-                    .most_guesses =
-                        MIN(s->most_rows - 1, (b->max_rows - count) / 2), /* prompts need rows too */
+    int spare_rows = (b->max_rows - count) / 2; /* prompts need rows too */
+    round_plan r = {s, decoding, count, .most_guesses = MIN(s->most_rows - 1, spare_rows),
                     .discount = turn == EXPLORING_ROUNDS / 2 ? EXPLORING_DISCOUNT : 0};
     bool unsure = s->rounds % UNSURE_ROUNDS == 0 && costs_are_unsure(&s->costs, count);
     if (!s->block && (turn == 0 || unsure)) r.most_guesses = 0;
@@ -192,6 +190,7 @@ mach_status speculator_guess(speculator *s, sequence *const *decoding, int count
     int draft_rows = s->drafter.step.rows, worthwhile;
     if (draft_rows) TRY(run_draft(&r, err));
 
+    /* Every guess that fits; and then again, only as far as they pay. */
     gather_outlooks(&r);
     share_rows(&r, draft_rows ? cost_of_draft(&s->costs, draft_rows) : 0, r.most_guesses, &worthwhile);
     if (!s->block) share_rows(&r, 0, worthwhile, &worthwhile);

@@ -61,19 +61,17 @@ static double measured(double time) {
 
 static void say(sequence *q) {
     const int32_t *guessed = guesses_tokens(&q->guesses);
-    int32_t token;
-    int i = 0;
-    do {
-        token = token_at(sequence_length(q));
+    for (int i = 0;; i++) {
+        int32_t token = token_at(sequence_length(q));
         q->tokens[PROMPT + q->reply_count++] = token;
         guesses_judge(&q->guesses, token);
-    } while (i < q->guesses.count && guessed[i++] == token);
+        if (i == q->guesses.count || guessed[i] != token) break;
+    }
     q->history.length = sequence_length(q) - 1;
 }
 
 /* Plays until the first reply ends, and returns the speed as a multiple of plain decoding's. */
-static double play(speculator *s, sequence *const *streams) {
-    const scene *c = &world.scene;
+static double play(speculator *s, const scene *c, sequence *const *streams) {
     double time = 0;
     int tokens = 0;
     for (bool ended = false; !ended;) {
@@ -114,7 +112,7 @@ static double speed_of(scene c, int block) {
         MUST(speculator_admit(&s, streams[i] = g->sequences, &err));
         say(streams[i]);
     }
-    double speed = play(&s, streams);
+    double speed = play(&s, &c, streams);
     for (int i = 0; i < c.streams; i++) {
         guesses_close(&streams[i]->guesses);
         generation_free(streams[i]->generation);

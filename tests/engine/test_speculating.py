@@ -108,7 +108,7 @@ def test_target_only_turns_every_proposer_off(plain):
 
 
 def test_a_draft_is_shown_and_its_context_comes_back_from_disk(build, plain, tmp_path):
-    request = KNOWN_TEXT | {"prompt": 2 * EXAMPLE["prompt"]}
+    request = KNOWN_TEXT | {"prompt": EXAMPLE["prompt"] + EXAMPLE["greedy"][:25]}  # more than a page
     flags = ["--draft-dir", DRAFT, "--draft-block", "16", "--disk-kv-dir", tmp_path / "cache"]
     seen = []
     for _ in range(2):
@@ -120,6 +120,7 @@ def test_a_draft_is_shown_and_its_context_comes_back_from_disk(build, plain, tmp
             server.wait_for(r"^decode path: .*a DFlash draft \(2 layers, .* in blocks of 16$")
             stats, metrics = get(server, "/v1/stats"), server.request("GET", "/metrics").data.decode()
     assert seen == [(0, seen[0][1]), (len(request["prompt"]) - 1, seen[0][1])]
+    assert seen[0][1] > 0
     assert stats["specdec_drafted"] == stats["speculation"]["draft"]["drafted"] > 0
     assert f"\nmach_specdec_drafted_total {stats['specdec_drafted']}\n" in metrics
 

@@ -305,8 +305,9 @@ static mach_status tier_start(disk_tier *d, const cache_options *options, const 
                          err));
     int foreign = store_measure(s, &d->stats.held);
     if (foreign)
-        log_warning("disk cache: %d snapshots in %s are of another model, device or build, and will miss",
-                    foreign, s->folder.text);
+        log_warning(
+            "disk cache: %d snapshots in %s are of another model, draft, device or build, and will miss",
+            foreign, s->folder.text);
     TRY(lane_open(&d->loads, err));
     return lane_open(&d->saves, err);
 }
