@@ -226,6 +226,17 @@ static void mistakes_are_named(void **state) {
     mach_request_free(r);
 }
 
+static void options_from_an_older_header_end_where_their_size_says(void **state) {
+    (void)state;
+    mach_error e;
+    mach_model *model;
+    mach_model_options options = {.size = sizeof options, .device = "cpu", .context = 64, .draft_block = 17};
+    check_failure(mach_model_open(PACK, &options, &model, &e), MACH_ERR_ARGUMENT, &e, "block");
+    options.size = offsetof(mach_model_options, draft_dir);
+    OK(mach_model_open(PACK, &options, &model, NULL));
+    mach_model_close(model);
+}
+
 static int open_model(void **state) {
     mach_model_options options = {.size = sizeof options, .device = "cpu", .threads = 1, .context = 512};
     mach_model *model = NULL;
@@ -281,6 +292,7 @@ int main(void) {
         cmocka_unit_test(a_prompt_is_scored),
         cmocka_unit_test(a_tool_round_trip),
         cmocka_unit_test(mistakes_are_named),
+        cmocka_unit_test(options_from_an_older_header_end_where_their_size_says),
         cmocka_unit_test(an_image_takes_its_tokens_and_a_bad_one_changes_nothing),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
