@@ -81,6 +81,7 @@ def test_version(mach):
         (["bnech"], "did you mean 'bench'?"),
         (["frobnicate"], "mach --help"),
         (["--threads", "1", "bench"], "command before its flags"),
+        (["completion", "csh"], "bash|zsh|fish"),
         (["bench"], "--synthetic"),
         (["bench", TINY_PACK, "--synthetic"], "either"),
         (["bench", "--synthetic", "--stream", "2"], "did you mean --streams?"),
@@ -102,6 +103,21 @@ def test_output_that_was_lost_is_a_failure(mach):
         result = mach("--help", stdout=full)
     assert result.returncode == 1
     assert "cannot write to standard output" in result.stderr
+
+
+def test_devices_and_needs_as_json(mach):
+    devices = {
+        each["name"]: each["free_bytes"] for each in json.loads(mach("devices", "--json").stdout)["devices"]
+    }
+    assert devices["cpu"] > 1e6
+    assert [line.split()[0] for line in mach("devices").stdout.splitlines()] == ["DEVICE", *devices]
+
+    facts = json.loads(mach("check", TINY_PACK, "--json").stdout)
+    config = json.loads(Path(TINY_PACK, "config.json").read_text())
+    config = config.get("text_config", config)
+    layers = config["layer_types"].count("full_attention")
+    assert facts["token_bytes"] == layers * 2 * config["num_key_value_heads"] * config["head_dim"] * 2
+    assert (facts["max_context"], facts["draft"]) == (config["max_position_embeddings"], "")
 
 
 def test_bench_prints_one_object(mach):

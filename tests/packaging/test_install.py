@@ -52,7 +52,7 @@ def install(requirement, folder):
     return folder
 
 
-def test_the_wheel(build, tmp_path):
+def test_the_wheel(tmp_path):
     pip("wheel", ROOT, "--wheel-dir", tmp_path)
     (wheel,) = tmp_path.glob("mach_serve-*-py3-none-linux_*.whl")
     prefix = install(f"{wheel}[dflash]", tmp_path / "my env")
@@ -65,7 +65,7 @@ def test_the_wheel(build, tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_a_git_url(tmp_path):
-    check_bundle(install(f"mach-serve[dflash] @ git+{ROOT.as_uri()}", tmp_path / "env"), tmp_path)
+    check_bundle(install(f"git+{ROOT.as_uri()}", tmp_path / "env"), tmp_path)
 
 
 def test_the_single_download(build, tmp_path):

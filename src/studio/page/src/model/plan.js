@@ -21,9 +21,10 @@ function room(device) {
 const need = (needs, tokens) =>
   needs.weight_bytes + needs.state_bytes + needs.token_bytes * Math.min(tokens, needs.max_context);
 
-/** @param {Needs} needs @returns {Device | undefined} */
+/** Devices come best first, and any after the CPU is slower still.
+ * @param {Needs} needs @returns {Device | undefined} */
 const bestDevice = (needs) =>
-  state.devices.find((each) => need(needs, 64) <= room(each)) ?? state.devices.find((d) => d.name === "cpu");
+  state.devices.find((each) => each.name === "cpu" || need(needs, 64) <= room(each));
 
 /** @param {Needs} needs */
 export function fit(needs) {
@@ -47,8 +48,7 @@ function chooseDevice(facts) {
   let why = `It is the fastest device here, and has ${bytes(room(best))} free.`;
   if (best !== first)
     why = `The ${deviceName(first.name)} has ${bytes(room(first))} free, too little for this model.`;
-  else if (state.devices.length === 1)
-    why = `No usable GPU was found. ${bytes(room(best))} of memory is free.`;
+  else if (best.name === "cpu") why = `No usable GPU was found. ${bytes(room(best))} of memory is free.`;
   return { value: best.name, why };
 }
 
