@@ -136,7 +136,8 @@ static uint64_t release_shared(const repository *repo, const char *link) {
     const char *hash =
         readlink(link, target.text, sizeof target.text - 1) > 0 ? strrchr(target.text, '/') : NULL;
     int64_t size = file_size(link);
-    if (!hash++ || size < 0) return 0;
+    if (!hash || size < 0) return 0;
+    hash++;
     if (!hash_is_valid(hash, SHA256_DIGITS) || !store_is_known(repo) ||
         path_format(&stored, NULL, "%s/blobs/%.2s/%s", repo->cache.text, hash, hash) != MACH_OK ||
         path_format(&references, NULL, "%s.refs", stored.text) != MACH_OK ||
