@@ -194,20 +194,10 @@ SHARED_INLINE int relay_pieces(const deltanet_args &a) {
     return pieces;
 }
 
-/* Grid: heads, spans. Three warps convolve the chunks that hold the head's query, key and value; the others
- * stand by with none. The state waits in FP16, and is loaded again on the step that moves it. */
-__global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args) a) {
-    __shared__ Window w;
-    __shared__ Coupling coupling;
-    admit_next_kernel();
-    const Head head = {a, a.spans[blockIdx.y]};
-    const int row = blockIdx.y, position = head.span.position, r = position % WINDOW, slots = relay_pieces(a);
-    if (position >= WINDOW) prefetch(head.memory, head_state_bytes(a.value_dim));
-    head.load(w, position - r, position);
-    copy_commit();
-    uint4 *const state = &relay_at(0)[slots + threadIdx.x];
-    UNROLL_BY(4) for (int i = 0; i < KEY_SQUARES; i++) state[i * THREADS] = head.load_square(i).left();
-
+/* Puts a head's new row in its window. Three warps convolve the chunks that hold its query, key and value;
+ * the others stand by with none. */
+DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, int slots) {
+    const int row = blockIdx.y, position = head.span.position, r = position % WINDOW;
     const int which = head.warp,
               first_piece = which < 3 ? head.first_piece(which) : ROUND_UP(a.channels, CHUNK) / PIECE;
     const int piece = (first_piece & -WARP) + lane_index(), p = piece - first_piece;
@@ -235,6 +225,28 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
         if (in_head && remembers) *convolution.remembered(position) = x;
     }
     if (threadIdx.x == 3 * WARP) w.rates[r] = rates.derive(ab);
+}
+
+/* Grid: heads, spans. The state waits in FP16, and is loaded again on the step that moves it. */
+template <bool CONVOLVED>
+__global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args) a) {
+    __shared__ Window w;
+    __shared__ Coupling coupling;
+    admit_next_kernel();
+    const Head head = {a, a.spans[blockIdx.y]};
+    const int position = head.span.position, r = position % WINDOW, slots = CONVOLVED ? 0 : relay_pieces(a);
+    if (!CONVOLVED || head.r != r) head.load(w, position - r, position);
+    copy_commit();
+    uint4 *const state = &relay_at(0)[slots + threadIdx.x];
+    UNROLL_BY(4) for (int i = 0; i < KEY_SQUARES; i++) state[i * THREADS] = head.load_square(i).left();
+    if (CONVOLVED) {
+        await_previous_kernel(a);
+        if (head.r == r) head.load(w, position - r, head.end);
+        copy_commit();
+        copy_wait<0>();
+    } else {
+        convolve_head(a, head, w, slots);
+    }
     __syncthreads();
 
     Passage passage = {w};
@@ -282,6 +294,7 @@ DEVICE void convolve_run(const deltanet_args &a, const device_span &span, int fi
     int i = max(first - HISTORY, 0);
     uint4 fetched = from.fetch(from.source(span.first_row + i));
     store_rates(a, span, first, end - first);
+    admit_next_kernel(); /* no sooner, or those loads would wait behind the states' */
     ROLLED for (int turn = 0, next; i < span.rows; i = next, turn ^= 1) {
         next = i + 1 < end ? i + 1 : first > 0 ? span.rows : max(i + 1, span.rows - HISTORY);
         from.stage(relay_at(turn), fetched);
@@ -298,6 +311,7 @@ DEVICE void convolve_run(const deltanet_args &a, const device_span &span, int fi
 /* A trial leaves the history alone, so each of its rows can have a block, which takes the rows before it all
  * at once. */
 DEVICE void convolve_row(const deltanet_args &a, const device_span &span, int own) {
+    admit_next_kernel();
     const int piece = own_piece(blockIdx.y), earlier = min(own, HISTORY);
     const Unrotation from(a.qkv, piece);
     const uint4 sv = from.signs(0), *const source = from.source(blockIdx.x);
@@ -323,7 +337,6 @@ DEVICE void convolve_row(const deltanet_args &a, const device_span &span, int ow
 
 /* Grid: rows, slices. */
 __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
-    admit_next_kernel();
     const device_span span = a.spans[a.rows[blockIdx.x].span];
     if (span.record < 0)
         convolve_run(a, span, blockIdx.x - span.first_row);
@@ -431,10 +444,15 @@ void launch_keep(const device_queue *q, int spans, int layers, const keep_args *
 
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a) {
     const dim3 heads(a->value_heads, spans);
-    if (rows == spans)
-        return launch<delta_step>(q, heads, THREADS,
-                                  (relay_pieces(*a) + KEY_SQUARES * THREADS) * sizeof(uint4), *a);
-    const int threads = slice_threads(a->qkv.m, a->qkv.sv);
+    const int state_bytes = KEY_SQUARES * THREADS * sizeof(uint4),
+              threads = slice_threads(a->qkv.m, a->qkv.sv);
+    /* For a head to convolve its own channels saves a kernel, but each must then rotate them all. */
+    if (rows == spans && spans * a->value_heads <= 3 * q->processors)
+        return launch<delta_step<false>>(q, heads, THREADS, relay_pieces(*a) * sizeof(uint4) + state_bytes,
+                                         *a);
     launch_slices<convolve>(q, dim3(rows, CEIL_DIV(a->channels, threads * PIECE)), threads, CONV_TAPS, *a);
-    launch<delta_scan>(q, heads, THREADS, sizeof(Batches), *a);
+    if (rows == spans)
+        launch<delta_step<true>>(q, heads, THREADS, state_bytes, *a);
+    else
+        launch<delta_scan>(q, heads, THREADS, sizeof(Batches), *a);
 }
