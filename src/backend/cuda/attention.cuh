@@ -92,9 +92,9 @@ struct Task : attention_task {
         const uint8_t *page = of.pages[key / PAGE_KEYS] + a.shape.page_offset;
         return (const uint4 *)page + (values * a.shape.page_heads + kv_head) * PAGE_KEYS * DIM / 8;
     }
-    template <int DIM> DEVICE void prefetch_page(int key) const {
-        const int bytes = min(end_key - key, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
-        if (bytes > 0) prefetch(page_of<DIM>(key, 0), bytes), prefetch(page_of<DIM>(key, 1), bytes);
+    template <int DIM> DEVICE void prefetch_first_page() const {
+        const int bytes = min(end_key - start, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
+        prefetch(page_of<DIM>(start, 0), bytes), prefetch(page_of<DIM>(start, 1), bytes);
     }
     DEVICE bool ends_split(int key) const {
         return key + PAGE_KEYS >= end_key || ((key + PAGE_KEYS) & (split_length(key) - 1)) == 0;

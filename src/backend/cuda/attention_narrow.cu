@@ -104,7 +104,7 @@ template <int DIM> DEVICE void run_task(const Task &task) {
     const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
     const bool scores = warp == 0, sums = warp < DIM / 16;
     const uint4 *first_keys = task.page_of<DIM>(task.start, 0);
-    task.prefetch_page<DIM>(task.start); /* the task is alone with its pages, so they come from afar */
+    task.prefetch_first_page<DIM>(); /* the task is alone with its pages, so they come from afar */
     await_previous_kernel(task.a);
 
     stage_page<DIM>(shared.keys, first_keys, task.end_key - task.start);
@@ -119,7 +119,6 @@ template <int DIM> DEVICE void run_task(const Task &task) {
     for (int key = task.start; key < task.end_key; key += PAGE_KEYS) {
         const int next = key + PAGE_KEYS;
         stage_page<DIM>(shared.values, task.page_of<DIM>(key, 1), task.end_key - key);
-        task.prefetch_page<DIM>(next);
         copy_wait<1>();
         __syncthreads();
         if (scores) scorer.score_page(shared, task, key);

@@ -170,7 +170,7 @@ template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
     auto &shared = *(Shared<DIM, SLOTS> *)shared_memory();
     Ring<DIM, SLOTS> ring = {shared.ring, task};
     Queries<DIM> queries;
-    if (task.is_partial()) task.prefetch_page<DIM>(task.start);
+    if (task.is_partial()) task.prefetch_first_page<DIM>();
     await_previous_kernel(task.a);
 
     ring.send_queries();

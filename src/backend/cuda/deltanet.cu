@@ -203,13 +203,13 @@ DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, i
     const int piece = (first_piece & -WARP) + lane_index(), p = piece - first_piece;
     const bool in_head = p >= 0 && p * PIECE < (which < 2 ? a.key_dim : a.value_dim);
     const bool remembers = which == 2 || head.index * a.key_heads == head.key_head * a.value_heads;
-    const Unrotation from(a.qkv, piece, slots);
-    const WideStage stage(from, row, 0, slots);
-    const uint4 sv = from.signs(0);
     const Rates rates = {a, head.index};
+    const Unrotation from(a.qkv, piece, slots);
+    const uint4 sv = from.signs(0);
     Convolution convolution(a, head.span, piece);
     convolution.recall(position);
     const uint4 echo = settled(convolution.echo());
+    const WideStage stage(from, row, 0, slots);
     copy_wait<0>();
     await_previous_kernel(a);
 

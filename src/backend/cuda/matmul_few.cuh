@@ -9,7 +9,7 @@
 
 namespace {
 
-constexpr int RUN_BYTES = 100 << 10; /* two runs for each processor must fit in L2 */
+constexpr int RUN_BYTES = 100 << 10; /* every processor's first run must fit in L2 */
 
 /* A whole chunk of plain weights would not fit beside the inputs, so the second half is loaded when it is
  * used. */
@@ -219,9 +219,6 @@ DEVICE void serve_dense_as(const matmul_job &job, const Share &share, int rows) 
         left -= run.count;
         return run;
     };
-    auto prefetch_run = [&](Run r) {
-        if (r.count) prefetch(strip_data(w, 0, r.first), r.count * w.strip_bytes);
-    };
 
     DenseWorker<Codec, INPUTS, WARPS> worker(job, share, rows);
     Run run = take_run(begin / w.strips, begin % w.strips);
@@ -230,12 +227,11 @@ DEVICE void serve_dense_as(const matmul_job &job, const Share &share, int rows) 
     if (now.exists) fetch_chunk<Codec>(worker.raw, now.weights);
     if (threadIdx.x < TABLE_THREADS) Codec::fill_table(w);
     copy_commit();
-    prefetch_run(run);
+    prefetch(strip_data(w, 0, run.first), run.count * w.strip_bytes);
 
     for (bool first = true; run.count;) {
         const int end = run.first + run.count;
         const Run next = end == w.strips ? take_run(run.group + 1, 0) : take_run(run.group, end);
-        prefetch_run(next);
         ROLLED for (int chunk = 0; chunk < share.chunks; chunk++) {
             const bool last = chunk + 1 == share.chunks;
             const auto then = last ? worker.start_of(next, 0) : worker.start_of(run, chunk + 1);
