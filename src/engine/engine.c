@@ -162,7 +162,7 @@ static mach_status open_device(const weights *w, const engine_options *options, 
                                mach_error *err) {
     backend_options wanted = engine_backend_options(w, options);
     backend *b;
-    TRY(backend_open(w, &wanted, &b, err));
+    TRY(backend_measure(w, &wanted, &b, err));
     if (!wanted.draft || (b->draft && b->max_trial_rows)) return engine_start(b, options, out, err);
     error_set(err, MACH_ERR_UNSUPPORTED, "the %s device cannot run one", b->device);
     b->ops->close(b);

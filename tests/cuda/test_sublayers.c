@@ -118,9 +118,50 @@ static void lone_rows_give_the_same_bits(void **state) {
     checkpoint_close(c);
 }
 
+/* With enough streams, DeltaNet convolves apart from its heads. On a real GPU that takes --long. */
+static void a_crowd_gives_the_same_bits(void **state) {
+    enum { STREAMS = 32, STEPS = 3, FIRST = 14 }; /* across the end of a window */
+    const subject *s = subject_of(state);
+    checkpoint *c = open_model(s);
+    const weights *w = checkpoint_weights(c);
+    const size_t vocab = w->config.vocab;
+    backend *b = open_backend(s, w, (backend_options){.context = PAGE_TOKENS, .max_outputs = STREAMS});
+    poison_blocks(b, BLOCK_PAGE, STREAMS);
+    poison_blocks(b, BLOCK_STATE, STREAMS);
+    int32_t text[FIRST + STEPS], tokens[STREAMS], ids[STREAMS];
+    for (int i = 0; i < FIRST + STEPS; i++) text[i] = (int32_t)(random_word(1, i) % vocab);
+    feed(b, text, 0, FIRST, GREEDY_OUTPUT, NULL, NULL);
+    for (int i = 0; i < STREAMS; i++) {
+        ids[i] = i;
+        for (block_kind kind = 0; i && kind < BLOCK_KINDS; kind++) MUST(b->ops->copy(b, kind, i, 0, &err));
+    }
+
+    float *alone = allocate(STEPS * vocab, sizeof *alone),
+          *crowded = allocate(STREAMS * vocab, sizeof *crowded);
+    feed(b, text, FIRST, FIRST + STEPS, GREEDY_OUTPUT, NULL, alone);
+    for (int position = FIRST; position < FIRST + STEPS; position++) {
+        step_span spans[STREAMS - 1];
+        for (int i = 1; i < STREAMS; i++) {
+            spans[i - 1] = (step_span){.rows = 1, .position = position, .state = i, .pages = &ids[i]};
+            tokens[i - 1] = text[position];
+        }
+        step_greedily(
+            b, (step){.tokens = tokens, .spans = spans, .rows = STREAMS - 1, .span_count = STREAMS - 1}, NULL,
+            crowded);
+        for (int i = 0; i < STREAMS - 1; i++)
+            assert_memory_equal(crowded + i * vocab, alone + (position - FIRST) * vocab,
+                                vocab * sizeof *alone);
+    }
+    free(crowded);
+    free(alone);
+    b->ops->close(b);
+    checkpoint_close(c);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lone_rows_give_the_same_bits),
+        cmocka_unit_test(a_crowd_gives_the_same_bits),
         cmocka_unit_test(deltanet_matches_the_reference),
         cmocka_unit_test(attention_matches_the_reference),
         cmocka_unit_test(experts_or_the_mlp_match_the_reference),

@@ -1,0 +1,70 @@
+/* What does not fit the GPU is refused before anything is loaded. The linker puts this file between the back
+ * end and the CUDA runtime, so that any GPU can seem small. */
+#include <cuda_runtime_api.h>
+#include <stdlib.h>
+
+#include "backend/harness.h"
+#include "engine/engine.h"
+
+static size_t memory_free, allocated;
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+cudaError_t __real_cudaMalloc(void **memory, size_t bytes);
+
+cudaError_t __wrap_cudaMalloc(void **memory, size_t bytes) {
+    allocated += bytes;
+    return __real_cudaMalloc(memory, bytes);
+}
+
+cudaError_t __wrap_cudaMemGetInfo(size_t *unused, size_t *total) {
+    *unused = *total = memory_free;
+    return cudaSuccess;
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+static mach_status try_context(const weights *w, int context, mach_error *err) {
+    const engine_options options = {.backend = {.device = "cuda", .context = context}, .max_streams = 1};
+    engine *e;
+    allocated = 0;
+    TRY(engine_open(w, &options, &e, err));
+    assert_int_equal(engine_context(e), context);
+    engine_close(e);
+    return MACH_OK;
+}
+
+static void a_refusal_comes_first_and_says_what_would_fit(void **state) {
+    enum { PAGES_LEFT = 5 };
+    memory_free = (size_t)1 << 33;
+    const subject *s = subject_of(state);
+    checkpoint *c = open_model(s);
+    const weights *w = checkpoint_weights(c);
+    const int longest = w->config.max_positions;
+    const backend_options wanted =
+        engine_backend_options(w, &(engine_options){.backend.device = "cuda", .max_streams = 1});
+    backend *b;
+    MUST(backend_measure(w, &wanted, &b, &err));
+    const size_t page = b->block_bytes[BLOCK_PAGE], model = memory_free - b->memory_for_blocks;
+    memory_free = model + b->block_bytes[BLOCK_STATE] + PAGES_LEFT * page;
+    b->ops->close(b);
+
+    mach_error refusal;
+    assert_int_equal(try_context(w, longest, &refusal), MACH_ERR_MEMORY);
+    assert_int_equal(allocated, 0);
+    const char *advice = strstr(refusal.message, "use --context ");
+    assert_non_null(advice);
+    const int fitting = (int)strtol(advice + strlen("use --context "), NULL, 10);
+    assert_int_equal(fitting, PAGES_LEFT * PAGE_TOKENS);
+    MUST(try_context(w, fitting, &err));
+    assert_in_range(allocated, 1, memory_free);
+
+    memory_free = model - 1;
+    assert_int_equal(try_context(w, longest, &refusal), MACH_ERR_MEMORY);
+    assert_int_equal(allocated, 0);
+    assert_non_null(strstr(refusal.message, "GiB of GPU memory"));
+    checkpoint_close(c);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_refusal_comes_first_and_says_what_would_fit)};
+    return harness_main_on("cuda", argc, argv, tests, COUNT_OF(tests));
+}
