@@ -1,13 +1,18 @@
 add_library(engine_traffic STATIC traffic.c fake_device.c script.c)
 target_link_libraries(engine_traffic PUBLIC mach_engine backend_harness)
 
-set(names adapting caching capacity engine pictures guessing requests scheduling speculation)
+set(names adapting caching capacity engine pictures guessing requests scheduling)
 if(NOT MACH_ENGINE_ONLY)
   list(APPEND names disk)
 endif()
 foreach(name IN LISTS names)
   mach_test(test_${name} SOURCES test_${name}.c LIBRARIES engine_traffic)
 endforeach()
+
+if(MACH_SANITIZE)
+  set(speculation_arguments cpu --brief)
+endif()
+mach_test(test_speculation SOURCES test_speculation.c LIBRARIES engine_traffic ARGUMENTS ${speculation_arguments})
 
 # Counting allocations takes a linker that can wrap symbols.
 if(NOT APPLE)

@@ -29,7 +29,7 @@ static void watch(const step *s, const sample_result *results) {
 static void propose(const step *s, sample_result *results) {
     const int32_t *block = s->tokens;
     for (const step_span *span = s->spans; span < s->spans + s->span_count; block += span++->rows) {
-        int wrong = script.blocks++ % MAX_TRIAL;
+        int wrong = script.blocks++ % span->rows;
         int32_t token = block[0];
         for (int i = 0; i < span->rows - 1; i++) {
             token = *next_after(span->position + i, token);

@@ -1,8 +1,9 @@
 /* Speculation on real back ends: whatever is guessed, a reply has the bits of plain decoding.
  *
- *     test_speculation [DEVICE...] [--long]
+ *     test_speculation [DEVICE...] [--brief | --long]
  *
- * The default is cpu. --long sends more and longer requests, to a model of the real width. */
+ * The default is cpu. --brief has short blocks and no crowd, for sanitizers.
+ * --long sends more and longer requests, to a model of the real width. */
 #include <limits.h>
 #include <stdlib.h>
 
@@ -11,8 +12,14 @@
 
 enum { CONTEXT = 6 * PAGE_TOKENS, KINDS = 4 };
 
-/* A first token, and then a round that fails at each guess, and one that does not fail. */
-enum { RIGHT_GUESSES = MAX_TRIAL * (MAX_TRIAL - 1) / 2, EVERY_FAILURE = 1 + MAX_TRIAL + RIGHT_GUESSES };
+static int block_of(const subject *s) {
+    return s->is_brief ? 4 : MAX_TRIAL;
+}
+
+/* In a round that fails at each guess in turn, and one that does not fail. */
+static int right_guesses(int block) {
+    return block * (block - 1) / 2;
+}
 
 static job jobs[KINDS];
 
@@ -72,8 +79,10 @@ static transcript reply_of(engine *e, job *j) {
 }
 
 /* Greedy; sampled with penalties; with several choices; and under a controller. */
-static void job_of_kind(job *j, int kind) {
-    job_init(j, (uint64_t)kind, 50 + 3 * kind, kind < 2 ? EVERY_FAILURE : 24, TINY_VOCAB);
+static void job_of_kind(job *j, int kind, int block) {
+    int every_failure = 1 + block + right_guesses(block);
+    job_init(j, (uint64_t)kind, 3 * block + kind, kind < 2 ? every_failure : MIN(every_failure, 24),
+             TINY_VOCAB);
     engine_request *r = &j->request;
     r->logprobs = 3;
     if (kind == 0) r->sampling.temperature = 0;
@@ -83,11 +92,13 @@ static void job_of_kind(job *j, int kind) {
 }
 
 static void scripted_drafts_that_fail_at_every_position_change_no_bit(void **state) {
-    rig r = rig_open(subject_of(state), MAX_TRIAL, true);
+    const subject *s = subject_of(state);
+    int block = block_of(s), right = right_guesses(block);
+    rig r = rig_open(s, block, true);
     transcript expected[KINDS];
     for (int kind = 0; kind < KINDS; kind++) {
         job *j = &jobs[kind];
-        job_of_kind(j, kind);
+        job_of_kind(j, kind, block);
         expected[kind] = reply_of(r.plain, j);
         for (int cached = 0; cached < 2; cached++) {
             proposer_stats before = drafted(r.guessing);
@@ -96,7 +107,7 @@ static void scripted_drafts_that_fail_at_every_position_change_no_bit(void **sta
             assert_same_transcript(&got, &expected[kind]);
             assert_int_equal(got.cached_tokens, cached ? j->request.prompt_count - 1 : 0);
             uint64_t accepted = drafted(r.guessing).accepted - before.accepted;
-            assert_in_range(accepted, kind < 2 ? RIGHT_GUESSES : 1, RIGHT_GUESSES);
+            assert_in_range(accepted, kind < 2 ? right : 1, (kind == 2 ? 3 : 1) * right);
         }
     }
 
@@ -104,7 +115,7 @@ static void scripted_drafts_that_fail_at_every_position_change_no_bit(void **sta
     for (int cached = 0; cached < 2; cached++) {
         proposer_stats before = drafted(r.guessing);
         uint64_t passes = engine_statistics(r.guessing).draft_passes;
-        for (int kind = 0; kind < KINDS; kind++) job_of_kind(&jobs[kind], kind);
+        for (int kind = 0; kind < KINDS; kind++) job_of_kind(&jobs[kind], kind, block);
         passes = run_together(r.guessing, jobs, KINDS).draft_passes - passes;
         for (int kind = 0; kind < KINDS; kind++) {
             job_finish(&jobs[kind]);
@@ -112,17 +123,18 @@ static void scripted_drafts_that_fail_at_every_position_change_no_bit(void **sta
             assert_int_equal(jobs[kind].transcript.cached_tokens > 0, cached);
         }
         assert_true(drafted(r.guessing).trials - before.trials > 3 * passes / 2);
-        assert_true(drafted(r.guessing).accepted - before.accepted > RIGHT_GUESSES);
+        assert_true(drafted(r.guessing).accepted - before.accepted > (uint64_t)right);
     }
     rig_close(&r);
 }
 
 /* The snapshot at a reply's end holds the state that the last trial kept. */
 static void the_next_turn_resumes_after_a_reply_that_ended_inside_a_block(void **state) {
-    rig r = rig_open(subject_of(state), MAX_TRIAL, true);
+    const subject *s = subject_of(state);
+    rig r = rig_open(s, block_of(s), true);
     job *j = &jobs[0];
-    for (int reply = 12; reply <= 16; reply++) {
-        job_init(j, (uint64_t)reply, PAGE_TOKENS - 14, 40, TINY_VOCAB);
+    for (int reply = 12; reply <= (s->is_brief ? 12 : 16); reply++) {
+        job_init(j, (uint64_t)reply, PAGE_TOKENS - 14, 24, TINY_VOCAB);
         j->end_tokens[0] = reply_of(r.plain, j).reply[reply - 1];
         j->request.end_count = 1;
         script_restart();
@@ -140,6 +152,7 @@ static void the_next_turn_resumes_after_a_reply_that_ended_inside_a_block(void *
 
 static void random_mixes_give_the_replies_of_plain_decoding(void **state) {
     const subject *s = subject_of(state);
+    if (s->is_brief) skip();
     for (int block = 0; block <= 5; block += 5) {
         rig r = rig_open(s, block, true);
         mix m = {(uint64_t)block, 9, 3, 2 * PAGE_TOKENS, 16, TINY_VOCAB, expect_alone, r.plain};
@@ -153,7 +166,9 @@ static void random_mixes_give_the_replies_of_plain_decoding(void **state) {
 
 /* Its context must have come with the prefix, or it would guess worse the second time. */
 static void the_fixtures_draft_saves_as_many_steps_from_the_cache_as_cold(void **state) {
-    rig r = rig_open(subject_of(state), MAX_TRIAL, false);
+    const subject *s = subject_of(state);
+    if (s->is_brief) skip();
+    rig r = rig_open(s, MAX_TRIAL, false);
     json_object *examples = json_object_from_file(EXPECTED "greedy.json");
     assert_non_null(examples);
     uint64_t accepted[2] = {0}, published = 0;
@@ -178,7 +193,7 @@ static void the_fixtures_draft_saves_as_many_steps_from_the_cache_as_cold(void *
     }
     print_message("%d guesses were right\n", (int)accepted[0]);
     assert_true(accepted[0] > 0); /* a device that rounds soon leaves the text that the draft knows */
-    if (subject_is(*state, "reference")) assert_int_equal(accepted[0], published);
+    if (subject_is(s, "reference")) assert_int_equal(accepted[0], published);
     assert_int_equal(accepted[1], accepted[0]);
     json_object_put(examples);
     rig_close(&r);
