@@ -66,8 +66,7 @@ static float *multiply(bed *b, const matrix *w, const float *inputs, uint slots,
     gpu_loader loader = {.arena = &parts};
     gpu_matrix m = GPU_LOAD_MATRIX(&loader, w);
     size_t height = bundle_height(m.bundle);
-    join_args before = {.next = m.bundle,
-                        .stream = gpu_load_vector(&loader, inputs, (size_t)slots * w->cols)};
+    join_args before = {.w = m.bundle, .stream = gpu_load_vector(&loader, inputs, (size_t)slots * w->cols)};
     before.inputs = gpu_take(&parts, slots, input_bytes(m.bundle));
     product_args args = {
         .inputs = before.inputs, .results = gpu_take(&parts, slots * height, sizeof(float)), .slots = slots};

@@ -36,9 +36,10 @@ typedef struct shader {
     size_t bytes;
 } shader;
 
-enum { MAX_CONSTANTS = 6, MAX_THREADS = 512, ARGUMENT_BYTES = 128 };
+enum { OWN_CONSTANTS = 6, MAX_CONSTANTS = OWN_CONSTANTS + 8, MAX_THREADS = 512, ARGUMENT_BYTES = 128 };
 
-/* A shader with its specialization constants, of which the first is the size of a workgroup. */
+/* A shader with its specialization constants, of which the first is the size of a workgroup. After its own
+ * come the shapes of two bundles. */
 typedef struct variant {
     const shader *shader;
     uint constants[MAX_CONSTANTS];

@@ -24,6 +24,15 @@ uint gpu_job_size(bundle w, uint slots, uint copies, product_style style) {
     return many ? PLAIN_BATCH : 1;
 }
 
+static variant with_shapes(variant v, bundle w, bundle before) {
+    uint shapes[] = {w.width,      w.first_height,      w.other_height,      w.kind,
+                     before.width, before.first_height, before.other_height, before.kind};
+    memcpy(v.constants + OWN_CONSTANTS, shapes, sizeof shapes);
+    return v;
+}
+
+static const bundle nothing;
+
 static uint blocks_of(bundle b, uint height) {
     return CEIL_DIV(b.first_height, height) + (bundle_members(b) - 1) * CEIL_DIV(b.other_height, height);
 }
@@ -33,25 +42,23 @@ void gpu_multiply(gpu *g, const gpu_matrix *w, product_args args, uint job_size,
     args.book = w->book;
     if (args.stride == 0) args.stride = bundle_height(b);
     grid groups = {.y = args.jobs ? job_count : CEIL_DIV(args.slots, job_size)};
-    uint expert = bundle_format(b) == FORMAT_EXPERT;
     variant v;
     if (!bundle_coded(b)) {
         bool small = job_size == 1 && bundle_height(b) <= SMALL_PLAIN;
         uint height = small ? 1 : 4, ahead = small ? 8 : job_size == 1 ? 2 : 1;
         v = (variant){&product_plain_shader,
-                      {32 * PLAIN_TEAMS, bundle_format(b), height, job_size, ahead,
-                       PLAIN_TEAMS * height * job_size * 33}};
+                      {32 * PLAIN_TEAMS, height, job_size, ahead, PLAIN_TEAMS * height * job_size * 33}};
         groups.x = CEIL_DIV(bundle_height(b), PLAIN_TEAMS * height);
     } else if (job_size == MANY_INPUTS) {
-        v = (variant){g->integer_dot ? &product_many_dot_shader : &product_many_shader, {256, [3] = expert}};
+        v = (variant){g->integer_dot ? &product_many_dot_shader : &product_many_shader, {256}};
         groups.x = blocks_of(b, MANY_HEIGHT);
     } else {
         uint all = b.width / TILE * 8, pieces = all > 4 * MAX_THREADS ? 8 : 4;
         v = (variant){g->integer_dot ? &product_few_dot_shader : &product_few_shader,
-                      {ROUND_UP(CEIL_DIV(all, pieces), 32), pieces, [3] = expert}};
+                      {ROUND_UP(CEIL_DIV(all, pieces), 32), pieces}};
         groups.x = blocks_of(b, TILE);
     }
-    gpu_dispatch(g, v, groups, &args, sizeof args);
+    gpu_dispatch(g, with_shapes(v, b, nothing), groups, &args, sizeof args);
 }
 
 variant gpu_row_variant(const shader *s, uint width) {
@@ -66,20 +73,21 @@ static uint tallest(bundle b) {
 }
 
 void gpu_join(gpu *g, const join_args *args, uint rows, uint width, uint routed) {
-    variant v = gpu_row_variant(&join_shader, MAX(width, MAX(tallest(args->last), args->next.width)));
+    variant v = gpu_row_variant(&join_shader, MAX(width, MAX(tallest(args->before), args->w.width)));
     v.constants[3] = width;
     v.constants[4] = routed;
-    gpu_dispatch(g, v, (grid){input_count(args->next), rows, 1}, args, sizeof *args);
+    gpu_dispatch(g, with_shapes(v, args->w, args->before), (grid){input_count(args->w), rows, 1}, args,
+                 sizeof *args);
 }
 
 void gpu_leave(gpu *g, const leave_args *args, uint slots) {
-    gpu_dispatch(g, gpu_row_variant(&leave_shader, tallest(args->w)),
+    gpu_dispatch(g, with_shapes(gpu_row_variant(&leave_shader, tallest(args->w)), args->w, nothing),
                  (grid){bundle_members(args->w), slots, 1}, args, sizeof *args);
 }
 
 void gpu_route(gpu *g, const route_args *args, uint rows) {
-    gpu_dispatch(g, gpu_row_variant(&route_shader, args->next.width),
-                 (grid){input_count(args->next), args->chosen, rows}, args, sizeof *args);
+    gpu_dispatch(g, with_shapes(gpu_row_variant(&route_shader, args->w.width), args->w, nothing),
+                 (grid){input_count(args->w), args->chosen, rows}, args, sizeof *args);
 }
 
 void gpu_group(gpu *g, const group_args *args) {
@@ -87,12 +95,12 @@ void gpu_group(gpu *g, const group_args *args) {
 }
 
 static uint middle_width(const middle_args *args) {
-    return MAX(tallest(args->inward), args->w.width);
+    return MAX(tallest(args->before), args->w.width);
 }
 
 void gpu_middle(gpu *g, const middle_args *args, uint slots) {
-    gpu_dispatch(g, gpu_row_variant(&middle_shader, middle_width(args)), (grid){1, slots, 1}, args,
-                 sizeof *args);
+    gpu_dispatch(g, with_shapes(gpu_row_variant(&middle_shader, middle_width(args)), args->w, args->before),
+                 (grid){1, slots, 1}, args, sizeof *args);
 }
 
 bool gpu_takes_lone(const middle_args *args) {
@@ -102,8 +110,9 @@ bool gpu_takes_lone(const middle_args *args) {
 void gpu_multiply_lone(gpu *g, const middle_args *args, uint slots) {
     variant v =
         gpu_row_variant(g->integer_dot ? &product_lone_dot_shader : &product_lone_shader, middle_width(args));
-    v.constants[3] = bundle_format(args->w) == FORMAT_EXPERT;
-    gpu_dispatch(g, v, (grid){blocks_of(args->w, TILE), slots, 1}, args, sizeof *args);
+    v.constants[3] = 2 * v.constants[1];
+    gpu_dispatch(g, with_shapes(v, args->w, args->before), (grid){blocks_of(args->w, TILE), slots, 1}, args,
+                 sizeof *args);
 }
 
 void gpu_deltanet(gpu *g, const deltanet_args *args, uint spans) {

@@ -97,10 +97,11 @@ static void need_decoder(row_needs *n, gpu_decoder *d, int context, int rows) {
         need(&n->routed_inputs, &n->routed_results, &l->routed.down, c->active_experts);
         n->mixed = MAX(n->mixed, l->out.bundle.width * sizeof(float));
     }
-    uint splits = split_of(context + MAX_TRIAL) + 1;
-    d->attention_slots = MAX(MIN(splits, SLOTS_PER_ROW) * rows, MOST_TILE_QUERIES * splits);
-    if (c->attention_layers)
-        n->partials = MAX(n->partials, d->attention_slots * attention_slot_bytes(c->heads, c->head_dim));
+    if (c->attention_layers == 0) return;
+    uint splits = split_of(context + MAX_TRIAL) + 1,
+         tile_rows = CEIL_DIV(MOST_TILE_QUERIES * c->kv_heads, c->heads);
+    d->attention_slots = MAX(MIN(splits, SLOTS_PER_ROW) * rows, tile_rows * splits);
+    n->partials = MAX(n->partials, d->attention_slots * attention_slot_bytes(c->heads, c->head_dim));
 }
 
 static void take_scratch(gpu_model *m, const backend *b) {

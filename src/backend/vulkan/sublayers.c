@@ -27,7 +27,7 @@ static void multiply_rows(vulkan *v, const gpu_matrix *w, address inputs, addres
 /* Fills in where the stream and its debt are. */
 static void read_stream(vulkan *v, join_args args, uint rows) {
     const gpu_scratch *s = &v->model.scratch;
-    args.last = v->debt.last;
+    args.before = v->debt.last;
     args.results = s->last_results;
     args.routed = s->routed_results;
     args.routed_stride = v->debt.routed_stride;
@@ -40,7 +40,7 @@ static void read_stream(vulkan *v, join_args args, uint rows) {
 static void begin_sublayer(vulkan *v, address norm, const gpu_matrix *w, const gpu_matrix *side) {
     const gpu_scratch *s = &v->model.scratch;
     read_stream(v,
-                (join_args){.next = w->bundle,
+                (join_args){.w = w->bundle,
                             .inputs = s->inputs,
                             .norm = norm,
                             .normed = side ? s->normed : 0,
@@ -201,7 +201,7 @@ void vulkan_attention(backend *b, int layer) {
 
 static middle_args mlp_middle(const vulkan *v, const gpu_mlp *w, address middle) {
     middle_args args = middle_of(v, &w->down, middle);
-    args.inward = w->inward.bundle;
+    args.before = w->inward.bundle;
     return args;
 }
 

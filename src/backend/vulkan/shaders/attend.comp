@@ -35,6 +35,13 @@ vec4 score(address keys) {
     return sum;
 }
 
+// Of the same tile.
+attention_row later_row(attention_row row, uint by) {
+    row.position += by;
+    row.partial += by * (split_of(row.end - 1) + 1);
+    return row;
+}
+
 vec4 team_best(vec4 scores) {
     barrier();
     weights[team][lane] = scores;
@@ -53,7 +60,7 @@ void main() {
     team = THREAD / PAGE_KEYS;
     attention_tile tile = load_attention_tile(args.tiles, gl_WorkGroupID.y);
     attention_row top = load_attention_row(args.rows, tile.first);
-    attention_row bottom = load_attention_row(args.rows, tile.first + tile.rows - 1);
+    attention_row bottom = later_row(top, tile.rows - 1);
     uint split = gl_WorkGroupID.x;
     uint start = max(split_start(split), first_key(top) / PAGE_KEYS * PAGE_KEYS);
     uint end = min(split_start(split + 1), end_key(bottom));
@@ -66,15 +73,15 @@ void main() {
     uvec4 rows = tile.first + min(query / together, tile.rows - 1);
     uvec4 heads = kv_head * sharers + min(sharer, sharers - 1), firsts, ends;
     UNROLLED(q, TEAM_QUERIES) {
-        attention_row row = top;
-        row.position += rows[q] - tile.first;
+        attention_row row = later_row(top, rows[q] - tile.first);
         firsts[q] = first_key(row);
         ends[q] = end_key(row);
     }
-    for (uint i = lane; i < DIM; i += PAGE_KEYS) {
+    UNROLLED(k, (DIM + PAGE_KEYS - 1) / PAGE_KEYS) {
+        uint i = min(k * PAGE_KEYS + lane, DIM - 1);
         vec4 x;
         UNROLLED(q, TEAM_QUERIES) x[q] = load_float(mixed_at(rows[q], heads[q]), i);
-        queries[team * DIM + i] = x;
+        if (i == k * PAGE_KEYS + lane) queries[team * DIM + i] = x;
     }
     barrier();
 
@@ -106,7 +113,7 @@ void main() {
 
     UNROLLED(q, TEAM_QUERIES) {
         if (query[q] / together >= tile.rows || sharer[q] >= sharers || lane != quad) continue;
-        address partial = partial_at(load_attention_row(args.rows, rows[q]), split, heads[q]);
+        address partial = partial_at(later_row(top, rows[q] - tile.first), split, heads[q]);
         store_vec4(partial, quad, sums[q]);
         if (lane == 0) store_vec4(partial, DIM / 4, vec4(best[q], total[q], 0, 0));
     }

@@ -2,6 +2,7 @@
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#extension GL_KHR_shader_subgroup_shuffle : require
 
 #include "interface.h"
 
@@ -12,6 +13,18 @@ layout(local_size_x_id = 0) in;
 #define ARGUMENTS(type) layout(push_constant) uniform Arguments { type args; }
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
 #define STRIDED(i, count) for (uint i = THREAD; i < (count); i += THREADS)
+
+// The shapes of args.w and args.before are also constants, so that the compiler works out every offset.
+layout(constant_id = 6) const uint WIDTH_0 = 16;
+layout(constant_id = 7) const uint FIRST_0 = 16;
+layout(constant_id = 8) const uint OTHER_0 = 16;
+layout(constant_id = 9) const uint KIND_0 = 0;
+layout(constant_id = 10) const uint WIDTH_1 = 16;
+layout(constant_id = 11) const uint FIRST_1 = 16;
+layout(constant_id = 12) const uint OTHER_1 = 16;
+layout(constant_id = 13) const uint KIND_1 = 0;
+#define MATRIX bundle(args.w.at, WIDTH_0, FIRST_0, OTHER_0, KIND_0)
+#define BEFORE bundle(args.before.at, WIDTH_1, FIRST_1, OTHER_1, KIND_1)
 
 // Defines load_TYPE(at, index) and store_TYPE(at, index, value).
 #define ACCESSORS(type, alignment) \

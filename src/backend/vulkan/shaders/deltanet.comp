@@ -4,7 +4,6 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
-#extension GL_KHR_shader_subgroup_shuffle : require
 
 ACCESSORS(delta_span, 8)
 ARGUMENTS(deltanet_args);

@@ -128,8 +128,8 @@ RECORD(product_args) {
 /* ---- Between products ---- */
 
 RECORD(join_args) {
-    bundle last; /* whose results are added to the stream, if it has members */
-    bundle next; /* whose inputs are made, if it has members */
+    bundle before; /* whose results are added to the stream, if it has members */
+    bundle w;      /* whose inputs are made, if it has members */
     address results, routed;
     address stream, sum;
     address pick; /* which rows to take */
@@ -150,7 +150,7 @@ RECORD(expert_route) {
 };
 
 RECORD(route_args) {
-    bundle next;
+    bundle w;
     address scores, normed;
     address routes, jobs, inputs;
     uint score_stride, hidden, experts, chosen;
@@ -163,7 +163,7 @@ RECORD(group_args) {
 };
 
 RECORD(middle_args) {
-    bundle inward; /* an MLP's gate and `up`, if it has members */
+    bundle before; /* an MLP's gate and `up`, if it has members */
     bundle w;
     address middle; /* their results; or else a mixer's, of `width` values */
     address routes; /* of routed experts */
@@ -206,15 +206,15 @@ RECORD(deltanet_args) {
 #define PAGE_KEYS 64U
 #define TEAM_QUERIES 4U /* for a team of PAGE_KEYS threads */
 
-/* Keys are summed in splits that depend on position alone: 32 of 64 keys, 120 of 256, and then of 1,024. */
+/* Keys are summed in splits that depend on position alone: 128 of 64 keys, 224 of 256, and then of 1,024. */
 SHARED uint split_of(uint position) {
-    if (position < 2048U) return position / 64U;
-    return position < 32768U ? 24U + position / 256U : 120U + position / 1024U;
+    if (position < 8192U) return position / 64U;
+    return position < 65536U ? 96U + position / 256U : 288U + position / 1024U;
 }
 
 SHARED uint split_start(uint split) {
-    if (split < 32U) return split * 64U;
-    return split < 152U ? (split - 24U) * 256U : (split - 120U) * 1024U;
+    if (split < 128U) return split * 64U;
+    return split < 352U ? (split - 96U) * 256U : (split - 288U) * 1024U;
 }
 
 RECORD(attention_row) {

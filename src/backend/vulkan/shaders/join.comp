@@ -13,8 +13,8 @@ ARGUMENTS(join_args);
 void main() {
     uint member = gl_WorkGroupID.x, slot = gl_WorkGroupID.y;
     uint source = args.pick != 0 ? load_uint(args.pick, slot) : slot;
-    if (bundle_members(args.last) > 0) expect_results(0, args.last, args.results, source, 0, 0);
-    expect_input(args.next, 0, member);
+    if (bundle_members(BEFORE) > 0) expect_results(0, BEFORE, args.results, source, 0, 0);
+    expect_input(MATRIX, 0, member);
 
     vec4 norm[HELD];
     precise vec4 sum[HELD];
@@ -23,8 +23,8 @@ void main() {
         sum[k] = load_quad(row_at(args.stream, source, WIDTH), k, WIDTH);
         UNROLLED(i, ROUTED) sum[k] += load_quad(row_at(args.routed, source * ROUTED + i, args.routed_stride), k, WIDTH);
     }
-    if (bundle_members(args.last) > 0) {
-        take_results(0, args.last, 0);
+    if (bundle_members(BEFORE) > 0) {
+        take_results(0, BEFORE, 0);
         UNROLLED(k, HELD) sum[k] += row[k];
     }
     UNROLLED(k, HELD) row[k] = sum[k];
@@ -35,5 +35,5 @@ void main() {
         UNROLLED(k, HELD) row[k] = row[k] * scale * norm[k];
     }
     if (member == 0 && args.normed != 0) store_row(row_at(args.normed, slot, WIDTH), WIDTH);
-    if (bundle_members(args.next) > 0) give_input(args.next, args.inputs, slot, member);
+    if (bundle_members(MATRIX) > 0) give_input(MATRIX, args.inputs, slot, member);
 }

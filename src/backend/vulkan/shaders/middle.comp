@@ -10,5 +10,5 @@ void main() {
     expert_route route = route_of(slot);
     expect_middle(slot, route.expert);
     take_middle(route.weight);
-    give_input(args.w, args.inputs, slot, 0);
+    give_input(MATRIX, args.inputs, slot, 0);
 }

@@ -12,7 +12,7 @@ layout(constant_id = 1) const uint PIECES = 4;
 shared int sums[FEW_INPUTS * 16];
 
 void load_values(block b, uint slot) {
-    address inputs = input_at(args.w, args.inputs, slot, b.member);
+    address inputs = input_at(MATRIX, args.inputs, slot, b.member);
     UNROLLED(k, PIECES) values[k] = load_uvec4(inputs, column_of(k));
 }
 

@@ -7,7 +7,7 @@
 #include "middle.glsl"
 #include "trellis.glsl"
 
-const uint PIECES = 4;
+layout(constant_id = 3) const uint PIECES = 4;
 
 #include "strip.glsl"
 
@@ -23,7 +23,7 @@ void main() {
     load_strip(b);
 
     take_middle(route.weight);
-    float input_scale = round_input(args.w);
+    float input_scale = round_input(MATRIX);
     UNROLLED(k, HELD) bytes[quad(k)] = rounded[k];
     if (THREAD < 16) sums[THREAD] = 0;
     barrier();

@@ -15,11 +15,11 @@ void main() {
     product_job job = own_job(MANY_INPUTS);
     if (job.count == 0) return;
     block b = own_block(job.expert, MANY_HEIGHT);
-    uint columns = args.w.width / 16, lane = THREAD % 32, team = THREAD / 32;
+    uint columns = MATRIX.width / 16, lane = THREAD % 32, team = THREAD / 32;
 
     // What this thread brings in: a piece of a tile of its team's strip, and sixteen values of an input.
     uint strip = min(b.first / 16 + team, b.height / 16 - 1), tile_column = lane / 8, value_column = THREAD % ACROSS;
-    address inputs = input_at(args.w, args.inputs, slot_of(job, THREAD / ACROSS), b.member);
+    address inputs = input_at(MATRIX, args.inputs, slot_of(job, THREAD / ACROSS), b.member);
     piece next_piece = load_piece(b, strip, min(tile_column, columns - 1));
     uvec4 next_values = load_uvec4(inputs, min(value_column, columns - 1));
     load_book();

@@ -6,13 +6,12 @@
 #include "common.glsl"
 #include "product.glsl"
 
-layout(constant_id = 1) const uint FORMAT = FORMAT_F32;
-layout(constant_id = 2) const uint HEIGHT = 1;
-layout(constant_id = 3) const uint BATCH = 1;
-layout(constant_id = 4) const uint AHEAD = 1; // runs of eight columns whose loads are in flight together
-layout(constant_id = 5) const uint ROOM = 1;  // PLAIN_TEAMS * HEIGHT * BATCH * PITCH
+layout(constant_id = 1) const uint HEIGHT = 1;
+layout(constant_id = 2) const uint BATCH = 1;
+layout(constant_id = 3) const uint AHEAD = 1; // runs of eight columns whose loads are in flight together
+layout(constant_id = 4) const uint ROOM = 1;  // PLAIN_TEAMS * HEIGHT * BATCH * PITCH
 
-const uint PITCH = 33;
+const uint FORMAT = KIND_0 % 256, PITCH = 33;
 
 shared float partial[ROOM];
 
@@ -29,7 +28,7 @@ void load_weights(address row, uint run, out vec4 low, out vec4 high) {
         low = uintBitsToFloat(bits.xxyy << uvec4(16, 0, 16, 0) & 0xFFFF0000u);
         high = uintBitsToFloat(bits.zzww << uvec4(16, 0, 16, 0) & 0xFFFF0000u);
     } else {
-        uint bits = load_uint(row, run), rest = load_uint(row, args.w.width / 8 + run / 2);
+        uint bits = load_uint(row, run), rest = load_uint(row, MATRIX.width / 8 + run / 2);
         uint top = bits >> 20 | rest >> run % 2 * 8 << 12;
         // A code in the low bits of 2^23 is a float without a conversion.
         const uvec4 shifts = uvec4(0, 5, 10, 15);
@@ -49,17 +48,17 @@ float add_products(vec4 w, vec4 x, float sum) {
 void main() {
     product_job job = own_job(BATCH);
     if (job.count == 0) return;
-    uint lane = THREAD % 32, team = THREAD / 32, height = bundle_height(args.w), runs = args.w.width / 8;
+    uint lane = THREAD % 32, team = THREAD / 32, height = bundle_height(MATRIX), runs = MATRIX.width / 8;
     uint first_row = gl_WorkGroupID.x * PLAIN_TEAMS * HEIGHT;
 
     address rows[HEIGHT], inputs[BATCH];
     float sums[BATCH][HEIGHT];
     UNROLLED(r, HEIGHT) {
         uint row = job.expert * height + min(first_row + team * HEIGHT + r, height - 1);
-        rows[r] = row_at(args.w.at, row, row_bytes(args.w) / 4);
+        rows[r] = row_at(MATRIX.at, row, row_bytes(MATRIX) / 4);
     }
     UNROLLED(i, BATCH) {
-        inputs[i] = row_at(args.inputs, slot_of(job, i), args.w.width);
+        inputs[i] = row_at(args.inputs, slot_of(job, i), MATRIX.width);
         UNROLLED(r, HEIGHT) sums[i][r] = 0;
     }
 

@@ -45,7 +45,7 @@ void main() {
     UNROLLED(k, HELD) row[k] = load_quad(row_at(args.normed, source, args.hidden), k, args.hidden);
     rank_experts(row_at(args.scores, source, args.score_stride));
     uint expert = ranking[gl_WorkGroupID.y];
-    expect_input(args.next, expert, member);
+    expect_input(MATRIX, expert, member);
 
     if (member == 0 && THREAD == 0) {
         precise float best = scores[ranking[0]], total = 0;
@@ -53,5 +53,5 @@ void main() {
         store_expert_route(args.routes, slot, expert_route(expert, exp(scores[expert] - best) / total));
         store_product_job(args.jobs, slot, product_job(expert, slot, 1));
     }
-    give_input(args.next, args.inputs, slot, member);
+    give_input(MATRIX, args.inputs, slot, member);
 }

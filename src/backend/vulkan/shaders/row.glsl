@@ -1,7 +1,7 @@
 // One row of values in a workgroup's registers, and the two ends of a coded product that act on it.
 
 layout(constant_id = 1) const uint HELD = 1; // quads of values in each thread
-layout(constant_id = 2) const uint ROOM = 64; // quads in `exchange`: a rotation's, and THREADS + 16
+layout(constant_id = 2) const uint ROOM = 64; // quads in `exchange`: a coded row's, and THREADS + 16
 
 vec4 row[HELD];
 vec4 next_results[2][HELD];
@@ -61,39 +61,34 @@ float mean_square(uint width) {
     return reduce(sum_of(squares), false) / float(width);
 }
 
-// Keeps the butterflies with small strides off each other's banks.
-uint skew(uint i) {
-    return i ^ (i >> 3 & 3) ^ (i >> 2 & 4);
+// One output of a butterfly: that of the side which `i` is on.
+vec4 butterfly(vec4 own, vec4 other, uint i, uint stride) {
+    precise vec4 x = fma(own, vec4((i & stride) == 0 ? 1 : -1), other);
+    return x;
 }
 
 // The Walsh-Hadamard transform of each run of hadamard_block(width) values. The matrix's scale normalises it.
+// The butterflies are within quads, then within subgroups, and then through `exchange`, two strides at a time.
+// They are the same ones whatever the size of a subgroup.
 void hadamard(uint width) {
     uint quads = width / 4, block = quads & -quads, stride = 1;
-    barrier();
     UNROLLED(k, HELD) {
-        precise vec4 x = row[k].xxzz + vec4(1, -1, 1, -1) * row[k].yyww;
-        x = vec4(x.xy + x.zw, x.xy - x.zw);
-        if (quad(k) < quads) exchange[skew(quad(k))] = x;
+        precise vec4 x = fma(row[k].yyww, vec4(1, -1, 1, -1), row[k].xxzz);
+        x = fma(x.zwzw, vec4(1, 1, -1, -1), x.xyxy);
+        row[k] = x;
     }
-    barrier();
-    for (; 4 * stride <= block; stride *= 4) {
-        STRIDED(i, quads / 4) {
-            uint first = 4 * i - 3 * (i & (stride - 1));
-            uvec4 at = uvec4(skew(first), skew(first + stride), skew(first + 2 * stride), skew(first + 3 * stride));
-            vec4 a = exchange[at.x], b = exchange[at.y], c = exchange[at.z], d = exchange[at.w];
-            precise vec4 sum0 = a + b, difference0 = a - b, sum1 = c + d, difference1 = c - d;
-            exchange[at.x] = sum0 + sum1;
-            exchange[at.y] = difference0 + difference1;
-            exchange[at.z] = sum0 - sum1;
-            exchange[at.w] = difference0 - difference1;
-        }
+    for (; stride < min(block, min(gl_SubgroupSize, THREADS)); stride *= 2)
+        UNROLLED(k, HELD) row[k] = butterfly(row[k], subgroupShuffleXor(row[k], stride), THREAD, stride);
+    for (; stride < block; stride *= 4) {
         barrier();
-    }
-    UNROLLED(k, HELD) {
-        uint i = min(quad(k), quads - 1);
-        vec4 x = exchange[skew(i)];
-        if (stride < block) x = exchange[skew(i ^ stride)] + ((i & stride) == 0 ? x : -x);
-        row[k] = quad(k) < quads ? x : vec4(0);
+        UNROLLED(k, HELD) exchange[quad(k)] = row[k];
+        barrier();
+        UNROLLED(k, HELD) {
+            uint i = quad(k), far = i ^ 2 * stride;
+            row[k] = butterfly(row[k], exchange[i ^ stride], i, stride);
+            if (2 * stride < block)
+                row[k] = butterfly(row[k], butterfly(exchange[far], exchange[far ^ stride], i, stride), i, 2 * stride);
+        }
     }
 }
 

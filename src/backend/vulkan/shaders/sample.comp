@@ -13,10 +13,11 @@ layout(buffer_reference, buffer_reference_align = 4) coherent buffer List { uint
 const uint TOKEN_BITS = 22, TOKEN_MASK = (1 << TOKEN_BITS) - 1, RANK_BITS = 32 + TOKEN_BITS;
 const uint DIGIT_BITS = 6, DIGITS = 1 << DIGIT_BITS;
 const uint MAX_TOP = 20, RESULT_WORDS = 2 + 2 * MAX_TOP; // of a sample_result
-const float FULL_MASS = 1099511627776.0;
+const uint MASS_BITS = 40;
+const uint LIMBS = 4, LIMB_BITS = 11; // not every GPU has 64-bit atomics, so masses are summed in parts
 const float MASSLESS = 28; // temperatures under the best, where a token has no mass and cannot win a draw
 
-shared uint low_sums[DIGITS], high_sums[DIGITS], digit, list_size, live_count, live[256], broken;
+shared uint limbs[LIMBS][DIGITS], digit, list_size, live_count, live[256], broken;
 shared uint64_t ranks[256], weights[256], still_needed, found;
 shared float masses[256];
 
@@ -47,9 +48,11 @@ float below_best(uint64_t rank) {
     return value_of(rank) == best ? 0 : (value_of(rank) - best) / request.temperature;
 }
 
+// sampling_mass, from the bits of the float.
 uint64_t mass_of(uint64_t rank) {
     float x = below_best(rank);
-    return uint64_t((x == 0 ? 1 : exp(x)) * FULL_MASS);
+    uint bits = floatBitsToUint(x == 0 ? 1 : min(exp(x), 1)), shift = 127 - (bits >> 23);
+    return shift > MASS_BITS ? 0ul : uint64_t(bits & 0x7FFFFF | 0x800000) << MASS_BITS - 23 >> shift;
 }
 
 // The greatest, or the sum, of a value from each thread.
@@ -103,21 +106,24 @@ uint64_t cut_list(uint64_t least, uint64_t need, bool by_mass) {
     uint64_t cut = 0;
     for (int shift = int(RANK_BITS - DIGIT_BITS); shift >= 0; shift -= int(DIGIT_BITS)) {
         barrier();
-        if (THREAD < DIGITS) low_sums[THREAD] = high_sums[THREAD] = 0;
+        if (THREAD < DIGITS) UNROLLED(k, LIMBS) limbs[k][THREAD] = 0;
         barrier();
         STRIDED(i, count) {
             uint64_t rank = rank_of(List(list).tokens[i]);
             if (rank < least || (rank ^ cut) >> shift >= DIGITS) continue;
-            // Not every GPU has 64-bit atomics, so the carry is passed by hand.
             uint64_t weight = by_mass ? mass_of(rank) : 1ul;
-            uint d = uint(rank >> shift) % DIGITS, before = atomicAdd(low_sums[d], uint(weight));
-            uint high = uint(weight >> 32) + uint(before + uint(weight) < before);
-            if (high != 0) atomicAdd(high_sums[d], high);
+            UNROLLED(k, LIMBS) {
+                uint limb = uint(weight >> k * LIMB_BITS) % (1 << LIMB_BITS);
+                if (limb != 0) atomicAdd(limbs[k][uint(rank >> shift) % DIGITS], limb);
+            }
         }
         barrier();
+        uint64_t own = 0, above = 0;
+        if (THREAD < DIGITS) UNROLLED(k, LIMBS) own += uint64_t(limbs[k][THREAD]) << k * LIMB_BITS;
+        weights[THREAD] = own;
+        barrier();
         if (THREAD < DIGITS) {
-            uint64_t above = 0, own = uint64_t(high_sums[THREAD]) << 32 | low_sums[THREAD];
-            for (uint d = THREAD + 1; d < DIGITS; d++) above += uint64_t(high_sums[d]) << 32 | low_sums[d];
+            for (uint d = THREAD + 1; d < DIGITS; d++) above += weights[d];
             if (above < need && (above + own >= need || THREAD == 0)) {
                 digit = THREAD;
                 still_needed = need - above;

@@ -6,11 +6,11 @@ uvec4 upper[PIECES], lower[PIECES];
 uvec4 values[PIECES]; // of the input in hand, at each piece's column
 
 bool has_piece(uint k) {
-    return (k * THREADS + THREAD) / 8 < args.w.width / 16;
+    return (k * THREADS + THREAD) / 8 < MATRIX.width / 16;
 }
 
 uint column_of(uint k) {
-    return min((k * THREADS + THREAD) / 8, args.w.width / 16 - 1);
+    return min((k * THREADS + THREAD) / 8, MATRIX.width / 16 - 1);
 }
 
 // A barrier must follow.

@@ -2,7 +2,7 @@
 //
 // Eight threads share a tile, and each takes a *piece*: two of its rows.
 
-layout(constant_id = 3) const bool EXPERT = false; // which of the two codes
+const bool EXPERT = KIND_0 % 256 == FORMAT_EXPERT; // or else the spine's code
 
 #ifdef INTEGER_DOT
 #extension GL_EXT_spirv_intrinsics : require
@@ -39,18 +39,18 @@ struct block {
 
 block own_block(uint expert, uint block_height) {
     uint index = gl_WorkGroupID.x, member = 0;
-    uint first_blocks = (args.w.first_height + block_height - 1) / block_height;
+    uint first_blocks = (MATRIX.first_height + block_height - 1) / block_height;
     if (index >= first_blocks) {
-        uint other_blocks = (args.w.other_height + block_height - 1) / block_height;
+        uint other_blocks = (MATRIX.other_height + block_height - 1) / block_height;
         member = 1 + (index - first_blocks) / other_blocks;
         index = (index - first_blocks) % other_blocks;
     }
-    return block(member_at(args.w, expert, member), member, member_height(args.w, member), index * block_height);
+    return block(member_at(MATRIX, expert, member), member, member_height(MATRIX, member), index * block_height);
 }
 
 // The matrix's scale, and the input's.
 vec2 load_scales(block b, uint slot) {
-    return vec2(load_float(b.at, 0), load_float(input_at(args.w, args.inputs, slot, b.member), args.w.width / 4));
+    return vec2(load_float(b.at, 0), load_float(input_at(MATRIX, args.inputs, slot, b.member), MATRIX.width / 4));
 }
 
 float scaled(int sum, vec2 scales) {
@@ -59,7 +59,7 @@ float scaled(int sum, vec2 scales) {
 }
 
 address results_at(block b, uint slot) {
-    return row_at(args.results, slot, bundle_height(args.w)) + 4 * (member_start(args.w, b.member) + b.first);
+    return row_at(args.results, slot, bundle_height(MATRIX)) + 4 * (member_start(MATRIX, b.member) + b.first);
 }
 
 // The spine's table has two bytes for each value of a hash's top ten bits.
@@ -81,13 +81,13 @@ struct piece {
 
 // This thread's piece of the tile at (strip, column) of the member's grid.
 piece load_piece(block b, uint strip, uint column) {
-    address tiles = b.at + tiles_offset(args.w, b.height);
-    uint tile = strip * (args.w.width / 16) + column, part = THREAD % 8;
+    address tiles = b.at + tiles_offset(MATRIX, b.height);
+    uint tile = strip * (MATRIX.width / 16) + column, part = THREAD % 8;
     if (!EXPERT) return piece(load_uvec4(tiles, 8 * tile + part), load_uint(tiles, 32 * tile + (4 * part + 4) % 32));
     uint word = 3 * part / 2;
     uvec3 at = 12 * tile + uvec3(word, word + 1, part == 7 ? 0 : word + 2);
     return piece(uvec4(load_uint(tiles, at.x), load_uint(tiles, at.y), load_uint(tiles, at.z), 0),
-                 load_uint(b.at + gamma_offset(args.w, b.height), strip + column));
+                 load_uint(b.at + gamma_offset(MATRIX, b.height), strip + column));
 }
 
 // A state is the low half of its word. The high half does not reach the low half of the hash.
