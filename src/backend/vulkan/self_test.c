@@ -1,8 +1,8 @@
 /* Checks a device before it serves, since drivers compile the shaders and few of them have been tried.
  *
- * A few tokens go through the model's first layer of each kind, and its head: on the CPU, on the GPU together
- * with the shaders for many rows, and on the GPU one by one. The two ways on the GPU must give the same bits,
- * and agree with the CPU. This also has the driver compile most of what steps will need. */
+ * A few tokens go through the model's first layer of each kind, and its head: on the CPU, and on the GPU with
+ * each kind of product. The GPU's ways must give the same bits, and agree with the CPU. This also has the
+ * driver compile most of what steps will need. */
 #include <stdlib.h>
 
 #include "backend/cpu/cpu.h"
@@ -14,13 +14,18 @@ enum { TOKENS = 5, MOST_LOGITS = 1024, KINDS = 2 };
  * by about their size. A near-tie in a router may spoil a token or two. */
 #define TOLERANCE 0.15
 
+static const struct {
+    product_style style;
+    int rows;
+} ways[] = {{PRODUCTS_MANY, TOKENS}, {PRODUCTS_BY_SIZE, TOKENS}, {PRODUCTS_BY_SIZE, 1}};
+
 typedef struct test {
     weights model; /* the chosen layers, and the first rows of the head */
     layer_weights layers[KINDS];
     int chosen[KINDS], own[KINDS]; /* their numbers in the whole model, and in this one */
     int32_t tokens[TOKENS];
-    float *logits;                         /* [the whole vocabulary] */
-    float results[3][TOKENS][MOST_LOGITS]; /* in the order above */
+    float *logits; /* [the whole vocabulary] */
+    float expected[TOKENS][MOST_LOGITS], got[COUNT_OF(ways)][TOKENS][MOST_LOGITS];
 } test;
 
 static void shrink_model(test *t, const weights *w) {
@@ -99,23 +104,21 @@ static mach_status run_all(test *t, vulkan *v, mach_error *err) {
     backend_options options = {
         .device = "cpu", .threads = 1, .context = TOKENS, .max_outputs = TOKENS, .vocab = count};
     TRY(cpu_open(&t->model, &options, &judge, err));
-    mach_status status = run(t, judge, t->own, TOKENS, count, t->results[0], &sound, err);
+    mach_status status = run(t, judge, t->own, TOKENS, count, t->expected, &sound, err);
     judge->ops->close(judge);
     TRY(status);
 
-    v->style = PRODUCTS_MANY;
-    TRY(run(t, &v->base, t->chosen, TOKENS, v->model.vocab, t->results[1], &sound, err));
-    v->style = PRODUCTS_BY_SIZE;
-    TRY(run(t, &v->base, t->chosen, 1, v->model.vocab, t->results[2], &sound, err));
-
     bool same = true;
-    for (int i = 0; i < TOKENS; i++) {
-        agreed += agrees(t->results[1][i], t->results[0][i], count);
-        for (int k = 0; k < count; k++) {
-            float a = t->results[1][i][k], b = t->results[2][i][k];
+    for (size_t way = 0; way < COUNT_OF(ways); way++) {
+        v->style = ways[way].style;
+        TRY(run(t, &v->base, t->chosen, ways[way].rows, v->model.vocab, t->got[way], &sound, err));
+        for (int i = 0; i < TOKENS * count; i++) {
+            float a = t->got[0][i / count][i % count], b = t->got[way][i / count][i % count];
             same &= a == b || (isnan(a) && isnan(b));
         }
     }
+    v->style = PRODUCTS_BY_SIZE;
+    for (int i = 0; i < TOKENS; i++) agreed += agrees(t->got[0][i], t->expected[i], count);
     const char *fault = agreed <= TOKENS / 2 ? "its logits differ from the CPU's"
                         : !same              ? "a token's logits depend on its batch"
                         : !sound             ? "it samples the wrong token"

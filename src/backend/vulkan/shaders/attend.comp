@@ -9,8 +9,8 @@
 ACCESSORS(attention_tile, 4)
 
 layout(constant_id = 1) const uint DIM = 256;
-layout(constant_id = 2) const uint ROOM = 1; // DIM for each team
-layout(constant_id = 3) const uint KEYS_AHEAD = 1; // loads in flight together: a divisor of DIM / 8 ...
+layout(constant_id = 2) const uint ROOM = 1;         // DIM for each team
+layout(constant_id = 3) const uint KEYS_AHEAD = 1;   // loads in flight together: a divisor of DIM / 8 ...
 layout(constant_id = 4) const uint VALUES_AHEAD = 1; // ... and one of PAGE_KEYS
 
 const uint MAX_TEAMS = 4;
@@ -25,12 +25,13 @@ vec4 score(address keys) {
     precise vec4 sum = vec4(0);
     for (uint first = 0; first < DIM / 8; first += KEYS_AHEAD) {
         uvec4 bits[KEYS_AHEAD];
-        UNROLLED(k, KEYS_AHEAD) bits[k] = load_uvec4(keys, (first + k) * PAGE_KEYS + lane);
-        UNROLLED(k, KEYS_AHEAD) UNROLLED(i, 4) {
-            vec2 pair = unpackHalf2x16(bits[k][i]);
-            uint at = team * DIM + 8 * (first + k) + 2 * i;
-            sum = fma(queries[at + 1], pair.yyyy, fma(queries[at], pair.xxxx, sum));
-        }
+        UNROLLED (k, KEYS_AHEAD) bits[k] = load_uvec4(keys, (first + k) * PAGE_KEYS + lane);
+        UNROLLED (k, KEYS_AHEAD)
+            UNROLLED (i, 4) {
+                vec2 pair = unpackHalf2x16(bits[k][i]);
+                uint at = team * DIM + 8 * (first + k) + 2 * i;
+                sum = fma(queries[at + 1], pair.yyyy, fma(queries[at], pair.xxxx, sum));
+            }
     }
     return sum;
 }
@@ -72,22 +73,22 @@ void main() {
     uvec4 sharer = gl_WorkGroupID.z % parts * together + query % together;
     uvec4 rows = tile.first + min(query / together, tile.rows - 1);
     uvec4 heads = kv_head * sharers + min(sharer, sharers - 1), firsts, ends;
-    UNROLLED(q, TEAM_QUERIES) {
+    UNROLLED (q, TEAM_QUERIES) {
         attention_row row = later_row(top, rows[q] - tile.first);
         firsts[q] = first_key(row);
         ends[q] = end_key(row);
     }
-    UNROLLED(k, (DIM + PAGE_KEYS - 1) / PAGE_KEYS) {
+    UNROLLED (k, (DIM + PAGE_KEYS - 1) / PAGE_KEYS) {
         uint i = min(k * PAGE_KEYS + lane, DIM - 1);
         vec4 x;
-        UNROLLED(q, TEAM_QUERIES) x[q] = load_float(mixed_at(rows[q], heads[q]), i);
+        UNROLLED (q, TEAM_QUERIES) x[q] = load_float(mixed_at(rows[q], heads[q]), i);
         if (i == k * PAGE_KEYS + lane) queries[team * DIM + i] = x;
     }
     barrier();
 
     uint quad = min(lane, DIM / 4 - 1);
     precise vec4 best = vec4(NO_SCORE), total = vec4(0), sums[TEAM_QUERIES];
-    UNROLLED(q, TEAM_QUERIES) sums[q] = vec4(0);
+    UNROLLED (q, TEAM_QUERIES) sums[q] = vec4(0);
     for (uint page = start; page < end; page += PAGE_KEYS) {
         address keys = keys_at(top, page, kv_head);
         bvec4 seen = lessThan(page + lane - firsts, ends - firsts);
@@ -98,20 +99,21 @@ void main() {
         barrier();
 
         total *= fade;
-        UNROLLED(q, TEAM_QUERIES) sums[q] *= fade[q];
+        UNROLLED (q, TEAM_QUERIES) sums[q] *= fade[q];
         uint count = min(PAGE_KEYS, end - page); // later values may be stale, and are never read
         for (uint first = 0; first < count; first += VALUES_AHEAD) {
             uvec2 bits[VALUES_AHEAD];
-            UNROLLED(k, VALUES_AHEAD) bits[k] = load_uvec2(values_of(keys), min(first + k, count - 1) * (DIM / 4) + quad);
-            UNROLLED(k, VALUES_AHEAD) {
+            UNROLLED (k, VALUES_AHEAD)
+                bits[k] = load_uvec2(values_of(keys), min(first + k, count - 1) * (DIM / 4) + quad);
+            UNROLLED (k, VALUES_AHEAD) {
                 vec4 weight = weights[team][first + k], value = unpack_halves(bits[k]);
                 total += weight;
-                UNROLLED(q, TEAM_QUERIES) sums[q] = fma(value, vec4(weight[q]), sums[q]);
+                UNROLLED (q, TEAM_QUERIES) sums[q] = fma(value, vec4(weight[q]), sums[q]);
             }
         }
     }
 
-    UNROLLED(q, TEAM_QUERIES) {
+    UNROLLED (q, TEAM_QUERIES) {
         if (query[q] / together >= tile.rows || sharer[q] >= sharers || lane != quad) continue;
         address partial = partial_at(later_row(top, rows[q] - tile.first), split, heads[q]);
         store_vec4(partial, quad, sums[q]);

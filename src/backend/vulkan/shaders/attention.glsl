@@ -5,7 +5,8 @@ ACCESSORS(attention_row, 8)
 ARGUMENTS(attention_args);
 
 address keys_at(attention_row row, uint position, uint kv_head) {
-    return load_uint64_t(row.pages, position / PAGE_KEYS) + args.page_offset + kv_head * 4 * PAGE_KEYS * args.dim;
+    return load_uint64_t(row.pages, position / PAGE_KEYS) + args.page_offset +
+           kv_head * 4 * PAGE_KEYS * args.dim;
 }
 
 address values_of(address keys) {

@@ -10,6 +10,7 @@ layout(local_size_x_id = 0) in;
 
 #define THREADS gl_WorkGroupSize.x
 #define THREAD gl_LocalInvocationID.x
+// clang-format off
 #define ARGUMENTS(type) layout(push_constant) uniform Arguments { type args; }
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
 #define STRIDED(i, count) for (uint i = THREAD; i < (count); i += THREADS)
@@ -32,6 +33,8 @@ layout(constant_id = 13) const uint KIND_1 = 0;
     layout(buffer_reference, buffer_reference_align = alignment) buffer Out_##type { type at[]; }; \
     type load_##type(address base, uint index) { return In_##type(base).at[index]; } \
     void store_##type(address base, uint index, type value) { Out_##type(base).at[index] = value; }
+
+// clang-format on
 
 ACCESSORS(float, 4)
 ACCESSORS(uint, 4)

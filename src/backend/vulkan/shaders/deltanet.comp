@@ -46,20 +46,22 @@ vec2 prepare(uint token, uint row) {
     float a = load_float(rates, head), b = load_float(rates, args.b_start + head);
     float decay = load_float(args.decay, head), dt_bias = load_float(args.dt_bias, head);
     vec4 newest[3];
-    UNROLLED(part, 3) {
+    UNROLLED (part, 3) {
         mat4 taps, window;
-        UNROLLED(i, 4) {
+        UNROLLED (i, 4) {
             taps[i] = load_vec4(args.conv, 4 * channel_quad(part) + i);
             window[i] = raw_input(row + i, part);
         }
         taps = transpose(taps);
-        precise vec4 x = fma(taps[3], window[3], fma(taps[2], window[2], fma(taps[1], window[1], taps[0] * window[0])));
+        precise vec4 x =
+            fma(taps[3], window[3], fma(taps[2], window[2], fma(taps[1], window[1], taps[0] * window[0])));
         convolved[token][part][lane] = x * sigmoid(x);
         newest[part] = window[3];
     }
     if (span.saved >= 0) {
         bool first_sharer = head % (args.value_heads / args.key_heads) == 0;
-        UNROLLED(part, 3) if (part == V || first_sharer) store_vec4(saved, channel_quad(part), newest[part]);
+        UNROLLED (part, 3)
+            if (part == V || first_sharer) store_vec4(saved, channel_quad(part), newest[part]);
         uint channels = (2 * args.key_heads + args.value_heads) * DELTA_DIM;
         if (lane < 2) store_float(saved, channels + lane * args.b_start + head, lane == 0 ? a : b);
     }
@@ -80,7 +82,7 @@ void advance(uint token) {
     uint quarter = THREAD % 4, pair = THREAD / 4;
     vec4 f = factors[token], keys[OWN], values = convolved[token][V][pair / 2];
     precise vec4 first = vec4(0), second = vec4(0);
-    UNROLLED(i, OWN) {
+    UNROLLED (i, OWN) {
         keys[i] = convolved[token][K][4 * i + quarter];
         first = fma(left[i], keys[i], first);
         second = fma(right[i], keys[i], second);
@@ -88,7 +90,7 @@ void advance(uint token) {
     precise vec2 recalled = share(vec2(sum_of(first), sum_of(second))) * (f.y * f.z);
     precise vec2 change = ((pair % 2 == 0 ? values.xy : values.zw) - recalled) * (f.y * f.w);
     first = second = vec4(0);
-    UNROLLED(i, OWN) {
+    UNROLLED (i, OWN) {
         vec4 query = convolved[token][Q][4 * i + quarter];
         left[i] = fma(keys[i], change.xxxx, left[i] * f.z);
         right[i] = fma(keys[i], change.yyyy, right[i] * f.z);
@@ -111,7 +113,8 @@ vec2 inverse_lengths(uint token) {
 
 vec4 normed_answer(uint token) {
     precise vec2 squares = vec2(0);
-    for (uint i = lane % 4; i < 2 * QUADS; i += 4) squares = fma(answers[token][i], answers[token][i], squares);
+    for (uint i = lane % 4; i < 2 * QUADS; i += 4)
+        squares = fma(answers[token][i], answers[token][i], squares);
     squares = share(squares);
     float scale = inversesqrt((squares.x + squares.y) / DELTA_DIM + args.epsilon);
     return vec4(answers[token][2 * lane], answers[token][2 * lane + 1]) * scale;
@@ -125,9 +128,9 @@ void main() {
     address state = span.state + args.state_offset + head * delta_head_bytes();
     history = state + 4 * DELTA_DIM * DELTA_DIM;
     vec4 norm = load_vec4(args.norm, lane);
-    UNROLLED(i, OWN) left[i] = right[i] = vec4(0);
+    UNROLLED (i, OWN) left[i] = right[i] = vec4(0);
     if (span.fresh == 0) {
-        UNROLLED(i, OWN) {
+        UNROLLED (i, OWN) {
             left[i] = load_vec4(state, 2 * i * THREADS + THREAD);
             right[i] = load_vec4(state, (2 * i + 1) * THREADS + THREAD);
         }
@@ -138,12 +141,14 @@ void main() {
         bool answering = token < count && args.mixed != 0;
         vec4 z = vec4(0);
         vec2 rates = vec2(0);
-        if (answering) z = load_vec4(row_at(args.projected, row, args.stride), args.z_start / 4 + head * QUADS + lane);
+        if (answering)
+            z = load_vec4(row_at(args.projected, row, args.stride), args.z_start / 4 + head * QUADS + lane);
         if (token < count) rates = prepare(token, done + token);
         barrier();
         if (token < count) {
             vec2 inverses = inverse_lengths(token);
-            if (lane == 0) factors[token] = vec4(inverses.x * inversesqrt(float(DELTA_DIM)), inverses.y, rates);
+            if (lane == 0)
+                factors[token] = vec4(inverses.x * inversesqrt(float(DELTA_DIM)), inverses.y, rates);
         }
         barrier();
         for (uint t = 0; t < count; t++) advance(t);
@@ -156,11 +161,13 @@ void main() {
     if (span.saved >= 0) return;
 
     vec4 latest[3];
-    if (token < HISTORY) UNROLLED(part, 3) latest[part] = raw_input(span.rows + token, part);
+    if (token < HISTORY)
+        UNROLLED (part, 3) latest[part] = raw_input(span.rows + token, part);
     memoryBarrierBuffer();
     barrier();
-    if (token < HISTORY) UNROLLED(part, 3) store_vec4(history, (token * 3 + part) * QUADS + lane, latest[part]);
-    UNROLLED(i, OWN) {
+    if (token < HISTORY)
+        UNROLLED (part, 3) store_vec4(history, (token * 3 + part) * QUADS + lane, latest[part]);
+    UNROLLED (i, OWN) {
         store_vec4(state, 2 * i * THREADS + THREAD, left[i]);
         store_vec4(state, (2 * i + 1) * THREADS + THREAD, right[i]);
     }

@@ -13,12 +13,12 @@ const uint MAX_EXPERTS = 512;
 shared uint counts[MAX_EXPERTS], next_place[MAX_EXPERTS], jobs_used;
 
 void main() {
-    STRIDED(e, args.experts) counts[e] = 0;
+    STRIDED (e, args.experts) counts[e] = 0;
     barrier();
-    STRIDED(slot, args.slots) atomicAdd(counts[load_expert_route(args.routes, slot).expert], 1);
+    STRIDED (slot, args.slots) atomicAdd(counts[load_expert_route(args.routes, slot).expert], 1);
     barrier();
 
-    STRIDED(e, args.experts) {
+    STRIDED (e, args.experts) {
         uint first = 0, job = 0;
         for (uint earlier = 0; earlier < e; earlier++) {
             first += counts[earlier];
@@ -26,13 +26,15 @@ void main() {
         }
         next_place[e] = first;
         for (uint done = 0; done < counts[e]; done += args.job_size)
-            store_product_job(args.jobs, job++, product_job(e, first + done, min(args.job_size, counts[e] - done)));
+            store_product_job(args.jobs, job++,
+                              product_job(e, first + done, min(args.job_size, counts[e] - done)));
         if (e == args.experts - 1) jobs_used = job;
     }
     barrier();
 
-    STRIDED(job, args.job_count) if (job >= jobs_used) store_product_job(args.jobs, job, product_job(0, 0, 0));
-    STRIDED(slot, args.slots) {
+    STRIDED (job, args.job_count)
+        if (job >= jobs_used) store_product_job(args.jobs, job, product_job(0, 0, 0));
+    STRIDED (slot, args.slots) {
         uint expert = load_expert_route(args.routes, slot).expert;
         store_uint(args.order, atomicAdd(next_place[expert], 1), slot);
     }

@@ -18,21 +18,23 @@ void main() {
 
     vec4 norm[HELD];
     precise vec4 sum[HELD];
-    if (args.norm != 0) UNROLLED(k, HELD) norm[k] = load_vec4(args.norm, min(quad(k), WIDTH / 4 - 1));
-    UNROLLED(k, HELD) {
+    if (args.norm != 0)
+        UNROLLED (k, HELD) norm[k] = load_vec4(args.norm, min(quad(k), WIDTH / 4 - 1));
+    UNROLLED (k, HELD) {
         sum[k] = load_quad(row_at(args.stream, source, WIDTH), k, WIDTH);
-        UNROLLED(i, ROUTED) sum[k] += load_quad(row_at(args.routed, source * ROUTED + i, args.routed_stride), k, WIDTH);
+        UNROLLED (i, ROUTED)
+            sum[k] += load_quad(row_at(args.routed, source * ROUTED + i, args.routed_stride), k, WIDTH);
     }
     if (bundle_members(BEFORE) > 0) {
         take_results(0, BEFORE, 0);
-        UNROLLED(k, HELD) sum[k] += row[k];
+        UNROLLED (k, HELD) sum[k] += row[k];
     }
-    UNROLLED(k, HELD) row[k] = sum[k];
+    UNROLLED (k, HELD) row[k] = sum[k];
     if (member == 0 && args.sum != 0) store_row(row_at(args.sum, slot, args.sum_stride), WIDTH);
 
     if (args.norm != 0) {
         float scale = inversesqrt(mean_square(WIDTH) + args.epsilon);
-        UNROLLED(k, HELD) row[k] = row[k] * scale * norm[k];
+        UNROLLED (k, HELD) row[k] = row[k] * scale * norm[k];
     }
     if (member == 0 && args.normed != 0) store_row(row_at(args.normed, slot, WIDTH), WIDTH);
     if (bundle_members(MATRIX) > 0) give_input(MATRIX, args.inputs, slot, member);

@@ -19,7 +19,8 @@ void main() {
 
     if (THREAD == 0) best_bits = 0;
     barrier();
-    STRIDED(i, count) atomicMax(best_bits, ordered_bits(load_float(partial_at(row, first + i, head), args.dim)));
+    STRIDED (i, count)
+        atomicMax(best_bits, ordered_bits(load_float(partial_at(row, first + i, head), args.dim)));
     barrier();
     float best = ordered_value(best_bits);
 

@@ -10,18 +10,19 @@ expert_route route_of(uint slot) {
 
 void expect_middle(uint slot, uint expert) {
     if (bundle_members(BEFORE) > 0)
-        UNROLLED(member, 2) expect_results(member, BEFORE, args.middle, slot, expert, member);
+        UNROLLED (member, 2) expect_results(member, BEFORE, args.middle, slot, expert, member);
     else
-        UNROLLED(k, HELD) row[k] = load_quad(row_at(args.middle, slot, args.width), k, args.width);
+        UNROLLED (k, HELD) row[k] = load_quad(row_at(args.middle, slot, args.width), k, args.width);
     expect_input(MATRIX, expert, 0);
 }
 
-// Makes the row SiLU(gate) * up, unless it is a mixer's. An expert's weight goes in here, since `down` is linear.
+// Makes the row SiLU(gate) * up, unless it is a mixer's. An expert's weight goes in here, since `down` is
+// linear.
 void take_middle(float weight) {
     if (bundle_members(BEFORE) == 0) return;
     precise vec4 gate[HELD];
     take_results(0, BEFORE, 0);
-    UNROLLED(k, HELD) gate[k] = row[k] * sigmoid(row[k]) * weight;
+    UNROLLED (k, HELD) gate[k] = row[k] * sigmoid(row[k]) * weight;
     take_results(1, BEFORE, 1);
-    UNROLLED(k, HELD) row[k] = times(row[k], gate[k]);
+    UNROLLED (k, HELD) row[k] = times(row[k], gate[k]);
 }

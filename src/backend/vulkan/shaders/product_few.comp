@@ -13,7 +13,7 @@ shared int sums[FEW_INPUTS * 16];
 
 void load_values(block b, uint slot) {
     address inputs = input_at(MATRIX, args.inputs, slot, b.member);
-    UNROLLED(k, PIECES) values[k] = load_uvec4(inputs, column_of(k));
+    UNROLLED (k, PIECES) values[k] = load_uvec4(inputs, column_of(k));
 }
 
 void main() {
@@ -24,18 +24,18 @@ void main() {
     load_values(b, slot_of(job, 0));
     vec2 scales = load_scales(b, slot);
     load_strip(b);
-    STRIDED(i, 16 * job.count) sums[i] = 0;
+    STRIDED (i, 16 * job.count) sums[i] = 0;
     barrier();
 
     decode_strip();
     for (uint i = 0; i < job.count; i++) {
         ivec2 part = multiply_strip();
         if (i + 1 < job.count) load_values(b, slot_of(job, i + 1));
-        UNROLLED(r, 2) atomicAdd(sums[16 * i + THREAD % 8 * 2 + r], part[r]);
+        UNROLLED (r, 2) atomicAdd(sums[16 * i + THREAD % 8 * 2 + r], part[r]);
     }
     barrier();
 
-    STRIDED(i, 16 * job.count) {
+    STRIDED (i, 16 * job.count) {
         if (i != THREAD) {
             slot = slot_of(job, i / 16);
             scales = load_scales(b, slot);

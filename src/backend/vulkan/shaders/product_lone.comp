@@ -24,14 +24,16 @@ void main() {
 
     take_middle(route.weight);
     float input_scale = round_input(MATRIX);
-    UNROLLED(k, HELD) bytes[quad(k)] = rounded[k];
+    UNROLLED (k, HELD) bytes[quad(k)] = rounded[k];
     if (THREAD < 16) sums[THREAD] = 0;
     barrier();
 
-    UNROLLED(k, PIECES) UNROLLED(i, 4) values[k][i] = bytes[4 * column_of(k) + i];
+    UNROLLED (k, PIECES)
+        UNROLLED (i, 4) values[k][i] = bytes[4 * column_of(k) + i];
     decode_strip();
     ivec2 part = multiply_strip();
-    UNROLLED(r, 2) atomicAdd(sums[THREAD % 8 * 2 + r], part[r]);
+    UNROLLED (r, 2) atomicAdd(sums[THREAD % 8 * 2 + r], part[r]);
     barrier();
-    if (THREAD < 16) store_float(results_at(b, slot), THREAD, scaled(sums[THREAD], vec2(matrix_scale, input_scale)));
+    if (THREAD < 16)
+        store_float(results_at(b, slot), THREAD, scaled(sums[THREAD], vec2(matrix_scale, input_scale)));
 }

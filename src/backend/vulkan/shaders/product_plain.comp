@@ -53,23 +53,23 @@ void main() {
 
     address rows[HEIGHT], inputs[BATCH];
     float sums[BATCH][HEIGHT];
-    UNROLLED(r, HEIGHT) {
+    UNROLLED (r, HEIGHT) {
         uint row = job.expert * height + min(first_row + team * HEIGHT + r, height - 1);
         rows[r] = row_at(MATRIX.at, row, row_bytes(MATRIX) / 4);
     }
-    UNROLLED(i, BATCH) {
+    UNROLLED (i, BATCH) {
         inputs[i] = row_at(args.inputs, slot_of(job, i), MATRIX.width);
-        UNROLLED(r, HEIGHT) sums[i][r] = 0;
+        UNROLLED (r, HEIGHT) sums[i][r] = 0;
     }
 
     for (uint first = lane; first < runs; first += 32 * AHEAD) {
-        UNROLLED(k, AHEAD) {
+        UNROLLED (k, AHEAD) {
             uint run = min(first + 32 * k, runs - 1);
             vec4 low[HEIGHT], high[HEIGHT];
-            UNROLLED(r, HEIGHT) load_weights(rows[r], run, low[r], high[r]);
-            UNROLLED(i, BATCH) {
+            UNROLLED (r, HEIGHT) load_weights(rows[r], run, low[r], high[r]);
+            UNROLLED (i, BATCH) {
                 vec4 x = load_vec4(inputs[i], 2 * run), y = load_vec4(inputs[i], 2 * run + 1);
-                UNROLLED(r, HEIGHT) {
+                UNROLLED (r, HEIGHT) {
                     float sum = add_products(high[r], y, add_products(low[r], x, sums[i][r]));
                     sums[i][r] = k == 0 || first + 32 * k < runs ? sum : sums[i][r];
                 }
@@ -77,7 +77,8 @@ void main() {
         }
     }
 
-    UNROLLED(i, BATCH) UNROLLED(r, HEIGHT) partial[((i * PLAIN_TEAMS + team) * HEIGHT + r) * PITCH + lane] = sums[i][r];
+    UNROLLED (i, BATCH)
+        UNROLLED (r, HEIGHT) partial[((i * PLAIN_TEAMS + team) * HEIGHT + r) * PITCH + lane] = sums[i][r];
     barrier();
     uint i = THREAD / (PLAIN_TEAMS * HEIGHT), row = first_row + THREAD % (PLAIN_TEAMS * HEIGHT);
     if (i >= job.count || row >= height) return;

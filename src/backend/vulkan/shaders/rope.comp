@@ -29,10 +29,10 @@ void main() {
         x = x * inversesqrt(squares / float(args.dim) + args.epsilon) * weight;
         barrier();
     }
-    UNROLLED(k, 4) head[4 * THREAD + k] = x[k];
+    UNROLLED (k, 4) head[4 * THREAD + k] = x[k];
     barrier();
     if (THREAD != quad) return;
-    UNROLLED(k, 4) {
+    UNROLLED (k, 4) {
         uint i = 4 * quad + k, pair = i < pairs ? i : i - pairs;
         if (pair >= pairs) continue;
         float other = i < pairs ? -head[i + pairs] : head[pair];

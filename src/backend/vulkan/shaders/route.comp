@@ -20,16 +20,17 @@ void rank_experts(address row_scores) {
     if (THREAD < MAX_CHOSEN) class_best[THREAD] = 0;
     if (THREAD == 0) candidate_count = 0;
     barrier();
-    STRIDED(e, args.experts) {
+    STRIDED (e, args.experts) {
         scores[e] = load_float(row_scores, e);
         atomicMax(class_best[e % args.chosen], ordered_bits(scores[e]));
     }
     barrier();
     uint least = ~0u;
     for (uint i = 0; i < args.chosen; i++) least = min(least, class_best[i]);
-    STRIDED(e, args.experts) if (ordered_bits(scores[e]) >= least) candidates[atomicAdd(candidate_count, 1)] = e;
+    STRIDED (e, args.experts)
+        if (ordered_bits(scores[e]) >= least) candidates[atomicAdd(candidate_count, 1)] = e;
     barrier();
-    STRIDED(i, candidate_count) {
+    STRIDED (i, candidate_count) {
         uint e = candidates[i], own = ordered_bits(scores[e]), rank = 0;
         for (uint j = 0; j < candidate_count; j++) {
             uint other = ordered_bits(scores[candidates[j]]);
@@ -42,7 +43,7 @@ void rank_experts(address row_scores) {
 
 void main() {
     uint member = gl_WorkGroupID.x, source = gl_WorkGroupID.z, slot = source * args.chosen + gl_WorkGroupID.y;
-    UNROLLED(k, HELD) row[k] = load_quad(row_at(args.normed, source, args.hidden), k, args.hidden);
+    UNROLLED (k, HELD) row[k] = load_quad(row_at(args.normed, source, args.hidden), k, args.hidden);
     rank_experts(row_at(args.scores, source, args.score_stride));
     uint expert = ranking[gl_WorkGroupID.y];
     expect_input(MATRIX, expert, member);

@@ -1,6 +1,6 @@
 // One row of values in a workgroup's registers, and the two ends of a coded product that act on it.
 
-layout(constant_id = 1) const uint HELD = 1; // quads of values in each thread
+layout(constant_id = 1) const uint HELD = 1;  // quads of values in each thread
 layout(constant_id = 2) const uint ROOM = 64; // quads in `exchange`: a coded row's, and THREADS + 16
 
 vec4 row[HELD];
@@ -25,7 +25,8 @@ uvec2 load_half_quad(address at, uint k, uint width) {
 }
 
 void store_row(address at, uint width) {
-    UNROLLED(k, HELD) if (quad(k) < width / 4) store_vec4(at, quad(k), row[k]);
+    UNROLLED (k, HELD)
+        if (quad(k) < width / 4) store_vec4(at, quad(k), row[k]);
 }
 
 // Several shaders work the same row out, so no compiler may regroup its products.
@@ -57,7 +58,7 @@ float reduce(float x, bool largest) {
 
 float mean_square(uint width) {
     precise vec4 squares = vec4(0);
-    UNROLLED(k, HELD) squares = fma(row[k], row[k], squares);
+    UNROLLED (k, HELD) squares = fma(row[k], row[k], squares);
     return reduce(sum_of(squares), false) / float(width);
 }
 
@@ -68,26 +69,27 @@ vec4 butterfly(vec4 own, vec4 other, uint i, uint stride) {
 }
 
 // The Walsh-Hadamard transform of each run of hadamard_block(width) values. The matrix's scale normalises it.
-// The butterflies are within quads, then within subgroups, and then through `exchange`, two strides at a time.
-// They are the same ones whatever the size of a subgroup.
+// The butterflies are within quads, then within subgroups, and then through `exchange`, two strides at a
+// time. They are the same ones whatever the size of a subgroup.
 void hadamard(uint width) {
     uint quads = width / 4, block = quads & -quads, stride = 1;
-    UNROLLED(k, HELD) {
+    UNROLLED (k, HELD) {
         precise vec4 x = fma(row[k].yyww, vec4(1, -1, 1, -1), row[k].xxzz);
         x = fma(x.zwzw, vec4(1, 1, -1, -1), x.xyxy);
         row[k] = x;
     }
     for (; stride < min(block, min(gl_SubgroupSize, THREADS)); stride *= 2)
-        UNROLLED(k, HELD) row[k] = butterfly(row[k], subgroupShuffleXor(row[k], stride), THREAD, stride);
+        UNROLLED (k, HELD) row[k] = butterfly(row[k], subgroupShuffleXor(row[k], stride), THREAD, stride);
     for (; stride < block; stride *= 4) {
         barrier();
-        UNROLLED(k, HELD) exchange[quad(k)] = row[k];
+        UNROLLED (k, HELD) exchange[quad(k)] = row[k];
         barrier();
-        UNROLLED(k, HELD) {
+        UNROLLED (k, HELD) {
             uint i = quad(k), far = i ^ 2 * stride;
             row[k] = butterfly(row[k], exchange[i ^ stride], i, stride);
             if (2 * stride < block)
-                row[k] = butterfly(row[k], butterfly(exchange[far], exchange[far ^ stride], i, stride), i, 2 * stride);
+                row[k] = butterfly(row[k], butterfly(exchange[far], exchange[far ^ stride], i, stride), i,
+                                   2 * stride);
         }
     }
 }
@@ -96,35 +98,37 @@ void hadamard(uint width) {
 void expect_results(uint place, bundle b, address results, uint slot, uint expert, uint member) {
     uint height = member_height(b, member);
     address at = row_at(results, slot, bundle_height(b)) + 4 * member_start(b, member);
-    UNROLLED(k, HELD) next_results[place][k] = load_vec4(at, min(quad(k), height / 4 - 1));
+    UNROLLED (k, HELD) next_results[place][k] = load_vec4(at, min(quad(k), height / 4 - 1));
     if (!bundle_coded(b)) return;
-    UNROLLED(k, HELD) next_sv[place][k] = load_half_quad(member_at(b, expert, member) + sv_offset(b), k, height);
+    UNROLLED (k, HELD)
+        next_sv[place][k] = load_half_quad(member_at(b, expert, member) + sv_offset(b), k, height);
 }
 
 // Makes the row those results, rotated back.
 void take_results(uint place, bundle b, uint member) {
     uint height = member_height(b, member);
-    UNROLLED(k, HELD) row[k] = quad(k) < height / 4 ? next_results[place][k] : vec4(0);
+    UNROLLED (k, HELD) row[k] = quad(k) < height / 4 ? next_results[place][k] : vec4(0);
     if (!bundle_coded(b)) return;
     hadamard(height);
-    UNROLLED(k, HELD) row[k] = times(row[k], unpack_halves(next_sv[place][k]));
+    UNROLLED (k, HELD) row[k] = times(row[k], unpack_halves(next_sv[place][k]));
 }
 
 // Starts the load that round_input needs. Call it early.
 void expect_input(bundle b, uint expert, uint member) {
     if (!bundle_coded(b)) return;
-    UNROLLED(k, HELD) next_su[k] = load_half_quad(member_at(b, expert, member) + SU_OFFSET, k, b.width);
+    UNROLLED (k, HELD) next_su[k] = load_half_quad(member_at(b, expert, member) + SU_OFFSET, k, b.width);
 }
 
 // Rotates the row, and rounds it to 8 bits in `rounded`. Returns their scale.
 float round_input(bundle b) {
-    UNROLLED(k, HELD) row[k] = times(row[k], unpack_halves(next_su[k]));
+    UNROLLED (k, HELD) row[k] = times(row[k], unpack_halves(next_su[k]));
     hadamard(b.width);
     float reach = 0;
-    UNROLLED(k, HELD) UNROLLED(i, 4) reach = combine(reach, abs(row[k][i]), true);
+    UNROLLED (k, HELD)
+        UNROLLED (i, 4) reach = combine(reach, abs(row[k][i]), true);
     reach = reduce(reach, true);
     precise float inverse = 1 / max(reach, 1e-30), scale = reach * (1.0 / 127);
-    UNROLLED(k, HELD) rounded[k] = packSnorm4x8(times(row[k], vec4(inverse)));
+    UNROLLED (k, HELD) rounded[k] = packSnorm4x8(times(row[k], vec4(inverse)));
     return scale;
 }
 
@@ -136,6 +140,7 @@ void give_input(bundle b, address inputs, uint slot, uint member) {
         return;
     }
     float scale = round_input(b);
-    UNROLLED(k, HELD) if (quad(k) < b.width / 4) store_uint(at, quad(k), rounded[k]);
+    UNROLLED (k, HELD)
+        if (quad(k) < b.width / 4) store_uint(at, quad(k), rounded[k]);
     if (THREAD == 0) store_float(at, b.width / 4, scale);
 }

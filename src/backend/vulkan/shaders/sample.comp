@@ -8,7 +8,9 @@ ACCESSORS(draw_request, 8)
 ARGUMENTS(sample_args);
 
 // One thread writes an item, and another reads it.
-layout(buffer_reference, buffer_reference_align = 4) coherent buffer List { uint tokens[]; };
+layout(buffer_reference, buffer_reference_align = 4) coherent buffer List {
+    uint tokens[];
+};
 
 const uint TOKEN_BITS = 22, TOKEN_MASK = (1 << TOKEN_BITS) - 1, RANK_BITS = 32 + TOKEN_BITS;
 const uint DIGIT_BITS = 6, DIGITS = 1 << DIGIT_BITS;
@@ -79,7 +81,7 @@ address leaders() {
 // The best of this thread's share of the leaders; 0 if it has none.
 uint64_t own_leader() {
     uint64_t top = 0;
-    STRIDED(i, chunks) top = max(top, rank_of(load_uint(leaders(), i)));
+    STRIDED (i, chunks) top = max(top, rank_of(load_uint(leaders(), i)));
     return top;
 }
 
@@ -102,24 +104,27 @@ uint64_t cut_few(uint64_t rank, uint count, uint64_t least, uint64_t need, bool 
 uint64_t cut_list(uint64_t least, uint64_t need, bool by_mass) {
     uint count = list_size;
     if (count <= THREADS)
-        return cut_few(THREAD < count ? rank_of(List(list).tokens[THREAD]) : 0ul, count, least, need, by_mass);
+        return cut_few(THREAD < count ? rank_of(List(list).tokens[THREAD]) : 0ul, count, least, need,
+                       by_mass);
     uint64_t cut = 0;
     for (int shift = int(RANK_BITS - DIGIT_BITS); shift >= 0; shift -= int(DIGIT_BITS)) {
         barrier();
-        if (THREAD < DIGITS) UNROLLED(k, LIMBS) limbs[k][THREAD] = 0;
+        if (THREAD < DIGITS)
+            UNROLLED (k, LIMBS) limbs[k][THREAD] = 0;
         barrier();
-        STRIDED(i, count) {
+        STRIDED (i, count) {
             uint64_t rank = rank_of(List(list).tokens[i]);
             if (rank < least || (rank ^ cut) >> shift >= DIGITS) continue;
             uint64_t weight = by_mass ? mass_of(rank) : 1ul;
-            UNROLLED(k, LIMBS) {
+            UNROLLED (k, LIMBS) {
                 uint limb = uint(weight >> k * LIMB_BITS) % (1 << LIMB_BITS);
                 if (limb != 0) atomicAdd(limbs[k][uint(rank >> shift) % DIGITS], limb);
             }
         }
         barrier();
         uint64_t own = 0, above = 0;
-        if (THREAD < DIGITS) UNROLLED(k, LIMBS) own += uint64_t(limbs[k][THREAD]) << k * LIMB_BITS;
+        if (THREAD < DIGITS)
+            UNROLLED (k, LIMBS) own += uint64_t(limbs[k][THREAD]) << k * LIMB_BITS;
         weights[THREAD] = own;
         barrier();
         if (THREAD < DIGITS) {
@@ -144,11 +149,13 @@ void gather(uint64_t least) {
         if (THREAD == 0) live_count = 0;
         barrier();
         uint chunk = first + THREAD;
-        if (chunk < chunks && rank_of(load_uint(leaders(), chunk)) >= least) live[atomicAdd(live_count, 1)] = chunk;
+        if (chunk < chunks && rank_of(load_uint(leaders(), chunk)) >= least)
+            live[atomicAdd(live_count, 1)] = chunk;
         barrier();
         for (uint i = 0; i < live_count; i++) {
             uint token = live[i] * CHUNK_TOKENS + THREAD;
-            if (token < args.vocab && rank_of(token) >= least) List(list).tokens[atomicAdd(list_size, 1)] = token;
+            if (token < args.vocab && rank_of(token) >= least)
+                List(list).tokens[atomicAdd(list_size, 1)] = token;
         }
         memoryBarrierBuffer();
         barrier();
@@ -177,14 +184,14 @@ float gumbel(uint token) {
     precise float u = (float(uint((x ^ x >> 31) >> 41)) + 0.5) / 8388608.0;
     // Winners have u near 1, where a GPU's logarithm is coarse; there, -log u = 2 atanh z.
     precise float z = (1 - u) / (1 + u), series = 0;
-    UNROLLED(i, 8) series = series * (z * z) + 2.0 / float(15 - 2 * i);
+    UNROLLED (i, 8) series = series * (z * z) + 2.0 / float(15 - 2 * i);
     return -log(u > 0.5 ? z * series : -log(u));
 }
 
 uint draw(uint64_t least) {
     if (request.top_p < 1) {
         uint64_t total = 0;
-        STRIDED(i, list_size) {
+        STRIDED (i, list_size) {
             uint64_t rank = rank_of(List(list).tokens[i]);
             if (rank >= least) total += mass_of(rank);
         }
@@ -192,7 +199,7 @@ uint draw(uint64_t least) {
         least = cut_list(least, max(need, 1ul), true);
     }
     uint64_t winner = 0;
-    STRIDED(i, list_size) {
+    STRIDED (i, list_size) {
         uint64_t rank = rank_of(List(list).tokens[i]);
         if (rank < least || mass_of(rank) < request.least_mass) continue;
         rank = make_rank(ordered_bits(below_best(rank) + gumbel(token_of(rank))), token_of(rank));
@@ -203,12 +210,13 @@ uint draw(uint64_t least) {
 
 void report_logprobs(address result, uint token, uint64_t least) {
     precise float total = 0;
-    STRIDED(i, chunks) total += load_float(summary, 2 * chunks + i) * exp(load_float(logits, load_uint(summary, i)) - best);
+    STRIDED (i, chunks)
+        total += load_float(summary, 2 * chunks + i) * exp(load_float(logits, load_uint(summary, i)) - best);
     barrier();
     masses[THREAD] = total;
     if (THREAD == 0) live_count = 0;
     barrier();
-    STRIDED(i, list_size) {
+    STRIDED (i, list_size) {
         uint64_t rank = rank_of(List(list).tokens[i]);
         if (rank >= least) ranks[atomicAdd(live_count, 1)] = rank;
     }
@@ -240,7 +248,8 @@ void main() {
     if (THREAD < RESULT_WORDS) store_uint(result, THREAD, THREAD == 0 ? ~0u : 0);
     memoryBarrierBuffer();
     barrier();
-    STRIDED(i, chunks) if (load_float(summary, 2 * chunks + i) < 0) broken = 1;
+    STRIDED (i, chunks)
+        if (load_float(summary, 2 * chunks + i) < 0) broken = 1;
     barrier();
     if (broken != 0) return;
 

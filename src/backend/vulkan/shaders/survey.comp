@@ -36,9 +36,10 @@ void main() {
         best_token[THREAD] = ~0u;
     }
     barrier();
-    STRIDED(i, r.adjustment_count) {
+    STRIDED (i, r.adjustment_count) {
         adjustment a = load_adjustment(r.adjustments, i);
-        if (a.token / CHUNK_TOKENS == chunk) values[a.token % CHUNK_TOKENS] = adjust(values[a.token % CHUNK_TOKENS], a, r);
+        if (a.token / CHUNK_TOKENS == chunk)
+            values[a.token % CHUNK_TOKENS] = adjust(values[a.token % CHUNK_TOKENS], a, r);
     }
     barrier();
 
@@ -48,10 +49,11 @@ void main() {
         if (r.mask != 0 && (load_uint(r.mask, token / 32) >> token % 32 & 1) == 0) bits.y = 0;
         store_uint(row_at(args.adjusted, index, args.stride), token, bits.y);
         if ((floatBitsToUint(logit) & 0x7F800000u) == 0x7F800000u) broken = 1;
-        UNROLLED(i, 2) atomicMax(best_bits[i], bits[i]);
+        UNROLLED (i, 2) atomicMax(best_bits[i], bits[i]);
     }
     barrier();
-    UNROLLED(i, 2) if (real && bits[i] == best_bits[i]) atomicMin(best_token[i], token);
+    UNROLLED (i, 2)
+        if (real && bits[i] == best_bits[i]) atomicMin(best_token[i], token);
     values[THREAD] = real ? exp(logit - ordered_value(best_bits[0])) : 0;
     barrier();
 
@@ -60,6 +62,6 @@ void main() {
     for (uint i = 0; i < (r.logprobs >= 0 ? CHUNK_TOKENS : 0); i++) mass += values[i];
     uint chunks = (args.vocab + CHUNK_TOKENS - 1) / CHUNK_TOKENS;
     address summary = row_at(args.chunks, index, 3 * chunks);
-    UNROLLED(i, 2) store_uint(summary, i * chunks + chunk, best_token[i]);
+    UNROLLED (i, 2) store_uint(summary, i * chunks + chunk, best_token[i]);
     store_float(summary, 2 * chunks + chunk, broken != 0 ? -1 : mass);
 }

@@ -1,4 +1,5 @@
-// Decodes trellis tiles to 8-bit integers. Sums of their products are exact, so any order gives the same bits.
+// Decodes trellis tiles to 8-bit integers. Sums of their products are exact, so any order gives the same
+// bits.
 //
 // Eight threads share a tile, and each takes a *piece*: two of its rows.
 
@@ -7,8 +8,8 @@ const bool EXPERT = KIND_0 % 256 == FORMAT_EXPERT; // or else the spine's code
 #ifdef INTEGER_DOT
 #extension GL_EXT_spirv_intrinsics : require
 // OpSDot, with the capabilities DotProduct and DotProductInput4x8BitPacked.
-spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6019, 6018], id = 4450)
-int packed_dot(uint a, uint b, spirv_literal int format);
+spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [ 6019, 6018 ],
+                  id = 4450) int packed_dot(uint a, uint b, spirv_literal int format);
 
 int dot_bytes(uint a, uint b) {
     return packed_dot(a, b, 0);
@@ -23,7 +24,8 @@ int dot_row(uvec4 w, uvec4 x, int sum) {
 #ifdef INTEGER_DOT
     return sum + dot_bytes(w.x, x.x) + dot_bytes(w.y, x.y) + dot_bytes(w.z, x.z) + dot_bytes(w.w, x.w);
 #else
-    // GPUs without the instruction multiply floats faster than integers, and these are small enough to be exact.
+    // GPUs without the instruction multiply floats faster than integers, and these are small enough to be
+    // exact.
     vec4 sums = unpack_bytes(w.x) * unpack_bytes(x.x) + unpack_bytes(w.y) * unpack_bytes(x.y) +
                 unpack_bytes(w.z) * unpack_bytes(x.z) + unpack_bytes(w.w) * unpack_bytes(x.w);
     return sum + int(sums.x + sums.y + sums.z + sums.w);
@@ -45,12 +47,14 @@ block own_block(uint expert, uint block_height) {
         member = 1 + (index - first_blocks) / other_blocks;
         index = (index - first_blocks) % other_blocks;
     }
-    return block(member_at(MATRIX, expert, member), member, member_height(MATRIX, member), index * block_height);
+    return block(member_at(MATRIX, expert, member), member, member_height(MATRIX, member),
+                 index * block_height);
 }
 
 // The matrix's scale, and the input's.
 vec2 load_scales(block b, uint slot) {
-    return vec2(load_float(b.at, 0), load_float(input_at(MATRIX, args.inputs, slot, b.member), MATRIX.width / 4));
+    return vec2(load_float(b.at, 0),
+                load_float(input_at(MATRIX, args.inputs, slot, b.member), MATRIX.width / 4));
 }
 
 float scaled(int sum, vec2 scales) {
@@ -68,9 +72,9 @@ shared uint spine_book[1024];
 // A barrier must follow.
 void load_book() {
     if (EXPERT) return;
-    STRIDED(i, 256) {
+    STRIDED (i, 256) {
         uvec4 entries = load_uvec4(args.book, i);
-        UNROLLED(k, 4) spine_book[4 * i + k] = entries[k];
+        UNROLLED (k, 4) spine_book[4 * i + k] = entries[k];
     }
 }
 
@@ -83,7 +87,8 @@ struct piece {
 piece load_piece(block b, uint strip, uint column) {
     address tiles = b.at + tiles_offset(MATRIX, b.height);
     uint tile = strip * (MATRIX.width / 16) + column, part = THREAD % 8;
-    if (!EXPERT) return piece(load_uvec4(tiles, 8 * tile + part), load_uint(tiles, 32 * tile + (4 * part + 4) % 32));
+    if (!EXPERT)
+        return piece(load_uvec4(tiles, 8 * tile + part), load_uint(tiles, 32 * tile + (4 * part + 4) % 32));
     uint word = 3 * part / 2;
     uvec3 at = 12 * tile + uvec3(word, word + 1, part == 7 ? 0 : word + 2);
     return piece(uvec4(load_uint(tiles, at.x), load_uint(tiles, at.y), load_uint(tiles, at.z), 0),
