@@ -110,17 +110,20 @@ static void prepare_row(const kernels *k, const product *p, int row, float *scra
     }
 }
 
-static void prepare_task(void *context, int task, int thread) {
-    const run *r = context;
+static void prepare_rows(const run *r, product *p, int first, int count, int thread) {
     const kernels *k = r->m->kernels;
-    int first;
-    product *p = task_product(r, task, &first);
     if (first == 0 && p->kernel && p->w->format == MATRIX_TRELLIS) {
         const trellis_matrix *t = &p->w->trellis;
         p->unit = t->book->unit * (p->kernel == k->expert ? lattice_waves(t, p->waves) : 1);
     }
-    for (int row = first; row < MIN(first + p->grain, p->rows); row++)
+    for (int row = first; row < MIN(first + count, p->rows); row++)
         prepare_row(k, p, row, thread_scratch(r, thread));
+}
+
+static void prepare_task(void *context, int task, int thread) {
+    int first;
+    product *p = task_product(context, task, &first);
+    prepare_rows(context, p, first, p->grain, thread);
 }
 
 /* Row `a` of the grid of tiles, with its gammas, as out[TILE][n]. */
@@ -155,13 +158,10 @@ static void multiply_decoded(const kernels *k, const slice *s) {
     }
 }
 
-static void multiply_task(void *context, int task, int thread) {
-    const run *r = context;
-    int first;
-    const product *p = task_product(r, task, &first);
+static void multiply_slice(const run *r, const product *p, int first, int count, int thread) {
     slice s = {.w = p->w,
                .first = first,
-               .count = MIN(p->grain, height(p->w) - first),
+               .count = MIN(count, height(p->w) - first),
                .rows = p->rows,
                .x = p->input,
                .x_bytes = p->input_bytes,
@@ -174,6 +174,12 @@ static void multiply_task(void *context, int task, int thread) {
         p->kernel(&s);
     else
         multiply_decoded(r->m->kernels, &s);
+}
+
+static void multiply_task(void *context, int task, int thread) {
+    int first;
+    const product *p = task_product(context, task, &first);
+    multiply_slice(context, p, first, p->grain, thread);
 }
 
 static bool needs_finishing(const product *p) {
@@ -202,6 +208,27 @@ static void finish_task(void *context, int task, int thread) {
     for (int row = first; row < MIN(first + p->grain, p->rows); row++) finish_row(r->m->kernels, p, row);
 }
 
+/* All three phases of one product, whose rows then never leave the thread's own cache. */
+static void whole_task(void *context, int task, int thread) {
+    const run *r = context;
+    product *p = &r->products[task];
+    prepare_rows(r, p, 0, p->rows, thread);
+    multiply_slice(r, p, 0, height(p->w), thread);
+    for (int row = 0; row < p->rows && needs_finishing(p); row++) finish_row(r->m->kernels, p, row);
+}
+
+/* Whether whole products are small enough to share out evenly. Decoding costs as much as DECODING_ROWS rows. */
+static bool are_many(const run *r) {
+    enum { DECODING_ROWS = 8 };
+    size_t total = 0, largest = 0;
+    for (const product *p = r->products; p < r->products + r->count; p++) {
+        size_t work = (size_t)height(p->w) * width(p->w) * (p->rows + DECODING_ROWS);
+        total += work;
+        largest = MAX(largest, work);
+    }
+    return largest * SLICES_PER_THREAD * pool_threads(r->m->pool) <= total;
+}
+
 /* A slice's height is a multiple of this: whole panels, where several rows share them. */
 static int slice_step(const product *p) {
     return p->rows > 1 && p->w->format == MATRIX_TRELLIS ? PANEL_STRIPS * TILE : TILE;
@@ -224,6 +251,10 @@ void products_run(const multiplier *m, product *products, int count) {
         taken += product_plan(m, p, m->inputs + taken);
         all_weights += (size_t)height(p->w) * width(p->w);
         product_split(p, p->rows, CEIL_DIV(ROW_TASK_VALUES, width(p->w)), &tasks);
+    }
+    if (are_many(&r)) {
+        pool_run(m->pool, count, whole_task, &r);
+        return;
     }
     pool_run(m->pool, tasks, prepare_task, &r);
 
