@@ -111,8 +111,8 @@ static void hadamard_transforms_match(void **state) {
     rig_close(r);
 }
 
-static const int row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17};
-enum { MOST_ROWS = 17 };
+static const int row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 35};
+enum { MOST_ROWS = 35 };
 
 /* x is [MOST_ROWS][cols]. */
 static void compare_products(rig *r, const char *what, const matrix *w, float *x, double tolerance) {

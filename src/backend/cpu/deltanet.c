@@ -69,6 +69,12 @@ static float *working_state(const span_view *span, float *state, size_t n, float
     return span->trial ? memcpy(spare, state, n * sizeof *state) : state;
 }
 
+/* A head's part of one row is too far from the next for the processor to foresee. */
+static void prefetch_rows_on(const float *x, size_t stride, int n) {
+    enum { ROWS_AHEAD = 4 };
+    for (int i = 0; i < n; i += CACHE_LINE / sizeof *x) __builtin_prefetch(x + ROWS_AHEAD * stride + i);
+}
+
 /* Replaces n channels of one row by their convolution over time, and moves their history on. */
 static void convolve(float *restrict x, const float *restrict taps, float *restrict oldest,
                      float *restrict older, float *restrict old, int n) {
@@ -99,6 +105,7 @@ static void convolve_task(void *context, int task, int thread) {
         history[i] = working_state(&span, span.history + i * channels(config) + channel, n, spare[i]);
     for (int row = span.first; row < span.first + span.rows; row++) {
         float *x = row_at(pass->projected[QKV], row) + channel;
+        prefetch_rows_on(x, pass->projected[QKV].stride, n);
         convolve(x, pass->layer->deltanet.conv + channel * CONV_TAPS, history[0], history[1], history[2], n);
         c->kernels->gate(x, x, n);
         if (head >= qk_heads) continue;
@@ -160,6 +167,7 @@ static void recur_task(void *context, int task, int thread) {
     for (int row = span.first; row < span.first + span.rows; row++) {
         float *out = row_at(c->mixed, row) + value_channel,
               *z = row_at(pass->projected[Z], row) + value_channel;
+        prefetch_rows_on(z, pass->projected[Z].stride, n);
         rms_norm(c, out, out, pass->layer->deltanet.norm, n);
         c->kernels->gate(z, z, n);
         for (int i = 0; i < n; i++) out[i] *= z[i];

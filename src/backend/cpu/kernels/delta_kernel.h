@@ -27,6 +27,14 @@ INLINE void delta_strip(const delta_job *job, float *strip, int column, int r) {
     vec keep = vec_splat(job->keep[r * job->gate_stride]), beta = vec_splat(job->beta[r * job->gate_stride]);
     int key_dim = job->key_dim, left = job->value_dim - column;
     vec delta[STRIP_VECS], out[STRIP_VECS];
+    for (int i = 0; i < key_dim; i += LANES) {
+        __builtin_prefetch(q + 2 * job->qkv_stride + i);
+        __builtin_prefetch(k + 2 * job->qkv_stride + i);
+    }
+    UNROLLED for (size_t v = 0; v < STRIP_VECS; v++) {
+        __builtin_prefetch(value + 2 * job->qkv_stride + v * LANES);
+        __builtin_prefetch(job->out + (r + 2) * job->out_stride + column + v * LANES, 1);
+    }
     strip_recall(strip, k, key_dim, delta);
     UNROLLED for (int v = 0; v < STRIP_VECS; v++) {
         vec wanted = load_up_to(value + (size_t)v * LANES, FLOAT_F32, left - v * LANES);

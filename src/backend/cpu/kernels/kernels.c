@@ -25,7 +25,11 @@ static const kernels *avx512_if_present(void) {
 static const kernels *avx512_bf16_if_present(void) {
     return avx512_if_present() && __builtin_cpu_supports("avx512bf16") ? &avx512_bf16_kernels : NULL;
 }
+
+/* On Intel's cores a BF16 dot product is slower than the two multiply-adds that it stands for. */
+#define bf16_pays() __builtin_cpu_is("amd")
 #else
+#define bf16_pays() false
 #define avx2_if_present() NULL
 #define avx512_if_present() NULL
 #define avx512_bf16_if_present() NULL
@@ -49,7 +53,7 @@ mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) 
                       {"i8mm", "NEON with I8MM", i8mm_if_present()},
                       {"neon", "NEON with dot products", neon_if_present()},
                       {"portable", "C", &portable_kernels}};
-    for (size_t i = 0; i < COUNT_OF(best_first); i++) {
+    for (size_t i = isa || bf16_pays() ? 0 : 1; i < COUNT_OF(best_first); i++) {
         *out = best_first[i].table;
         if (isa ? strcmp(isa, best_first[i].name) != 0 : !*out) continue;
         if (*out) return MACH_OK;

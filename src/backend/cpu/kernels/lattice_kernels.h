@@ -222,11 +222,11 @@ static void multiply_spine(const slice *s) {
 }
 
 /* An expert's look-ups wait for the second-level cache, and the products of this many rows fill that wait.
- * Decoding again for each such share then costs no more than a panel. */
+ * Decoding twice then costs less than a panel. */
 #define ROWS_THAT_HIDE_DECODING 16
 
 static void multiply_expert(const slice *s) {
-    if (s->rows <= DIRECT_EXPERT_ROWS || DIRECT_EXPERT_ROWS >= ROWS_THAT_HIDE_DECODING)
+    if (s->rows <= DIRECT_EXPERT_ROWS * (DIRECT_EXPERT_ROWS >= ROWS_THAT_HIDE_DECODING ? 2 : 1))
         IN_SHARES(s->rows, DIRECT_EXPERT_ROWS, multiply_directly, s, true);
     else
         multiply_many_rows(s, true, multiply_expert_panel);
