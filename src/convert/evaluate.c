@@ -153,6 +153,7 @@ static mach_status contest_open(contest *c, const evaluate_options *o, mach_erro
     }
     TRY(vocabulary_agree(c, err));
     TRY(corpus_read(o->text, c->sides[MODEL].tokenizer, c->vocab, device.context, o->tokens, &c->text, err));
+    device.context = corpus_window_at(&c->text, 0);
     device.max_outputs = ROWS;
     device.vocab = c->vocab;
     for (contender *s = c->sides; s < c->sides + c->side_count; s++) {

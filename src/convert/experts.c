@@ -13,17 +13,6 @@ static const matrix *projection_of(const weights *model, int layer, int expert, 
     return projection == 0 ? &w->gate : projection == 1 ? &w->up : &w->down;
 }
 
-mach_status experts_describe(const char *directory, mach_error *err) {
-    static const char codec[] =
-        "{\n  \"container\": \"" CONTAINER "\",\n"
-        "  \"cb_params\": {\"K\": 1.5, \"L\": 16, \"V\": 8, \"tlut_bits\": 15, \"td_x\": 16, \"td_y\": 16},\n"
-        "  \"ne_tier\": {\"codec\": \"" WHOLE_CODEC "\"}\n}\n";
-    path name;
-    TRY(path_format(&name, err, "%s/" EXPERT_CODEC_FILE, directory));
-    TRY(directory_make_above(name.text, err));
-    return file_write(name.text, codec, sizeof codec - 1, err);
-}
-
 static int experts_count(const inventory *stock) {
     return stock->published ? stock->model->config.layers : 0;
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/platform.h"
+#include "checkpoint/pack.h"
 #include "convert/part.h"
 
 /* In the order of writing. The parts of one stage take turns, so that a layer is measured once for both its
@@ -25,6 +26,11 @@ static const char *const companions[] = {
     "preprocessor_config.json",
     "LICENSE",
 };
+
+static const char expert_codec[] =
+    "{\n  \"container\": \"" CONTAINER "\",\n"
+    "  \"cb_params\": {\"K\": 1.5, \"L\": 16, \"V\": 8, \"tlut_bits\": 15, \"td_x\": 16, \"td_y\": 16},\n"
+    "  \"ne_tier\": {\"codec\": \"" WHOLE_CODEC "\"}\n}\n";
 
 /* A file whose layout is known. */
 typedef struct entry {
@@ -92,42 +98,59 @@ mach_status conversion_advance(conversion *c, const matrix *done, mach_error *er
     return MACH_OK;
 }
 
+/* A file is written beside the pack's folder and then moved in, so that a killed conversion leaves no scrap
+ * there. Sets the place to write, and makes way at both ends. */
+static mach_status unfinished_name(const char *directory, const path *name, path *out, mach_error *err) {
+    TRY(path_format(out, err, "%s.tmp", directory));
+    unlink(out->text);
+    return directory_make_above(name->text, err);
+}
+
+static mach_status move_in(const path *unfinished, const path *name, mach_error *err) {
+    return rename(unfinished->text, name->text) == 0 ? MACH_OK : file_error("write", name->text, err);
+}
+
+static mach_status small_write(const char *directory, const char *name, const void *bytes, size_t size,
+                               mach_error *err) {
+    path to, unfinished;
+    TRY(path_format(&to, err, "%s/%s", directory, name));
+    TRY(unfinished_name(directory, &to, &unfinished, err));
+    TRY(file_write(unfinished.text, bytes, size, err));
+    return move_in(&unfinished, &to, err);
+}
+
 static mach_status companion_copy(const char *source, const char *target, const char *name, mach_error *err) {
-    path from, to;
+    path from;
     TRY(path_format(&from, err, "%s/%s", source, name));
-    TRY(path_format(&to, err, "%s/%s", target, name));
     if (!path_is_file(from.text)) return MACH_OK;
     mapping contents;
     TRY(file_map(from.text, &contents, err));
-    mach_status status = file_write(to.text, contents.data, contents.size, err);
+    mach_status status = small_write(target, name, contents.data, contents.size, err);
     file_unmap(&contents);
     return status;
 }
 
-/* The unfinished file lies beside the pack's folder, so that a killed conversion leaves none inside. */
 static mach_status entry_write(void *context, entry *e, mach_error *err) {
     conversion *c = context;
     if (path_is_file(e->name.text)) return MACH_OK;
     path unfinished;
     writer w;
-    TRY(path_format(&unfinished, err, "%s.tmp", c->directory));
-    TRY(directory_make_above(e->name.text, err));
-    unlink(unfinished.text);
+    TRY(unfinished_name(c->directory, &e->name, &unfinished, err));
     TRY(writer_open(unfinished.text, &e->layout, &w, err));
     arena memory = {0};
     mach_status status = e->kind->fill(c, e->index, &memory, &w, err);
     arena_free(&memory);
     TRY(writer_close(&w, status, err));
-    return rename(unfinished.text, e->name.text) == 0 ? MACH_OK : file_error("write", e->name.text, err);
+    return move_in(&unfinished, &e->name, err);
 }
 
 mach_status pack_write(conversion *c, const char *directory, const char *label, mach_error *err) {
     pack_size whole, written;
     TRY(pack_measure(c->stock, directory, &whole, &written, err));
-    TRY(directory_make(directory, err));
     for (size_t i = 0; i < COUNT_OF(companions); i++)
         TRY(companion_copy(c->stock->files->directory, directory, companions[i], err));
-    if (c->stock->published) TRY(experts_describe(directory, err));
+    if (c->stock->published)
+        TRY(small_write(directory, EXPERT_CODEC_FILE, expert_codec, sizeof expert_codec - 1, err));
     c->directory = directory;
     c->bar = progress_start(label, PROGRESS_PERCENT, written.weights, whole.weights);
     mach_status status = entries_visit(c->stock, directory, entry_write, c, err);

@@ -32,9 +32,6 @@ extern const part extras_part, tower_part, codebook_part, spine_part; /* layers.
 extern const part experts_part, goldens_part;                         /* experts.c */
 extern const part head_part, embedding_part;                          /* vocabulary.c */
 
-/* Writes the experts' codec.json into a pack's folder. */
-mach_status experts_describe(const char *directory, mach_error *err);
-
 /* Ends the coding of a matrix: it drops its pages, moves the bar, and reports an interrupt. */
 mach_status conversion_advance(conversion *c, const matrix *done, mach_error *err);
 

@@ -1,5 +1,6 @@
 /* The output folder. A pack is built in a hidden folder inside it, so on the same disk even if the output is
- * a mount point, and is renamed into place when whole. Nothing that the user put there is ever replaced. */
+ * a mount point, and is renamed into place when whole. Nothing that the user put there is ever replaced.
+ * The hidden folder outlives an interruption, with a *recipe* that says which conversion may resume it. */
 #pragma once
 
 #include <stdint.h>

@@ -11,7 +11,7 @@ enum { PATCH_ROWS = 4, RUN = 96 /* rows of b that stay in the nearest cache */ }
     void name(const dense_product *p, int row, int col, int first) { \
         size_t down = p->transposed ? 1 : p->a.stride, along = p->transposed ? p->a.stride : 1; \
         const float *a = p->a.data + row * down + first * along, *b = row_at(p->b, first) + col; \
-        const size_t lanes = sizeof(vector) / sizeof(float); \
+        const size_t lanes = sizeof(vector) / sizeof(uint32_t); \
         vector sums[PATCH_ROWS][count], terms; \
         EACH_SUM(count) memcpy(&sums[i][j], row_at(p->c, row + i) + col + j * lanes, sizeof terms); \
         for (int left = MIN(RUN, p->depth - first); left > 0; left--, a += along, b += p->b.stride) { \
