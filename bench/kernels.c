@@ -1,6 +1,6 @@
 /* The speed of each CPU kernel on one thread, at the published model's sizes, with random weights.
  *
- *     bench_kernels [avx512bf16|avx512|avx2|i8mm|neon|portable [NAME]]
+ *     bench_kernels [avx512|avx2|i8mm|neon|portable [NAME]]
  *
  * Products include their rotations, and take a different matrix each time, so that weights come from memory.
  * A figure is the best of many rounds of the thread's own CPU time, which bears a busy machine. */

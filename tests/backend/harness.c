@@ -16,7 +16,6 @@ static const subject devices[] = {
 #else
     {.name = "avx2", .device = "cpu", .isa = "avx2"},
     {.name = "avx512", .device = "cpu", .isa = "avx512"},
-    {.name = "avx512bf16", .device = "cpu", .isa = "avx512bf16"},
 #endif
     {.name = "cuda", .device = "cuda"},
     {.name = "vulkan", .device = "vulkan"},

@@ -2,7 +2,7 @@
  *
  *     TEST [DEVICE...] [--brief | --long] [--whole] [MODEL_FOLDER]
  *
- * A DEVICE is reference, portable, avx2, avx512, avx512bf16, neon, i8mm, cuda, vulkan, or cpu for the best
+ * A DEVICE is reference, portable, avx2, avx512, neon, i8mm, cuda, vulkan, or cpu for the best
  * instruction set. With none named, each test runs on all but cpu and vulkan, and is skipped on those that
  * are absent. Naming an absent one is a failure.
  */

@@ -39,13 +39,12 @@ static double divergence(const float *got, const float *expected, int n) {
     return total;
 }
 
-/* On a plain checkpoint the CPU rounds nothing but keys and values, and the inputs of BF16 matrices. */
+/* On a plain checkpoint the CPU rounds nothing but keys and values. */
 static double tolerance(const subject *s, const weights *w) {
     const layer_weights *l = w->layers;
     const matrix *m = w->config.experts ? &l->moe.shared.down : &l->mlp.down;
     if (subject_is(s, "reference")) return 0;
-    if (m->format != MATRIX_PLAIN || subject_is(s, "cuda")) return 0.06;
-    return m->plain.type == FLOAT_BF16 ? 1e-2 : 2e-3;
+    return m->format == MATRIX_PLAIN && !subject_is(s, "cuda") ? 2e-3 : 0.06;
 }
 
 static void logits_agree_with_the_reference(void **state) {

@@ -149,16 +149,8 @@ static void plain_products_match(void **state) {
         for (size_t j = 0; j < count; j++) tops[j] = bf16_from_float(wide[j]);
         const plain_matrix forms[] = {
             {wide, FLOAT_F32}, {random_halves(r, count, -0.5F, 1), FLOAT_F16}, {tops, FLOAT_BF16}};
-        for (size_t f = 0; f < COUNT_OF(forms); f++) {
-            matrix w = {MATRIX_PLAIN, rows, cols, .plain = forms[f]};
-            if (w.plain.type == FLOAT_BF16) {
-                compare_products(r, "rounded", &w, x,
-                                 rows > 2 ? 1e-2 : 1); /* for the bits; one sum may cancel */
-                for (size_t j = 0; j < (size_t)MOST_ROWS * cols; j++)
-                    x[j] = bf16_to_float(bf16_from_float(x[j]));
-            }
-            compare_products(r, "plain", &w, x, 1e-5);
-        }
+        for (size_t f = 0; f < COUNT_OF(forms); f++)
+            compare_products(r, "plain", &(matrix){MATRIX_PLAIN, rows, cols, .plain = forms[f]}, x, 1e-5);
     }
     rig_close(r);
 }

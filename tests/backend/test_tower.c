@@ -26,9 +26,9 @@ static double worst_error(const float *got, const float *expected, size_t rows, 
     return worst;
 }
 
-/* A GPU rounds what it multiplies to FP16, and the CPU to BF16, which has three bits fewer. */
+/* The fast towers round to FP16: the CPU its keys and values, and a GPU all that it multiplies. */
 static double tolerance(const subject *s) {
-    return subject_is(s, "reference") ? 1e-5 : strcmp(s->device, "cpu") == 0 ? 1.5e-2 : 3e-3;
+    return subject_is(s, "reference") ? 1e-5 : 3e-3;
 }
 
 static backend *open_seeing(const subject *s, checkpoint **c) {

@@ -103,7 +103,7 @@ static void prepare_row(const kernels *k, const product *p, int row, float *scra
     } else if (w->format == MATRIX_INT5 && p->kernel) {
         k->quantize_head(x, w->cols, input);
     } else if (p->kernel && p->kernel == k->plain[FLOAT_BF16]) {
-        k->round(x, w->cols, input);
+        k->unzip(x, w->cols, input);
     } else {
         memcpy(input, x, used);
         memset((char *)input + used, 0, padding);
@@ -217,7 +217,8 @@ static void whole_task(void *context, int task, int thread) {
     for (int row = 0; row < p->rows && needs_finishing(p); row++) finish_row(r->m->kernels, p, row);
 }
 
-/* Whether whole products are small enough to share out evenly. Decoding costs as much as DECODING_ROWS rows. */
+/* Whether whole products are small enough to share out evenly. Decoding costs as much as DECODING_ROWS rows.
+ */
 static bool are_many(const run *r) {
     enum { DECODING_ROWS = 8 };
     size_t total = 0, largest = 0;

@@ -1,5 +1,4 @@
 /* vector.h for AVX-512, with VNNI and VBMI: Ice Lake, Zen 4 and later. */
-#define BF16_DOT
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/x86.h"
 
@@ -33,12 +32,6 @@ INLINE vec vec_load_bf16(const bf16 *p, bool odd) {
     ivec pairs = _mm512_loadu_si512(p);
     return _mm512_castsi512_ps(odd ? _mm512_and_si512(pairs, _mm512_set1_epi32(~0xFFFF))
                                    : _mm512_slli_epi32(pairs, 16));
-}
-
-/* Spelled out, so that the rest of the file needs no BF16 of the processor. */
-INLINE vec bf16_dot(vec sum, vec w, vec x) {
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
 }
 
 INLINE void vec_store(float *p, vec v) {
@@ -247,5 +240,3 @@ INLINE ivec head_dot(const head_codes *w, const head_group *x) {
 #include "backend/cpu/kernels/fast_kernels.h"
 
 const kernels avx512_kernels = FAST_KERNELS("AVX-512");
-const kernels avx512_bf16_kernels =
-    FAST_KERNELS_WITH("AVX-512 with BF16", round_to_bf16, multiply_bf16_pairs);

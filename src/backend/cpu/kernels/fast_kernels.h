@@ -9,20 +9,19 @@
 #include "backend/cpu/kernels/plain_kernels.h"
 #include "backend/cpu/kernels/quantize_kernels.h"
 
-#define FAST_KERNELS(title) FAST_KERNELS_WITH(title, round_to_floats, multiply_bf16)
-#define FAST_KERNELS_WITH(title, bf16_rounding, bf16_product)                                                \
+#define FAST_KERNELS(title)                                                                                  \
     {.name = (title),                                                                                        \
      .dot = fast_dot,                                                                                        \
      .gate = fast_gate,                                                                                      \
      .weigh = fast_weigh,                                                                                    \
      .hadamard = fast_hadamard,                                                                              \
-     .plain = {[FLOAT_F32] = multiply_f32, [FLOAT_F16] = multiply_f16, [FLOAT_BF16] = (bf16_product)},       \
+     .plain = {[FLOAT_F32] = multiply_f32, [FLOAT_F16] = multiply_f16, [FLOAT_BF16] = multiply_bf16},        \
      .spine = multiply_spine,                                                                                \
      .expert = multiply_expert,                                                                              \
      .head = multiply_head,                                                                                  \
      .quantize = quantize,                                                                                   \
      .quantize_head = quantize_head,                                                                         \
-     .round = (bf16_rounding),                                                                               \
+     .unzip = unzip,                                                                                         \
      .cache_number_bytes = sizeof(f16),                                                                      \
      .cache = fast_cache,                                                                                    \
      .attend = fast_attend,                                                                                  \

@@ -21,18 +21,9 @@ static const kernels *avx512_if_present(void) {
                    __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi");
     return present ? &avx512_kernels : NULL;
 }
-
-static const kernels *avx512_bf16_if_present(void) {
-    return avx512_if_present() && __builtin_cpu_supports("avx512bf16") ? &avx512_bf16_kernels : NULL;
-}
-
-/* On Intel's cores a BF16 dot product is slower than the two multiply-adds that it stands for. */
-#define bf16_pays() __builtin_cpu_is("amd")
 #else
-#define bf16_pays() false
 #define avx2_if_present() NULL
 #define avx512_if_present() NULL
-#define avx512_bf16_if_present() NULL
 #endif
 
 #ifdef MACH_ARM
@@ -47,13 +38,12 @@ mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) 
     const struct {
         const char *name, *needs;
         const kernels *table;
-    } best_first[] = {{"avx512bf16", "AVX-512 with VNNI, VBMI and BF16", avx512_bf16_if_present()},
-                      {"avx512", "AVX-512 with VNNI and VBMI", avx512_if_present()},
+    } best_first[] = {{"avx512", "AVX-512 with VNNI and VBMI", avx512_if_present()},
                       {"avx2", "AVX2 with FMA and F16C", avx2_if_present()},
                       {"i8mm", "NEON with I8MM", i8mm_if_present()},
                       {"neon", "NEON with dot products", neon_if_present()},
                       {"portable", "C", &portable_kernels}};
-    for (size_t i = isa || bf16_pays() ? 0 : 1; i < COUNT_OF(best_first); i++) {
+    for (size_t i = 0; i < COUNT_OF(best_first); i++) {
         *out = best_first[i].table;
         if (isa ? strcmp(isa, best_first[i].name) != 0 : !*out) continue;
         if (*out) return MACH_OK;
@@ -61,8 +51,7 @@ mach_status kernels_find(const char *isa, const kernels **out, mach_error *err) 
                     best_first[i].needs);
     }
     return FAIL(err, MACH_ERR_NOT_FOUND,
-                "there is no instruction set \"%s\"; use avx512bf16, avx512, avx2, i8mm, neon or portable",
-                isa);
+                "there is no instruction set \"%s\"; use avx512, avx2, i8mm, neon or portable", isa);
 }
 
 static void spine_tables_fill(lattice_tables *t, const int8_t *lattice) {

@@ -55,7 +55,7 @@ typedef struct lattice_tables {
 typedef struct slice {
     const matrix *w;
     int first, count, rows;
-    const char *x; /* rows of padded floats, rounded ones or head_inputs, x_bytes apart; or input_blocks
+    const char *x; /* rows of padded floats or head_inputs, x_bytes apart; or input_blocks
                       [block][row] */
     size_t x_bytes;
     float *y;
@@ -116,14 +116,13 @@ typedef struct kernels {
 
     /* Any of these but plain[FLOAT_F32] may be NULL. Such a matrix is decoded to floats, TILE rows at a time.
      */
-    multiply_kernel *plain[3];       /* by float_type; reads floats, or for BF16 what `round` writes */
+    multiply_kernel *plain[3];       /* by float_type; reads floats, or for BF16 what `unzip` writes */
     multiply_kernel *spine, *expert; /* read what `quantize` writes */
     multiply_kernel *head;           /* reads what `quantize_head` writes; ignores the protected rows */
     /* Writes one row's blocks among those of `rows` rows. n is padded. */
     void (*quantize)(const float *x, int n, bool expert, input_block *out, int rows);
     void (*quantize_head)(const float *x, int n, head_input *out);
-    void (*round)(const float *x, int n,
-                  void *out); /* to BF16, in no more room than n + 2 * LANES - 1 floats */
+    void (*unzip)(const float *x, int n, float *out); /* pads to a multiple of 2 * LANES */
 
     /* A head's part of a page is 2 * PAGE_TOKENS * (padded dim) numbers, in the kernels' own order. */
     size_t cache_number_bytes;
@@ -134,10 +133,10 @@ typedef struct kernels {
 } kernels;
 
 extern const kernels reference_kernels, portable_kernels;
-extern const kernels avx2_kernels, avx512_kernels, avx512_bf16_kernels; /* in builds for x86-64 */
-extern const kernels neon_kernels, i8mm_kernels;                        /* in builds for 64-bit Arm */
+extern const kernels avx2_kernels, avx512_kernels; /* in builds for x86-64 */
+extern const kernels neon_kernels, i8mm_kernels;   /* in builds for 64-bit Arm */
 
-/* The fast kernels of "avx512bf16", "avx512", "avx2", "i8mm", "neon" or "portable", or for NULL the fastest
+/* The fast kernels of "avx512", "avx2", "i8mm", "neon" or "portable", or for NULL the fastest
  * that this processor runs. */
 mach_status kernels_find(const char *isa, const kernels **out, mach_error *err);
 

@@ -1,9 +1,8 @@
 /* The products of plain matrices, over vector.h. Each result is LANES running sums along the row, which
  * vec_sum then adds.
  *
- * A BF16 matrix meets activations that are rounded to BF16, and a lane takes two neighbouring columns, the
- * odd one first. That is what a BF16 dot product computes, at twice the pace of the other instruction sets.
- */
+ * In a BF16 matrix a lane takes two neighbouring columns, the odd one first, since each is then one operation
+ * from a float. */
 #pragma once
 
 #include "backend/cpu/kernels/float_kernels.h"
@@ -15,7 +14,6 @@ enum { BF16_COLUMNS = 2 * LANES }; /* of one step */
 /* `streams` rows of the matrix and `rows` rows of activations: as many as registers hold the sums of. */
 typedef struct plain_patch {
     float_type type;
-    bool paired; /* for bf16_dot */
     int streams, rows;
     const char *const *w, *x;
     size_t x_bytes;
@@ -28,12 +26,6 @@ INLINE void plain_meet(const plain_patch *p, const vec *w, size_t offset, plain_
     UNROLLED for (int r = 0; r < p->rows; r++) {
         vec input = vec_load((const float *)(p->x + r * p->x_bytes + offset));
         UNROLLED for (int i = 0; i < p->streams; i++) {
-#ifdef BF16_DOT
-            if (p->paired) {
-                sums[i][r] = bf16_dot(sums[i][r], w[i], input);
-                continue;
-            }
-#endif
             sums[i][r] = vec_fma(w[i], input, sums[i][r]);
         }
     }
@@ -42,7 +34,7 @@ INLINE void plain_meet(const plain_patch *p, const vec *w, size_t offset, plain_
 /* Stream i's weights for the step are at at[i]. */
 INLINE void plain_step(const plain_patch *p, const char *const *at, size_t column, plain_sums sums) {
     vec w[MOST_STREAMS];
-    if (p->type == FLOAT_BF16 && !p->paired) {
+    if (p->type == FLOAT_BF16) {
         UNROLLED for (size_t half = 0; half < 2; half++) {
             UNROLLED for (int i = 0; i < p->streams; i++) w[i] =
                 vec_load_bf16((const bf16 *)at[i], half == 0);
@@ -50,8 +42,8 @@ INLINE void plain_step(const plain_patch *p, const char *const *at, size_t colum
         }
         return;
     }
-    UNROLLED for (int i = 0; i < p->streams; i++) w[i] = load_typed(at[i], p->paired ? FLOAT_F32 : p->type);
-    plain_meet(p, w, column * (p->paired ? sizeof(bf16) : sizeof(float)), sums);
+    UNROLLED for (int i = 0; i < p->streams; i++) w[i] = load_typed(at[i], p->type);
+    plain_meet(p, w, column * sizeof(float), sums);
 }
 
 INLINE void plain_sweep(const plain_patch *p, size_t cols, bool from_memory, plain_sums sums) {
@@ -80,11 +72,11 @@ INLINE void plain_sweep(const plain_patch *p, size_t cols, bool from_memory, pla
 
 /* `rows` rows of activations from `row` on, with the whole slice. The slice is cut into parts that are read
  * side by side, and overlap if its height does not divide. */
-INLINE void plain_rows(const slice *s, float_type type, bool paired, int row, int rows) {
+INLINE void plain_rows(const slice *s, float_type type, int row, int rows) {
     size_t cols = s->w->cols, row_bytes = cols * float_bytes(type), stride = s->y_stride;
     const char *first = (const char *)s->w->plain.data + s->first * row_bytes, *w[MOST_STREAMS];
     int streams = rows == 1 ? LONE_STREAMS : PLAIN_STREAMS, length = CEIL_DIV(s->count, streams);
-    const plain_patch patch = {type, paired, streams, rows, w, s->x + row * s->x_bytes, s->x_bytes};
+    const plain_patch patch = {type, streams, rows, w, s->x + row * s->x_bytes, s->x_bytes};
     float *y = s->y + row * stride;
     for (int j = 0; j < length; j++) {
         int at[MOST_STREAMS];
@@ -101,36 +93,28 @@ INLINE void plain_rows(const slice *s, float_type type, bool paired, int row, in
 }
 
 static void multiply_f32(const slice *s) {
-    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_F32, false);
+    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_F32);
 }
 
 static void multiply_f16(const slice *s) {
-    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_F16, false);
+    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_F16);
 }
 
 static void multiply_bf16(const slice *s) {
-    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_BF16, false);
+    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_BF16);
 }
 
-/* Pads the row with zeros to a whole step. */
-static void round_to_bf16(const float *x, int n, void *out) {
-    bf16 *rounded = out;
-    for (int i = 0; i < n; i++) rounded[i] = bf16_from_float(isnan(x[i]) ? NAN : x[i]);
-    for (int i = n; i % BF16_COLUMNS != 0; i++) rounded[i] = 0;
-}
-
-/* The same numbers as floats: each step's odd columns, and then its even ones. */
-static void round_to_floats(const float *x, int n, void *out) {
-    for (int i = 0; i < n; i += BF16_COLUMNS) {
-        bf16 rounded[BF16_COLUMNS];
-        round_to_bf16(x + i, MIN(n - i, BF16_COLUMNS), rounded);
-        vec_store((float *)out + i, vec_load_bf16(rounded, true));
-        vec_store((float *)out + i + LANES, vec_load_bf16(rounded, false));
+INLINE void unzip_step(const float *restrict x, float *restrict out) {
+    for (size_t i = 0; i < LANES; i++) {
+        out[i] = x[2 * i + 1];
+        out[LANES + i] = x[2 * i];
     }
 }
 
-#ifdef BF16_DOT
-static void multiply_bf16_pairs(const slice *s) {
-    IN_SHARES(s->rows, PLAIN_ROWS, plain_rows, s, FLOAT_BF16, true);
+/* Each step's odd columns, and then its even ones. */
+static void unzip(const float *x, int n, float *out) {
+    for (; n >= BF16_COLUMNS; n -= BF16_COLUMNS, x += BF16_COLUMNS, out += BF16_COLUMNS) unzip_step(x, out);
+    if (n == 0) return;
+    float last[BF16_COLUMNS] = {0};
+    unzip_step(memcpy(last, x, n * sizeof *x), out);
 }
-#endif

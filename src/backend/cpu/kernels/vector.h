@@ -46,13 +46,6 @@ INLINE vec vec_butterflies(vec v); /* the unscaled Walsh-Hadamard transform, nea
 INLINE float vec_sum(vec v);       /* adds lanes 8 apart, then 4, 2 and 1 */
 INLINE vec vec_from_ivec(ivec v);
 
-/* An instruction set that some processors give a dot product of BF16 pairs defines BF16_DOT and this. Its
- * operands are the bits of 2 * LANES numbers. A lane adds its odd product and then its even one, as vec_fma
- * would but for flushing subnormals. */
-#ifdef BF16_DOT
-INLINE vec bf16_dot(vec sum, vec w, vec x);
-#endif
-
 /* A tile's weights as bytes. As a rule they are lifted by their code's REACH, and lane r of quads[q] holds
  * columns 4q to 4q + 3 of row r; but only the instruction set's own functions read them. */
 typedef struct tile_weights {
