@@ -71,6 +71,15 @@ static void log_model(const mach_model *m, double seconds) {
     if (!m->format.compiled) log_warning("%s", m->format.unusable.message);
 }
 
+/* The C library gives connections' threads heaps of their own, and each would keep the most that it ever
+ * held. */
+static void trim_once_idle(engine *e, uint64_t *requests_seen) {
+    engine_stats now = engine_statistics(e);
+    if (now.running || now.requests == *requests_seen) return;
+    *requests_seen = now.requests;
+    platform_trim();
+}
+
 static mach_status serve(server *s, mach_model *model, const char *id, const serve_owner *owner,
                          mach_error *err) {
     interrupt_catch(SIGINT);
@@ -78,8 +87,10 @@ static mach_status serve(server *s, mach_model *model, const char *id, const ser
     TRY(server_start(s, model, id, err));
     log_info("serving %s on %s/v1", id, server_url(s));
     if (owner) owner->ready(owner->self, server_port(s));
+    uint64_t requests_seen = 0;
     while (!interrupt_pending() && (!owner || owner->wanted(owner->self))) {
         TRY(engine_health(model->engine, err));
+        trim_once_idle(model->engine, &requests_seen);
         poll(NULL, 0, WATCH_MS);
     }
     log_info("stopping");
