@@ -28,6 +28,15 @@ static void describe(VkPhysicalDevice device, VkPhysicalDeviceProperties *out) {
     snprintf(out->deviceName, sizeof out->deviceName, "Mock GPU");
 }
 
+/* As Intel's drivers do, it names wider subgroups than it runs. */
+static void describe_more(VkPhysicalDevice device, VkPhysicalDeviceProperties2 *out) {
+    real.vkGetPhysicalDeviceProperties2(device, out);
+    VkPhysicalDeviceVulkan11Properties *more = out->pNext;
+    const VkBaseOutStructure *next = more->pNext;
+    if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES)
+        more->subgroupSize *= 4;
+}
+
 static void list_features(VkPhysicalDevice device, VkPhysicalDeviceFeatures2 *out) {
     real.vkGetPhysicalDeviceFeatures2(device, out);
     if (pretend.no_int64) out->features.shaderInt64 = VK_FALSE;
@@ -71,6 +80,7 @@ static PFN_vkVoidFunction find(VkInstance instance, const char *name) {
     return real.function = (PFN_##function)found, (PFN_vkVoidFunction)(replacement)
     REPLACE(vkEnumeratePhysicalDevices, enumerate);
     REPLACE(vkGetPhysicalDeviceProperties, describe);
+    REPLACE(vkGetPhysicalDeviceProperties2, describe_more);
     REPLACE(vkGetPhysicalDeviceFeatures2, list_features);
     REPLACE(vkGetPhysicalDeviceMemoryProperties2, list_memory);
     REPLACE(vkAllocateMemory, allocate_memory);

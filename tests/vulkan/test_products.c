@@ -15,10 +15,12 @@ typedef struct bed {
     checkpoint *pack; /* for its codebooks */
 } bed;
 
-static void open_bed(bed *b, bool integer_dot) {
+/* Unless it is to be fast, the device does without the integer dot product, and shuffles as little as any. */
+static void open_bed(bed *b, bool fast) {
     *b = (bed){.pack = open_checkpoint(TINY_PACK)};
     MUST(gpu_find(&b->gpu, VULKAN_ANY_DEVICE, &err));
-    b->gpu.integer_dot = integer_dot && b->gpu.has_integer_dot;
+    b->gpu.integer_dot = fast && b->gpu.has_integer_dot;
+    if (!fast) b->gpu.lanes = 4;
     MUST(gpu_start(&b->gpu, &err));
 }
 
@@ -113,7 +115,7 @@ static const float *check(bed *b, const char *name, matrix w, double tolerance) 
 }
 
 /* Rounding the inputs to 8 bits costs about 1%, and more where short rotations spread an outlier less. */
-static void coded_products_are_right_with_and_without_the_integer_dot(void **state) {
+static void coded_products_are_right_with_and_without_fast_paths(void **state) {
     const subject *s = subject_of(state);
     static const struct {
         int rows, cols, m, n;
@@ -121,19 +123,19 @@ static void coded_products_are_right_with_and_without_the_integer_dot(void **sta
     } shapes[] = {{136, 232, 144, 240, 0.03}, {8192, 512, 8192, 512, 0.015}, {256, 8192, 256, 8192, 0.015}};
     for (size_t i = 0; i < (s->is_long ? COUNT_OF(shapes) : 1); i++) {
         bed beds[2];
-        for (int dot = 0; dot < 2; dot++) open_bed(&beds[dot], dot);
+        for (int fast = 0; fast < 2; fast++) open_bed(&beds[fast], fast);
         if (!beds[1].gpu.integer_dot) print_message("this device has no integer dot product to compare\n");
         for (int expert = 0; expert < 2; expert++) {
             const float *results[2];
-            for (int dot = 0; dot < 2; dot++) {
-                matrix w = random_coded(&beds[dot], expert, shapes[i].rows, shapes[i].cols, shapes[i].m,
+            for (int fast = 0; fast < 2; fast++) {
+                matrix w = random_coded(&beds[fast], expert, shapes[i].rows, shapes[i].cols, shapes[i].m,
                                         shapes[i].n);
-                results[dot] =
-                    check(&beds[dot], expert ? "experts' code" : "spine's code", w, shapes[i].tolerance);
+                results[fast] =
+                    check(&beds[fast], expert ? "experts' code" : "spine's code", w, shapes[i].tolerance);
             }
             assert_memory_equal(results[0], results[1], sizeof(float) * SLOTS * shapes[i].rows);
         }
-        for (int dot = 0; dot < 2; dot++) close_bed(&beds[dot]);
+        for (int fast = 0; fast < 2; fast++) close_bed(&beds[fast]);
     }
 }
 
@@ -159,7 +161,7 @@ static void plain_products_are_right_in_every_format(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(coded_products_are_right_with_and_without_the_integer_dot),
+        cmocka_unit_test(coded_products_are_right_with_and_without_fast_paths),
         cmocka_unit_test(plain_products_are_right_in_every_format),
     };
     return harness_main_on("vulkan", argc, argv, tests, COUNT_OF(tests));

@@ -129,14 +129,20 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
     VkPhysicalDeviceDriverProperties driver = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES,
                                                .pNext = has_dot ? &dot : NULL,
                                                .driverID = VK_DRIVER_ID_MAX_ENUM};
+    bool varies = has_extension(g, NULL, VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME);
+    VkPhysicalDeviceSubgroupSizeControlProperties sizes = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES, .pNext = &driver};
     VkPhysicalDeviceVulkan11Properties more = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES,
-                                               .pNext = &driver};
+                                               .pNext = varies ? (void *)&sizes : &driver};
     g->vkGetPhysicalDeviceProperties2(
         device,
         &(VkPhysicalDeviceProperties2){VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &more});
     VkPhysicalDeviceVulkan12Features newer = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
     VkPhysicalDeviceFeatures2 features = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &newer};
     g->vkGetPhysicalDeviceFeatures2(device, &features);
+    /* Intel's drivers, and MoltenVK on AMD, run narrower subgroups than subgroupSize and gl_SubgroupSize say.
+     */
+    g->lanes = varies ? sizes.minSubgroupSize : more.subgroupSize;
     g->has_integer_dot = has_dot;
     g->integer_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated;
     g->portability = has_extension(g, NULL, PORTABILITY_SUBSET);
@@ -156,7 +162,7 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
     if (g->family == count) return "a compute queue";
     if (!newer.bufferDeviceAddress) return "buffer device addresses";
     if (!features.features.shaderInt64) return "64-bit integers";
-    if (more.subgroupSize < 4 || !(more.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT))
+    if (g->lanes < 4 || !(more.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT))
         return "subgroup shuffles";
     if (limits->maxComputeSharedMemorySize < 32768) return "32 KB of workgroup memory";
     if (MIN(limits->maxComputeWorkGroupInvocations, limits->maxComputeWorkGroupSize[0]) < MAX_THREADS)

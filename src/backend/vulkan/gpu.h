@@ -39,7 +39,7 @@ typedef struct shader {
 enum { OWN_CONSTANTS = 6, MAX_CONSTANTS = OWN_CONSTANTS + 8, MAX_THREADS = 512, ARGUMENT_BYTES = 128 };
 
 /* A shader with its specialization constants, of which the first is the size of a workgroup. After its own
- * come the shapes of two bundles. */
+ * come the shapes of two bundles, and the queue adds the device's `lanes`. */
 typedef struct variant {
     const shader *shader;
     uint constants[MAX_CONSTANTS];
@@ -71,6 +71,7 @@ typedef struct gpu {
     size_t memory_free, largest_allocation;
     char driver[32]; /* its version, for people */
     uint32_t family;
+    uint lanes;                        /* the fewest threads that a subgroup may have */
     bool has_integer_dot, integer_dot; /* the second only where it is fast */
     bool portability;
     VkDevice device;

@@ -52,10 +52,13 @@ static VkResult compile(gpu *g, const variant *v, VkPipeline *out) {
     VkResult result = g->vkCreateShaderModule(g->device, &source, NULL, &module);
     if (result != VK_SUCCESS) return result;
 
-    VkSpecializationMapEntry entries[MAX_CONSTANTS];
-    for (uint32_t i = 0; i < MAX_CONSTANTS; i++)
+    uint values[MAX_CONSTANTS + 1];
+    VkSpecializationMapEntry entries[COUNT_OF(values)];
+    for (uint32_t i = 0; i < COUNT_OF(values); i++) {
+        values[i] = i < MAX_CONSTANTS ? v->constants[i] : g->lanes;
         entries[i] = (VkSpecializationMapEntry){i, i * sizeof(uint), sizeof(uint)};
-    VkSpecializationInfo constants = {MAX_CONSTANTS, entries, sizeof v->constants, v->constants};
+    }
+    VkSpecializationInfo constants = {COUNT_OF(values), entries, sizeof values, values};
     VkComputePipelineCreateInfo info = {VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
                                         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                                   .stage = VK_SHADER_STAGE_COMPUTE_BIT, .module = module,

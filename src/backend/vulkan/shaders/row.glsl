@@ -1,7 +1,8 @@
 // One row of values in a workgroup's registers, and the two ends of a coded product that act on it.
 
-layout(constant_id = 1) const uint HELD = 1;  // quads of values in each thread
-layout(constant_id = 2) const uint ROOM = 64; // quads in `exchange`: a coded row's, and THREADS + 16
+layout(constant_id = 1) const uint HELD = 1;      // quads of values in each thread
+layout(constant_id = 2) const uint ROOM = 64;     // quads in `exchange`: a coded row's, and THREADS + 16
+layout(constant_id = 14) const uint SUBGROUP = 4; // its least size; gl_SubgroupSize may overstate it
 
 vec4 row[HELD];
 vec4 next_results[2][HELD];
@@ -78,7 +79,7 @@ void hadamard(uint width) {
         x = fma(x.zwzw, vec4(1, 1, -1, -1), x.xyxy);
         row[k] = x;
     }
-    for (; stride < min(block, min(gl_SubgroupSize, THREADS)); stride *= 2)
+    for (; stride < min(block, min(SUBGROUP, THREADS)); stride *= 2)
         UNROLLED (k, HELD) row[k] = butterfly(row[k], subgroupShuffleXor(row[k], stride), THREAD, stride);
     for (; stride < block; stride *= 4) {
         barrier();
