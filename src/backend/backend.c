@@ -84,6 +84,15 @@ mach_status backend_probe(const char *device, device_info *out, mach_error *err)
     return MACH_OK;
 }
 
+int backend_list(device_info out[MOST_DEVICES]) {
+    int count = 0;
+    size_t memory_free;
+    if (cuda_probe(&memory_free, NULL) == MACH_OK) out[count++] = (device_info){"cuda", memory_free};
+    if (has_vulkan_gpu(&memory_free)) out[count++] = (device_info){"vulkan", memory_free};
+    out[count++] = (device_info){"cpu", platform_memory_available()};
+    return count;
+}
+
 /* Closes the back end if it does not load. */
 static mach_status load_or_close(backend **b, mach_error *err) {
     const mach_status status = backend_load(*b, err);
@@ -94,6 +103,19 @@ static mach_status load_or_close(backend **b, mach_error *err) {
     return status;
 }
 
+typedef mach_status opener(const weights *w, const backend_options *options, backend **out, mach_error *err);
+
+/* For a GPU that refused. Without the draft it is far faster than the CPU is with it, so the refusal stands,
+ * and the caller may try again without. */
+static bool draft_is_to_blame(opener *measure, const weights *w, backend_options options) {
+    backend *b;
+    if (!options.draft) return false;
+    options.draft = NULL;
+    if (measure(w, &options, &b, NULL) != MACH_OK) return false;
+    b->ops->close(b);
+    return true;
+}
+
 /* A machine without a GPU is ordinary. A GPU that is there and goes unused deserves a warning. Vulkan is
  * loaded at once, because only its self-test tells whether it can serve. */
 static mach_status open_best(const weights *w, backend_options options, backend **out, mach_error *err) {
@@ -101,14 +123,19 @@ static mach_status open_best(const weights *w, backend_options options, backend 
     size_t memory_free;
     options.device = "cuda";
     bool unused_gpu = cuda_probe(&memory_free, &reason) == MACH_OK;
-    if (unused_gpu && cuda_open(w, &options, out, &reason) == MACH_OK) return MACH_OK;
-
+    if (unused_gpu) {
+        if (cuda_open(w, &options, out, &reason) == MACH_OK) return MACH_OK;
+        if (draft_is_to_blame(cuda_open, w, options)) return FAIL(err, reason.status, "%s", reason.message);
+    }
     if (has_vulkan_gpu(&memory_free)) {
         if (unused_gpu) log_warning("not using CUDA: %s", reason.message);
         unused_gpu = true;
         options.device = "vulkan";
-        if (vulkan_open(w, &options, out, &reason) == MACH_OK && load_or_close(out, &reason) == MACH_OK)
-            return MACH_OK;
+        if (vulkan_open(w, &options, out, &reason) == MACH_OK) {
+            if (load_or_close(out, &reason) == MACH_OK) return MACH_OK;
+        } else if (draft_is_to_blame(vulkan_open, w, options)) {
+            return FAIL(err, reason.status, "%s", reason.message);
+        }
     }
     (unused_gpu ? log_warning : log_info)("using the CPU: %s", reason.message);
     options.device = "cpu";

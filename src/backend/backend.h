@@ -145,3 +145,7 @@ typedef struct device_info {
     size_t memory_free;
 } device_info;
 mach_status backend_probe(const char *device, device_info *out, mach_error *err);
+
+/* What `auto` chooses among, the best first, and how many they are. The CPU is always the last. */
+enum { MOST_DEVICES = 3 };
+int backend_list(device_info out[MOST_DEVICES]);

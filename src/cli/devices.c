@@ -1,4 +1,4 @@
-/* `mach devices`: the devices that can run a model, beginning with the one that `--device auto` takes. */
+/* `mach devices`: the devices that `--device auto` chooses among, the best first. */
 #include <stdio.h>
 
 #include "backend/backend.h"
@@ -6,13 +6,9 @@
 #include "cli/command.h"
 
 mach_status command_devices(const cli_options *options, mach_error *err) {
-    static const char *const names[] = {"cuda", "vulkan", "cpu"};
-    device_info found[1 + COUNT_OF(names)];
-    TRY(backend_probe("auto", &found[0], err));
-    size_t count = 1;
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        count +=
-            strcmp(names[i], found[0].device) != 0 && backend_probe(names[i], &found[count], NULL) == MACH_OK;
+    (void)err;
+    device_info found[MOST_DEVICES];
+    int count = backend_list(found);
 
     fputs(options->json ? "{\"devices\":[" : "DEVICE       FREE\n", stdout);
     for (const device_info *d = found; d < found + count; d++)

@@ -6,6 +6,7 @@
 
 #include "backend/harness.h"
 #include "backend/vulkan/gpu.h"
+#include "checkpoint/draft.h"
 
 /* What the driver pretends. */
 typedef struct pretence {
@@ -154,9 +155,38 @@ static void each_shortfall_is_named_and_auto_takes_the_cpu(void **state) {
 static void auto_takes_a_gpu_and_never_software(void **state) {
     pretend = (pretence){0};
     subject_of(state);
+    device_info listed[MOST_DEVICES];
     assert_auto_takes("vulkan");
+    assert_int_equal(backend_list(listed), 2);
+    assert_string_equal(listed[0].device, "vulkan");
     pretend.software = true;
     assert_auto_takes("cpu");
+    assert_int_equal(backend_list(listed), 1);
+    assert_string_equal(listed[0].device, "cpu");
+}
+
+/* The engine answers the refusal by opening again without the draft. */
+static void auto_gives_up_a_draft_before_it_gives_up_the_gpu(void **state) {
+    pretend = (pretence){0};
+    subject_of(state);
+    const weights *w = checkpoint_weights(pack);
+    draft_model *model;
+    MUST(draft_open(TINY_DRAFT, w, &model, &err));
+    draft_weights draft = *draft_model_weights(model);
+    draft.decoder.config.head_dim -= 2;
+    backend_options options = {.device = "auto", .context = 8, .trials = true, .draft = &draft};
+    backend *b;
+    mach_error err;
+    assert_fails(backend_measure(w, &options, &b, &err), &err, MACH_ERR_UNSUPPORTED,
+                 "takes no attention heads");
+
+    pretend.small_heap = true; /* for the model too */
+    options.draft = draft_model_weights(model);
+    assert_int_equal(backend_measure(w, &options, &b, &err), MACH_OK);
+    assert_string_equal(b->device, "cpu");
+    assert_non_null(b->draft);
+    b->ops->close(b);
+    draft_close(model);
 }
 
 static void a_model_that_it_cannot_run_is_refused_by_name(void **state) {
@@ -199,6 +229,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_shortfall_is_named_and_auto_takes_the_cpu),
         cmocka_unit_test(auto_takes_a_gpu_and_never_software),
+        cmocka_unit_test(auto_gives_up_a_draft_before_it_gives_up_the_gpu),
         cmocka_unit_test(a_model_that_it_cannot_run_is_refused_by_name),
         cmocka_unit_test(a_full_device_goes_on_and_a_lost_one_does_not),
     };
