@@ -1,7 +1,7 @@
 /* Gated DeltaNet: the short convolution, and each head's way through its windows.
  *
  * A sequence's state holds, for each head, the matrix as of the last full window and the inputs since. So a
- * decoded token reads the matrix, but only every sixteenth writes it. A trial writes nothing there: its
+ * decoded token reads half of the matrix's bits, and only every sixteenth needs the rest and writes it. A trial writes nothing there: its
  * inputs are recorded, and those that are kept take the same way again. */
 #include "backend/cuda/transform.cuh"
 #include "backend/cuda/window.cuh"
@@ -113,14 +113,28 @@ struct Head {
     uint8_t *const memory = span.state + a.state_offset + index * head_state_bytes(a.value_dim);
     const bool has_values = warp * 16 < a.value_dim;
 
-    /* Where the state keeps one of the warp's squares. It holds none until a window has been full. */
-    DEVICE float4 *square(int i) const {
-        return (float4 *)(memory + OPEN_WINDOW_BYTES) + (warp * KEY_SQUARES + i) * 2 * WARP;
+    /* The state holds no matrix until a window has been full. */
+    DEVICE bool has_matrix() const {
+        return has_values && span.position >= WINDOW;
     }
-    DEVICE Square load_square(int i) const {
-        Square state;
-        if (has_values && span.position >= WINDOW) state.load(square(i));
-        return state;
+    DEVICE bool fills_window() const {
+        return end / WINDOW > span.position / WINDOW;
+    }
+
+    /* Where it keeps the lane's part of one of the warp's squares. */
+    DEVICE uint4 *rounded(int i) const {
+        return (uint4 *)(memory + OPEN_WINDOW_BYTES) + ((has_values ? warp : 0) * KEY_SQUARES + i) * WARP + lane_index();
+    }
+    DEVICE uint4 *remainders(int i) const {
+        return rounded(i) + a.value_dim * HEAD_PIECES;
+    }
+    DEVICE SplitSquare fetch_square(int i) const {
+        return {has_matrix() ? __ldcg(rounded(i)) : uint4{},
+                has_matrix() && fills_window() ? __ldcg(remainders(i)) : uint4{}};
+    }
+    DEVICE void store_square(int i, const Square &x) const {
+        const SplitSquare split = SplitSquare::of(x);
+        *rounded(i) = split.rounded, *remainders(i) = split.remainders;
     }
 
     /* Where it keeps a part of the open window. */
@@ -227,7 +241,7 @@ DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, i
     if (threadIdx.x == 3 * WARP) w.rates[r] = rates.derive(ab);
 }
 
-/* Grid: heads, spans. The state waits in FP16, and is loaded again on the step that moves it. */
+/* Grid: heads, spans. The state waits in FP16. */
 template <bool CONVOLVED>
 __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args) a) {
     __shared__ Window w;
@@ -236,9 +250,9 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     const Head head = {a, a.spans[blockIdx.y]};
     const int position = head.span.position, r = position % WINDOW, slots = CONVOLVED ? 0 : relay_pieces(a);
     if (!CONVOLVED || head.r != r) head.load(w, position - r, position);
-    copy_commit();
     uint4 *const state = &relay_at(0)[slots + threadIdx.x];
-    UNROLL_BY(4) for (int i = 0; i < KEY_SQUARES; i++) state[i * THREADS] = head.load_square(i).left();
+    UNROLL for (int i = 0; i < KEY_SQUARES; i++) copy_async(&state[i * THREADS], head.rounded(i), head.has_matrix());
+    copy_commit();
     if (CONVOLVED) {
         await_previous_kernel(a);
         if (head.r == r) head.load(w, position - r, head.end);
@@ -258,11 +272,18 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
 
     passage.solve(coupling, head.warp);
     head.store(head.outputs(), passage.out, position - r);
-    ROLLED for (int first = 0; r == WINDOW - 1 && first < KEY_SQUARES; first += 2) {
-        Square squares[2];
-        UNROLL for (int i = 0; i < 2; i++) squares[i] = head.load_square(first + i);
-        passage.advance(coupling, squares, first, 2);
-        UNROLL for (int i = 0; i < 2; i++) squares[i].store(head.square(first + i));
+    if (r < WINDOW - 1) return;
+
+    /* The remainders wait where the rounded values did, which are now near. */
+    UNROLL for (int i = 0; i < KEY_SQUARES; i++) copy_async(&state[i * THREADS], head.remainders(i), head.has_matrix());
+    copy_commit();
+    uint4 coming = head.has_matrix() ? __ldcg(head.rounded(0)) : uint4{};
+    copy_wait<0>();
+    ROLLED for (int i = 0; i < KEY_SQUARES; i++) {
+        Square square = SplitSquare{coming, state[i * THREADS]}.joined();
+        if (head.has_matrix() && i + 1 < KEY_SQUARES) coming = __ldcg(head.rounded(i + 1));
+        passage.advance(coupling, &square, i, 1);
+        head.store_square(i, square);
     }
 }
 
@@ -360,7 +381,7 @@ __global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args
     float *const outputs = head.outputs();
     const bool trial = head.span.record >= 0;
     Square state[KEY_SQUARES];
-    UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.load_square(i);
+    UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.fetch_square(i).joined();
     auto load = [&](int stage, int first) {
         ROLLED for (int i = 0; i < BATCH && first + i * WINDOW < head.end; i++) {
             head.load(shared.windows[stage][i], first + i * WINDOW, head.end);
@@ -384,8 +405,8 @@ __global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args
             head.store(outputs, out, first + i * WINDOW);
         }
     }
-    if (!trial && head.has_values && head.end / WINDOW > head.span.position / WINDOW) {
-        UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i].store(head.square(i));
+    if (!trial && head.has_values && head.fills_window()) {
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++) head.store_square(i, state[i]);
     }
 }
 
@@ -415,16 +436,16 @@ __global__ void __launch_bounds__(THREADS, 2) delta_keep(ARGUMENTS(keep_args) al
         const int row = span.rows - 1 - i / pieces;
         *History(a, span, i % pieces).remembered(span.position + row) = *recorded(a, span, row, i % pieces);
     }
-    if (first + WINDOW <= head.end) {
+    if (head.fills_window()) {
         Square state[KEY_SQUARES];
-        UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.load_square(i);
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.fetch_square(i).joined();
         copy_wait<0>();
         __syncthreads();
         if (head.warp == 0) coupling.derive(w);
         __syncthreads();
         if (head.has_values) {
             head.pass(w, coupling, state, first);
-            UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i].store(head.square(i));
+            UNROLL for (int i = 0; i < KEY_SQUARES; i++) head.store_square(i, state[i]);
         }
         __syncthreads();
         first += WINDOW;

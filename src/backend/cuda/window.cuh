@@ -52,13 +52,36 @@ struct Square {
         const uint4 x = left();
         return {x.x, x.z, x.y, x.w};
     }
+};
 
-    DEVICE void load(const float4 *from) {
-        UNROLL for (int h = 0; h < 2; h++) unpack(__ldcg(from + h * WARP + lane_index()), halves[h]);
+/* A square of the state as it is stored: the FP16 operand, which is all that most steps read, and what each
+ * value lacks, in 2^-14ths of its last place. Nothing is lost if values are multiples of 2^-38. */
+struct SplitSquare {
+    uint4 rounded, remainders;
+
+    static constexpr float LEAST_NORMAL = 0x1p-14F; /* to add and subtract it makes them so */
+
+    DEVICE static uint32_t unit_bits(float value) {
+        return max(float_to_bits(value) & 0x7F800000, float_to_bits(LEAST_NORMAL)) - (24 << 23);
     }
-    DEVICE void store(float4 *to) const {
-        UNROLL for (int h = 0; h < 2; h++)
-            to[h * WARP + lane_index()] = {halves[h][0], halves[h][1], halves[h][2], halves[h][3]};
+    DEVICE static SplitSquare of(Square x) {
+        const uint4 rounded = x.left();
+        const Piece near = Piece::from_halves(rounded);
+        uint32_t r[8];
+        UNROLL for (int e = 0; e < 8; e++) {
+            const float units = float_from_bits((254 << 23) - unit_bits(near.v[e]));
+            r[e] = float_to_bits(fmaf(x[e] - near.v[e], units, 0x1.8p23F)) & 0xFFFF;
+        }
+        return {rounded, {r[0] | r[1] << 16, r[2] | r[3] << 16, r[4] | r[5] << 16, r[6] | r[7] << 16}};
+    }
+    DEVICE Square joined() const {
+        const Piece near = Piece::from_halves(rounded);
+        Square x;
+        UNROLL for (int e = 0; e < 8; e++) {
+            const float remainder = (int16_t)(word_of(remainders, e / 2) >> e % 2 * 16);
+            x[e] = fmaf(remainder, float_from_bits(unit_bits(near.v[e])), near.v[e]);
+        }
+        return x;
     }
 };
 
@@ -140,8 +163,10 @@ struct Passage {
         Square lasting;
         UNROLL for (int e = 0; e < 8; e++) lasting[e] = u[e] * c.to_come[Square::column(e)];
         UNROLL for (int i = 0; i < count; i++) {
-            UNROLL for (int e = 0; e < 8; e++) state[i][e] *= c.so_far[WINDOW - 1];
-            state[i].add_product(lasting.left(), load_matrices_transposed(square_of<true>(w.k, first + i)));
+            Square &s = state[i];
+            UNROLL for (int e = 0; e < 8; e++) s[e] = fmaf(s[e], c.so_far[WINDOW - 1], SplitSquare::LEAST_NORMAL);
+            s.add_product(lasting.left(), load_matrices_transposed(square_of<true>(w.k, first + i)));
+            UNROLL for (int e = 0; e < 8; e++) s[e] -= SplitSquare::LEAST_NORMAL;
         }
     }
 };
