@@ -26,8 +26,8 @@ typedef struct step_span {
     int rows;
     int position;         /* of the first row. At 0 the state starts afresh, whatever it held */
     int32_t state;        /* ignored in a model without DeltaNet */
-    const int32_t *pages; /* enough for position + rows tokens */
     bool trial;           /* its rows after the first are guesses, so its state waits for `keep` */
+    const int32_t *pages; /* enough for position + rows tokens */
 } step_span;
 
 /* A token to draw from one row's logits. Several outputs may name one row. */

@@ -1,4 +1,5 @@
-/* From an image's file to a picture. The digests are SHA-256, so that not even a crafted image passes for another. */
+/* From an image's file to a picture. The digests are SHA-256, so that not even a crafted image passes for
+ * another. */
 #include "chat/album.h"
 
 #include <openssl/evp.h>
@@ -29,7 +30,8 @@ mach_status album_open(const vision_options *vision, album **out, mach_error *er
     album *a = *out = calloc(1, sizeof *a);
     if (!a) return FAIL_MEMORY(err);
     a->least_pixels = MAX(vision->weights->least_pixels, DIGEST_WORDS * CELL_PIXELS);
-    a->most_pixels = MIN(MAX(vision->weights->most_pixels, LEAST_IMAGE_TOKENS * CELL_PIXELS), vision->most_tokens * CELL_PIXELS);
+    a->most_pixels = MIN(MAX(vision->weights->most_pixels, LEAST_IMAGE_TOKENS * CELL_PIXELS),
+                         vision->most_tokens * CELL_PIXELS);
     pthread_mutex_init(&a->decoding, NULL);
     pthread_mutex_init(&a->lock, NULL);
     return MACH_OK;
@@ -45,7 +47,8 @@ void album_close(album *a) {
 }
 
 static mach_status digest_of(const void *bytes, size_t size, uint32_t *out, mach_error *err) {
-    return EVP_Digest(bytes, size, (unsigned char *)out, NULL, EVP_sha256(), NULL) ? MACH_OK : FAIL_MEMORY(err);
+    return EVP_Digest(bytes, size, (unsigned char *)out, NULL, EVP_sha256(), NULL) ? MACH_OK
+                                                                                   : FAIL_MEMORY(err);
 }
 
 static mach_status fill_picture(const album *a, image *decoded, picture *p, mach_error *err) {
@@ -58,7 +61,8 @@ static mach_status fill_picture(const album *a, image *decoded, picture *p, mach
     return digest_of(summary, sizeof summary, p->digest, err);
 }
 
-static mach_status make_picture(const album *a, const void *file, size_t size, picture **out, mach_error *err) {
+static mach_status make_picture(const album *a, const void *file, size_t size, picture **out,
+                                mach_error *err) {
     image decoded;
     TRY(image_decode(file, size, &decoded, err));
     picture made = {.owners = 1};

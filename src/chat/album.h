@@ -1,5 +1,5 @@
-/* A model's pictures, by the files that they came from. A conversation sends all its images again with each turn,
- * and the album spares decoding and encoding them again. Any thread may use it. */
+/* A model's pictures, by the files that they came from. A conversation sends all its images again with each
+ * turn, and the album spares decoding and encoding them again. Any thread may use it. */
 #pragma once
 
 #include "engine/engine.h"

@@ -1,5 +1,6 @@
-/* An image goes through the chat template as a tag in its message's text, so it works with any template, and follows
- * its message wherever that goes. Tags start with a random word, so no text that a client sends can pass for one. */
+/* An image goes through the chat template as a tag in its message's text, so it works with any template, and
+ * follows its message wherever that goes. Tags start with a random word, so no text that a client sends can
+ * pass for one. */
 #include "chat/prompt.h"
 
 #include <inttypes.h>
@@ -18,7 +19,8 @@ bool prompt_is_overfull(const conversation *c) {
 
 static mach_status choose_tag(conversation *c, mach_error *err) {
     uint64_t words[2];
-    if (getentropy(words, sizeof words) != 0) return FAIL(err, MACH_ERR_IO, "the system gives no random numbers");
+    if (getentropy(words, sizeof words) != 0)
+        return FAIL(err, MACH_ERR_IO, "the system gives no random numbers");
     snprintf(c->image_tag, sizeof c->image_tag, TAG_FORMAT, words[0], words[1]);
     return MACH_OK;
 }
@@ -36,11 +38,11 @@ mach_status prompt_add_image(conversation *c, const void *file, size_t size, mac
     return m->text.failed ? FAIL_MEMORY(err) : MACH_OK;
 }
 
-static mach_status add_text(const conversation *c, const rendered_text *r, size_t start, size_t end, chat_prompt *out,
-                            mach_error *err) {
+static mach_status add_text(const conversation *c, const rendered_text *r, size_t start, size_t end,
+                            chat_prompt *out, mach_error *err) {
     if (start == end) return MACH_OK;
-    return tokenizer_encode(c->model->tokenizer, r->text.data + start, end - start, (const uint8_t *)r->quoted.data + start,
-                            &out->tokens, err);
+    return tokenizer_encode(c->model->tokenizer, r->text.data + start, end - start,
+                            (const uint8_t *)r->quoted.data + start, &out->tokens, err);
 }
 
 static mach_status add_picture(const vision_weights *v, picture *p, chat_prompt *out, mach_error *err) {
@@ -55,8 +57,8 @@ static mach_status add_picture(const vision_weights *v, picture *p, chat_prompt 
     return MACH_OK;
 }
 
-/* With the switch add_vision_id, the model's own template would number each image. The number goes over the start of
- * the tag, to be tokenized with the text before it. Returns its size. */
+/* With the switch add_vision_id, the model's own template would number each image. The number goes over the
+ * start of the tag, to be tokenized with the text before it. Returns its size. */
 static size_t write_number(const conversation *c, char *tag, size_t number) {
     if (!json_object_get_boolean(json_member(c->switches, "add_vision_id"))) return 0;
     return (size_t)snprintf(tag, strlen(c->image_tag), "Picture %zu: ", number);
@@ -68,7 +70,8 @@ static mach_status tokenize(const conversation *c, rendered_text *r, chat_prompt
         if (!(tag = memmem(r->text.data + start, r->text.size - start, c->image_tag, tag_size))) break;
         size_t index = strtoul(tag + tag_size, &end, 10), at = (size_t)(tag - r->text.data);
         if (*end != ')' || index >= c->picture_count)
-            return FAIL(err, MACH_ERR_UNSUPPORTED, "the model's chat template cuts up a message that has an image");
+            return FAIL(err, MACH_ERR_UNSUPPORTED,
+                        "the model's chat template cuts up a message that has an image");
         TRY(add_text(c, r, start, at + write_number(c, tag, out->picture_count + 1), out, err));
         TRY(add_picture(engine_vision(c->model->engine, NULL)->weights, c->pictures[index], out, err));
     }

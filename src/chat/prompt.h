@@ -10,12 +10,12 @@ typedef struct chat_prompt {
     size_t picture_count, picture_capacity;
 } chat_prompt;
 
-/* Appends an image's file to the last message. Fails with MACH_ERR_UNSUPPORTED if the model cannot see, or else as
- * image_decode does, and leaves the conversation as it was. */
+/* Appends an image's file to the last message. Fails with MACH_ERR_UNSUPPORTED if the model cannot see, or
+ * else as image_decode does, and leaves the conversation as it was. */
 mach_status prompt_add_image(conversation *c, const void *file, size_t size, mach_error *err);
 
-/* Whether the images alone overflow the context. The request is bound to be refused then, so further ones are left
- * out unread, which bounds its time and memory. */
+/* Whether the images alone overflow the context. The request is bound to be refused then, so further ones are
+ * left out unread, which bounds its time and memory. */
 bool prompt_is_overfull(const conversation *c);
 
 /* Renders and tokenizes a conversation into an empty prompt. Free that even if this fails. */

@@ -114,7 +114,9 @@ mach_status mach_request_add_message(mach_request *request, const char *role, co
 }
 
 static mach_status need_message(const mach_request *r, mach_error *err) {
-    return r->conversation.count ? MACH_OK : FAIL(err, MACH_ERR_ARGUMENT, "there is no message to add to; add one first");
+    return r->conversation.count
+               ? MACH_OK
+               : FAIL(err, MACH_ERR_ARGUMENT, "there is no message to add to; add one first");
 }
 
 mach_status mach_request_add_image(mach_request *request, const void *file, size_t size, mach_error *err) {
@@ -127,7 +129,8 @@ mach_status mach_request_add_image(mach_request *request, const void *file, size
 
 mach_status mach_request_add_text(mach_request *request, const char *text, mach_error *err) {
     TRY(need_message(request, err));
-    if (!utf8_is_valid(text, strlen(text))) return FAIL(err, MACH_ERR_ARGUMENT, "the text is not valid UTF-8; convert it first");
+    if (!utf8_is_valid(text, strlen(text)))
+        return FAIL(err, MACH_ERR_ARGUMENT, "the text is not valid UTF-8; convert it first");
     buffer *said = &conversation_last(&request->conversation)->text;
     buffer_puts(said, text);
     return said->failed ? FAIL_MEMORY(err) : MACH_OK;
@@ -269,7 +272,8 @@ mach_status request_add_bias(mach_request *r, int64_t token, double bias, mach_e
 mach_status mach_request_submit(const mach_request *request, mach_reply **out, mach_error *err) {
     if (request->prompt.count && request->conversation.count)
         return FAIL(err, MACH_ERR_ARGUMENT, "a request takes messages or a prompt, not both");
-    if (request->prompt.count) return reply_open(request, &(chat_prompt){.tokens = request->prompt}, out, err);
+    if (request->prompt.count)
+        return reply_open(request, &(chat_prompt){.tokens = request->prompt}, out, err);
     chat_prompt prompt = {0};
     mach_status status = prompt_encode(&request->conversation, &prompt, err);
     if (status == MACH_OK) status = reply_open(request, &prompt, out, err);

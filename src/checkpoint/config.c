@@ -13,9 +13,9 @@ typedef struct family {
     const char *name;
     bool hybrid; /* Qwen3.5: DeltaNet layers, gated attention, partial rotation, zero-centred norms */
     bool sparse, head_norms;
+    bool draft;             /* may have windows and YaRN */
     int head_dim, kv_heads; /* 0: follows from the number of heads */
     int positions;
-    bool draft; /* may have windows and YaRN */
 } family;
 
 static const family families[] = {

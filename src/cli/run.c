@@ -73,21 +73,24 @@ static mach_status add_image(mach_request *request, const char *name, mach_error
 }
 
 /* Images come before the words about them, as in the model's training. */
-static mach_status add_question(mach_request *request, const text_list *images, const char *text, mach_error *err) {
+static mach_status add_question(mach_request *request, const text_list *images, const char *text,
+                                mach_error *err) {
     TRY(mach_request_add_message(request, "user", "", NULL, err));
     for (int i = 0; images && i < images->count; i++) TRY(add_image(request, images->items[i], err));
     return mach_request_add_text(request, text, err);
 }
 
-/* Shows the reply to `text` and `images`, which may be NULL. The conversation keeps both if the model said anything, and else neither. A
- * model with no chat template just continues the text. */
-static mach_status take_turn(mach_request *request, const text_list *images, const char *text, mach_error *err) {
+/* Shows the reply to `text` and `images`, which may be NULL. The conversation keeps both if the model said
+ * anything, and else neither. A model with no chat template just continues the text. */
+static mach_status take_turn(mach_request *request, const text_list *images, const char *text,
+                             mach_error *err) {
     bool chat = request->model->format.compiled;
     size_t before = request->conversation.count;
     outlet reasoning = {.file = stderr, .style = getenv("NO_COLOR") ? NULL : "\033[2m"};
     outlet answer = {.file = stdout};
     mach_reply *reply = NULL;
-    mach_status status = chat ? add_question(request, images, text, err) : mach_request_set_prompt(request, text, err);
+    mach_status status =
+        chat ? add_question(request, images, text, err) : mach_request_set_prompt(request, text, err);
     if (status == MACH_OK) status = mach_request_submit(request, &reply, err);
     if (status == MACH_OK) status = show_reply(reply, &reasoning, &answer, err);
     mach_reply_close(reply);
@@ -157,11 +160,12 @@ static mach_status read_typed(buffer *text, bool *ended, mach_error *err) {
     return tidy_input(text, err);
 }
 
-/* A turn that fails for the user's own reasons is reported, and the chat goes on. The images go with the first
- * question, also after /clear. */
+/* A turn that fails for the user's own reasons is reported, and the chat goes on. The images go with the
+ * first question, also after /clear. */
 static mach_status converse(mach_request *request, const text_list *images, buffer *text, mach_error *err) {
     size_t opening = request->conversation.count;
-    if (images->count) TRY(add_question(request, images, "", err)); /* a bad one shows before anything is typed */
+    if (images->count)
+        TRY(add_question(request, images, "", err)); /* a bad one shows before anything is typed */
     conversation_truncate(&request->conversation, opening);
     log_info("Ctrl-C stops a reply, /clear starts afresh, and /bye or Ctrl-D leaves.");
     for (bool ended = false;;) {
@@ -171,7 +175,8 @@ static mach_status converse(mach_request *request, const text_list *images, buff
         if (text->size && strcmp(text->data, "/clear") == 0)
             conversation_truncate(&request->conversation, opening);
         else if (text->size && status == MACH_OK)
-            status = take_turn(request, request->conversation.count == opening ? images : NULL, text->data, err);
+            status =
+                take_turn(request, request->conversation.count == opening ? images : NULL, text->data, err);
 
         if (status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT)
             log_error("%s%s", err->message, status == MACH_ERR_CONTEXT ? ", or /clear the chat" : "");
@@ -199,7 +204,8 @@ static mach_status configure(mach_request *request, const cli_options *o, mach_e
     if (format->compiled)
         return o->system ? mach_request_add_message(request, "system", o->system, NULL, err) : MACH_OK;
     if (o->system || o->images.count)
-        return FAIL(err, MACH_ERR_ARGUMENT, "--%s cannot be used: %s", o->system ? "system" : "image", format->unusable.message);
+        return FAIL(err, MACH_ERR_ARGUMENT, "--%s cannot be used: %s", o->system ? "system" : "image",
+                    format->unusable.message);
     log_warning("%s", format->unusable.message);
     return MACH_OK;
 }
@@ -216,7 +222,8 @@ mach_status command_run(const cli_options *options, mach_error *err) {
     if (status == MACH_OK) {
         const char *prompt = piped ? text.data : options->prompt;
         interrupt_catch(SIGINT);
-        status = prompt ? take_turn(request, &options->images, prompt, err) : converse(request, &options->images, &text, err);
+        status = prompt ? take_turn(request, &options->images, prompt, err)
+                        : converse(request, &options->images, &text, err);
     }
     mach_request_free(request);
     mach_model_close(model);

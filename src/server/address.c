@@ -12,7 +12,8 @@ typedef struct block {
 static bool is_within(const uint8_t *address, const block *blocks, size_t count) {
     for (const block *b = blocks; b < blocks + count; b++) {
         int whole = b->bits / 8, rest = b->bits % 8;
-        if (memcmp(address, b->prefix, whole) == 0 && (!rest || (address[whole] ^ b->prefix[whole]) >> (8 - rest) == 0))
+        if (memcmp(address, b->prefix, whole) == 0 &&
+            (!rest || (address[whole] ^ b->prefix[whole]) >> (8 - rest) == 0))
             return true;
     }
     return false;
@@ -55,6 +56,8 @@ static bool is_public_v6(const uint8_t *address) {
 }
 
 bool address_is_public(const struct sockaddr *address) {
-    if (address->sa_family == AF_INET) return is_public_v4((const uint8_t *)&((const struct sockaddr_in *)address)->sin_addr);
-    return address->sa_family == AF_INET6 && is_public_v6(((const struct sockaddr_in6 *)address)->sin6_addr.s6_addr);
+    if (address->sa_family == AF_INET)
+        return is_public_v4((const uint8_t *)&((const struct sockaddr_in *)address)->sin_addr);
+    return address->sa_family == AF_INET6 &&
+           is_public_v6(((const struct sockaddr_in6 *)address)->sin6_addr.s6_addr);
 }

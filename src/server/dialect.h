@@ -36,7 +36,8 @@ mach_status append_text(field f, buffer *out);
 
 /* Appends a string, or an array of parts, to the last message. The tools must have been read. What the model
  * cannot read is refused in the `latest` message of a user who could leave it out. Elsewhere it becomes a
- * note, since a refusal would come again on every later turn. A bad image is refused unless a tool gave it. */
+ * note, since a refusal would come again on every later turn. A bad image is refused unless a tool gave it.
+ */
 mach_status read_content(field content, const char *separator, bool latest, conversation *c);
 mach_status read_part(field part, const char *separator, bool latest, conversation *c);
 

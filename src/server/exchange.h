@@ -81,7 +81,8 @@ void exchange_summarize(const exchange *x, buffer *line);
 void exchange_close(exchange *x);
 
 /* For `begin`: starts one more reply. `source` is the field that the prompt came from. */
-mach_status exchange_submit(exchange *x, const mach_request *request, const chat_prompt *prompt, field source);
+mach_status exchange_submit(exchange *x, const mach_request *request, const chat_prompt *prompt,
+                            field source);
 
 /* The same for the request's conversation. The caller frees `prompt`, which is empty or NULL. */
 mach_status exchange_converse(exchange *x, const mach_request *request, field source, chat_prompt *prompt);

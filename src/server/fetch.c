@@ -1,5 +1,6 @@
-/* An address is judged as its socket is opened: after the name is resolved, and again after each redirect. So neither
- * a name's second answer nor another spelling of an address gets round the rule. A proxy would, so none is used. */
+/* An address is judged as its socket is opened: after the name is resolved, and again after each redirect. So
+ * neither a name's second answer nor another spelling of an address gets round the rule. A proxy would, so
+ * none is used. */
 #include "server/fetch.h"
 
 #include <curl/curl.h>
@@ -68,9 +69,12 @@ mach_status fetch_url(const char *url, double seconds, buffer *out, mach_error *
     if (out->failed) return FAIL_MEMORY(err);
     if (t.too_large) return FAIL(err, MACH_ERR_ARGUMENT, NOT_FETCHED "it has over %d MiB", FETCH_BYTES >> 20);
     if (result == CURLE_OPERATION_TIMEDOUT)
-        return FAIL(err, MACH_ERR_ARGUMENT, NOT_FETCHED "a request's images must come within %d s", FETCH_SECONDS);
+        return FAIL(err, MACH_ERR_ARGUMENT, NOT_FETCHED "a request's images must come within %d s",
+                    FETCH_SECONDS);
     if (result != CURLE_OK)
         return FAIL(err, MACH_ERR_ARGUMENT, NOT_FETCHED "%s",
-                    t.refused ? "its address is not public; send it as a data: URL" : curl_easy_strerror(result));
-    return status == 200 ? MACH_OK : FAIL(err, MACH_ERR_ARGUMENT, NOT_FETCHED "its server answered %ld", status);
+                    t.refused ? "its address is not public; send it as a data: URL"
+                              : curl_easy_strerror(result));
+    return status == 200 ? MACH_OK
+                         : FAIL(err, MACH_ERR_ARGUMENT, NOT_FETCHED "its server answered %ld", status);
 }

@@ -1,4 +1,5 @@
-/* From a part of a message to an image's bytes. What a request says of their type is ignored, since it is often wrong. */
+/* From a part of a message to an image's bytes. What a request says of their type is ignored, since it is
+ * often wrong. */
 #include "server/images.h"
 
 #include <ctype.h>
@@ -34,7 +35,8 @@ static mach_status decode_text(const char *text, const char *end, bool base64, b
     uint32_t bits = 0;
     for (int held = 0; text < end;) {
         int byte = next_byte(&text), digit = base64 ? base64_digit(byte) : byte, width = base64 ? 6 : 8;
-        if (digit < 0 && byte != '=' && !isspace(byte)) return FAIL(err, MACH_ERR_ARGUMENT, "is not valid base64");
+        if (digit < 0 && byte != '=' && !isspace(byte))
+            return FAIL(err, MACH_ERR_ARGUMENT, "is not valid base64");
         if (byte == '=' && base64) held = 0;
         if (digit < 0) continue;
         bits = bits << width | (uint32_t)digit;
@@ -54,12 +56,14 @@ static mach_status read_bytes(field source, const conversation *c, buffer *out, 
     size_t size;
     const char *text = field_text(source, &size), *end = text + size;
     text += strspn(text, " \t\r\n");
-    if (strncasecmp(text, "http://", 7) == 0 || strncasecmp(text, "https://", 8) == 0) return download(text, c, out, err);
+    if (strncasecmp(text, "http://", 7) == 0 || strncasecmp(text, "https://", 8) == 0)
+        return download(text, c, out, err);
     if (!strchr(text, ':')) return decode_text(text, end, true, out, err);
     const char *comma = strchr(text, ',');
     if (strncasecmp(text, "data:", 5) != 0 || !comma)
         return FAIL(err, MACH_ERR_ARGUMENT, "needs a URL of the form data:image/png;base64,...");
-    return decode_text(comma + 1, end, comma - text >= 6 && strncasecmp(comma - 6, "base64", 6) == 0, out, err);
+    return decode_text(comma + 1, end, comma - text >= 6 && strncasecmp(comma - 6, "base64", 6) == 0, out,
+                       err);
 }
 
 mach_status read_image(field part, conversation *c, mach_error *err) {

@@ -294,7 +294,8 @@ mach_status server_open(const server_options *options, server **out, mach_error 
 }
 
 mach_status server_start(server *s, mach_model *model, const char *model_id, mach_error *err) {
-    s->service = (service){model, model_id, !s->options.no_tool_grammar, s->options.remote_images, (long long)time(NULL)};
+    s->service = (service){model, model_id, !s->options.no_tool_grammar, s->options.remote_images,
+                           (long long)time(NULL)};
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, s->listener.socket, NULL},
         {MHD_OPTION_CONNECTION_LIMIT, MAX_CONNECTIONS, NULL},

@@ -8,7 +8,7 @@
 
 static size_t memory_free, allocated;
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+// NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the linker's names
 cudaError_t __real_cudaMalloc(void **memory, size_t bytes);
 
 cudaError_t __wrap_cudaMalloc(void **memory, size_t bytes) {
@@ -20,7 +20,7 @@ cudaError_t __wrap_cudaMemGetInfo(size_t *unused, size_t *total) {
     *unused = *total = memory_free;
     return cudaSuccess;
 }
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
 
 static mach_status try_context(const weights *w, int context, mach_error *err) {
     const engine_options options = {.backend = {.device = "cuda", .context = context}, .max_streams = 1};

@@ -36,7 +36,8 @@ static mach_status watched_wait(tower *t, mach_error *err) {
     return seen.tower_ops->wait(t, err);
 }
 
-static mach_status watched_open(backend *b, const vision_weights *v, int patches, tower **out, mach_error *err) {
+static mach_status watched_open(backend *b, const vision_weights *v, int patches, tower **out,
+                                mach_error *err) {
     static tower_ops ops;
     TRY(seen.backend_ops->open_tower(b, v, patches, out, err));
     seen.opened++;
@@ -92,9 +93,15 @@ static mach_status submit(engine *e, picture *first, picture *second, int choice
     int32_t prompt[PROMPT];
     for (int i = 0; i < PROMPT; i++) prompt[i] = 100 + i % 3;
     token_bias biases[] = {{100, 30}, {101, 30}, {102, 30}};
-    engine_request r = {.prompt = prompt, .prompt_count = PROMPT, .max_tokens = REPLY, .choices = choices,
-                        .pictures = (placed_picture[]){{first, 20}, {second, 55}}, .picture_count = first ? 2 : 0,
-                        .biases = biases, .bias_count = 3, .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1.1F}};
+    engine_request r = {.prompt = prompt,
+                        .prompt_count = PROMPT,
+                        .max_tokens = REPLY,
+                        .choices = choices,
+                        .pictures = (placed_picture[]){{first, 20}, {second, 55}},
+                        .picture_count = first ? 2 : 0,
+                        .biases = biases,
+                        .bias_count = 3,
+                        .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1.1F}};
     *out = (answer){0};
     return engine_submit(e, &r, &out->generation, NULL);
 }
@@ -103,7 +110,8 @@ static mach_status collect(answer *a) {
     int counts[2] = {0};
     engine_event event;
     mach_status status;
-    while ((status = generation_next(a->generation, -1, &event, NULL)) == MACH_OK && event.kind != EVENT_DONE) {
+    while ((status = generation_next(a->generation, -1, &event, NULL)) == MACH_OK &&
+           event.kind != EVENT_DONE) {
         if (event.kind != EVENT_TOKEN) continue;
         a->tokens[event.choice][counts[event.choice]] = event.sample.token;
         a->logprobs[event.choice][counts[event.choice]++] = event.sample.logprob;
@@ -123,7 +131,8 @@ static answer ask(engine *e, picture *first, picture *second, int choices) {
 static bool same(const answer *a, const answer *b) {
     bool alike = true;
     for (int i = 0; i < 2 * REPLY; i++)
-        alike &= a->tokens[i % 2][i / 2] == b->tokens[i % 2][i / 2] && a->logprobs[i % 2][i / 2] == b->logprobs[i % 2][i / 2];
+        alike &= a->tokens[i % 2][i / 2] == b->tokens[i % 2][i / 2] &&
+                 a->logprobs[i % 2][i / 2] == b->logprobs[i % 2][i / 2];
     return alike;
 }
 
@@ -151,7 +160,8 @@ static void replies_have_the_same_bits_in_a_crowd_from_the_cache_and_with_guesse
     e = open_engine(s, (engine_options){.speculation.block = 4}, AMPLE);
     for (int round = 0; round < 2; round++) {
         engine_hold(e, 0);
-        for (int i = 0; i < REQUESTS; i++) assert_int_equal(submit(e, p[i], p[(i + 1) % 3], 1 + i % 2, &got[i]), MACH_OK);
+        for (int i = 0; i < REQUESTS; i++)
+            assert_int_equal(submit(e, p[i], p[(i + 1) % 3], 1 + i % 2, &got[i]), MACH_OK);
         for (int horizon = 23; horizon < PROMPT; horizon += 19) engine_hold(e, horizon), engine_settle(e);
         engine_hold(e, INT_MAX);
         for (int i = 0; i < REQUESTS; i++) {
@@ -234,7 +244,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_tower_has_its_share_of_memory_or_is_left_out),
     };
     model = open_checkpoint("tests/fixtures/tiny-multimodal");
-    int failed = argc > 1 ? harness_main(argc, argv, tests, COUNT_OF(tests)) : harness_main(2, (char *[]){argv[0], "cpu"}, tests, COUNT_OF(tests));
+    int failed = argc > 1 ? harness_main(argc, argv, tests, COUNT_OF(tests))
+                          : harness_main(2, (char *[]){argv[0], "cpu"}, tests, COUNT_OF(tests));
     checkpoint_close(model);
     return failed;
 }

@@ -72,7 +72,9 @@ def check_agreement(torch, model, server, prompt, vocabulary, label):
 
 
 def serve(build, folder, *flags):
-    return Server(build / "mach-serve", folder, "--device", "reference", "--context", "512", *flags, patience=600)
+    return Server(
+        build / "mach-serve", folder, "--device", "reference", "--context", "512", *flags, patience=600
+    )
 
 
 def test_the_real_model(build, torch, transformers):
@@ -110,7 +112,9 @@ def make_model(transformers, architecture, changes, multimodal):
         return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
     tokens = {"vision_start_token_id": 757, "vision_end_token_id": 758, "image_token_id": IMAGE_TOKEN}
-    config = transformers.AutoConfig.for_model(architecture, text_config=settings, vision_config=vision, **tokens)
+    config = transformers.AutoConfig.for_model(
+        architecture, text_config=settings, vision_config=vision, **tokens
+    )
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
@@ -163,12 +167,17 @@ def test_images_in_a_plain_checkpoint(build, torch, transformers, tmp_path):
         parts += [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "And this?"}]
     with serve(build, tmp_path, "--max-image-tokens", "100") as server:
         settings = {"temperature": 0, "max_tokens": GREEDY_TOKENS, "ignore_eos": True, "logprobs": True}
-        reply = server.post(CHAT, messages=[{"role": "user", "content": parts}], return_token_ids=True, **settings)
+        reply = server.post(
+            CHAT, messages=[{"role": "user", "content": parts}], return_token_ids=True, **settings
+        )
 
     (choice,) = reply["choices"]
     tokens = torch.tensor([reply["prompt_token_ids"] + choice["token_ids"][:-1]])
     processor = transformers.Qwen2VLImageProcessorPil(
-        patch_size=16, size={"shortest_edge": 65536, "longest_edge": 102400}, image_mean=[0.5] * 3, image_std=[0.5] * 3
+        patch_size=16,
+        size={"shortest_edge": 65536, "longest_edge": 102400},
+        image_mean=[0.5] * 3,
+        image_std=[0.5] * 3,
     )
     inputs = processor(pictures, return_tensors="pt")
     logits = model.eval()(tokens, mm_token_type_ids=(tokens == IMAGE_TOKEN).int(), **inputs).logits

@@ -1,5 +1,5 @@
-/* Linked ahead of the real rule in `mach-scripted`, so that tests can fetch images from their own mock. The one
- * public address is then the port of 127.0.0.1 that MACH_TEST_PUBLIC_PORT names. */
+/* Linked ahead of the real rule in `mach-scripted`, so that tests can fetch images from their own mock. The
+ * one public address is then the port of 127.0.0.1 that MACH_TEST_PUBLIC_PORT names. */
 #include <netinet/in.h>
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 /* Gated DeltaNet: the short convolution, and each head's way through its windows.
  *
  * A sequence's state holds, for each head, the matrix as of the last full window and the inputs since. So a
- * decoded token reads half of the matrix's bits, and only every sixteenth needs the rest and writes it. A trial writes nothing there: its
- * inputs are recorded, and those that are kept take the same way again. */
+ * decoded token reads half of the matrix's bits, and only every sixteenth needs the rest and writes it. A
+ * trial writes nothing there: its inputs are recorded, and those that are kept take the same way again. */
 #include "backend/cuda/transform.cuh"
 #include "backend/cuda/window.cuh"
 
@@ -123,7 +123,8 @@ struct Head {
 
     /* Where it keeps the lane's part of one of the warp's squares. */
     DEVICE uint4 *rounded(int i) const {
-        return (uint4 *)(memory + OPEN_WINDOW_BYTES) + ((has_values ? warp : 0) * KEY_SQUARES + i) * WARP + lane_index();
+        return (uint4 *)(memory + OPEN_WINDOW_BYTES) + ((has_values ? warp : 0) * KEY_SQUARES + i) * WARP +
+               lane_index();
     }
     DEVICE uint4 *remainders(int i) const {
         return rounded(i) + a.value_dim * HEAD_PIECES;
@@ -251,7 +252,8 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     const int position = head.span.position, r = position % WINDOW, slots = CONVOLVED ? 0 : relay_pieces(a);
     if (!CONVOLVED || head.r != r) head.load(w, position - r, position);
     uint4 *const state = &relay_at(0)[slots + threadIdx.x];
-    UNROLL for (int i = 0; i < KEY_SQUARES; i++) copy_async(&state[i * THREADS], head.rounded(i), head.has_matrix());
+    UNROLL for (int i = 0; i < KEY_SQUARES; i++)
+        copy_async(&state[i * THREADS], head.rounded(i), head.has_matrix());
     copy_commit();
     if (CONVOLVED) {
         await_previous_kernel(a);
@@ -275,7 +277,8 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     if (r < WINDOW - 1) return;
 
     /* The remainders wait where the rounded values did, which are now near. */
-    UNROLL for (int i = 0; i < KEY_SQUARES; i++) copy_async(&state[i * THREADS], head.remainders(i), head.has_matrix());
+    UNROLL for (int i = 0; i < KEY_SQUARES; i++)
+        copy_async(&state[i * THREADS], head.remainders(i), head.has_matrix());
     copy_commit();
     uint4 coming = head.has_matrix() ? __ldcg(head.rounded(0)) : uint4{};
     copy_wait<0>();

@@ -164,7 +164,8 @@ struct Passage {
         UNROLL for (int e = 0; e < 8; e++) lasting[e] = u[e] * c.to_come[Square::column(e)];
         UNROLL for (int i = 0; i < count; i++) {
             Square &s = state[i];
-            UNROLL for (int e = 0; e < 8; e++) s[e] = fmaf(s[e], c.so_far[WINDOW - 1], SplitSquare::LEAST_NORMAL);
+            UNROLL for (int e = 0; e < 8; e++) s[e] =
+                fmaf(s[e], c.so_far[WINDOW - 1], SplitSquare::LEAST_NORMAL);
             s.add_product(lasting.left(), load_matrices_transposed(square_of<true>(w.k, first + i)));
             UNROLL for (int e = 0; e < 8; e++) s[e] -= SplitSquare::LEAST_NORMAL;
         }

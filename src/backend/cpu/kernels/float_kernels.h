@@ -58,14 +58,14 @@ INLINE vec vec_exp(vec x) {
     return vec_mul(sum, vec_exponent(rounded));
 }
 
-/* Runs `statement` for each vector of n numbers, with `i` its start and `left` its length. That is a constant
+/* Evaluates `call` for each vector of n numbers, with `i` its start and `left` its length. That is a constant
  * for the whole ones, which keeps their loads out of load_up_to's buffer. */
-#define EACH_VEC(n, statement)                                                                               \
+#define EACH_VEC(n, call)                                                                                    \
     do {                                                                                                     \
         int i = 0;                                                                                           \
-        for (const int left = LANES; i + left <= (n); i += left) statement;                                  \
+        for (const int left = LANES; i + left <= (n); i += left) (call);                                     \
         const int left = (n) - i;                                                                            \
-        if (left > 0) statement;                                                                             \
+        if (left > 0) (call);                                                                                \
     } while (0)
 
 INLINE vec load_floats(const float *p, int n) {
