@@ -11,6 +11,7 @@
 /* What the driver pretends. */
 typedef struct pretence {
     bool no_loader, no_devices, software, no_int64, small_heap, out_of_memory, lost, wrong_shaders;
+    uint32_t moltenvk; /* its version, or 0 */
 } pretence;
 
 static pretence pretend;
@@ -26,16 +27,23 @@ static VkResult enumerate(VkInstance instance, uint32_t *count, VkPhysicalDevice
 static void describe(VkPhysicalDevice device, VkPhysicalDeviceProperties *out) {
     real.vkGetPhysicalDeviceProperties(device, out);
     out->deviceType = pretend.software ? VK_PHYSICAL_DEVICE_TYPE_CPU : VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+    if (pretend.moltenvk) out->driverVersion = pretend.moltenvk;
     snprintf(out->deviceName, sizeof out->deviceName, "Mock GPU");
 }
 
-/* As Intel's drivers do, it names wider subgroups than it runs. */
+/* As Intel's drivers do, it names wider subgroups than it runs, and has a fast integer dot product. */
 static void describe_more(VkPhysicalDevice device, VkPhysicalDeviceProperties2 *out) {
     real.vkGetPhysicalDeviceProperties2(device, out);
     VkPhysicalDeviceVulkan11Properties *more = out->pNext;
-    const VkBaseOutStructure *next = more->pNext;
-    if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES)
-        more->subgroupSize *= 4;
+    for (VkBaseOutStructure *part = more->pNext; part; part = part->pNext) {
+        if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES)
+            more->subgroupSize *= 4;
+        if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES)
+            ((VkPhysicalDeviceShaderIntegerDotProductProperties *)part)
+                ->integerDotProduct4x8BitPackedSignedAccelerated = VK_TRUE;
+        if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES && pretend.moltenvk)
+            ((VkPhysicalDeviceDriverProperties *)part)->driverID = VK_DRIVER_ID_MOLTENVK;
+    }
 }
 
 static void list_features(VkPhysicalDevice device, VkPhysicalDeviceFeatures2 *out) {
@@ -138,6 +146,7 @@ static void each_shortfall_is_named_and_auto_takes_the_cpu(void **state) {
         {{.no_loader = true}, MACH_ERR_NOT_FOUND, "there is no driver for Vulkan"},
         {{.no_devices = true}, MACH_ERR_NOT_FOUND, "there is no driver for Vulkan"},
         {{.no_int64 = true}, MACH_ERR_NOT_FOUND, "the Mock GPU lacks 64-bit integers"},
+        {{.moltenvk = 10211}, MACH_ERR_NOT_FOUND, "the Mock GPU lacks MoltenVK 1.3"},
         {{.small_heap = true}, MACH_ERR_MEMORY, "the Mock GPU has 0.01 GB free"},
         {{.out_of_memory = true}, MACH_ERR_MEMORY, "the Mock GPU has no memory left"},
         {{.lost = true}, MACH_ERR_DEVICE, "the Mock GPU was reset or lost"},
@@ -189,6 +198,18 @@ static void auto_gives_up_a_draft_before_it_gives_up_the_gpu(void **state) {
     draft_close(model);
 }
 
+static void moltenvk_gets_no_integer_dot(void **state) {
+    pretend = (pretence){0};
+    subject_of(state);
+    for (int metal = 0; metal < 2; metal++) {
+        pretend.moltenvk = metal ? 10300 : 0;
+        gpu g = {0};
+        MUST(gpu_find(&g, VULKAN_REAL_GPU, &err));
+        assert_int_equal(g.integer_dot, g.has_integer_dot && !metal);
+        gpu_close(&g);
+    }
+}
+
 static void a_model_that_it_cannot_run_is_refused_by_name(void **state) {
     pretend = (pretence){0};
     subject_of(state);
@@ -230,6 +251,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(each_shortfall_is_named_and_auto_takes_the_cpu),
         cmocka_unit_test(auto_takes_a_gpu_and_never_software),
         cmocka_unit_test(auto_gives_up_a_draft_before_it_gives_up_the_gpu),
+        cmocka_unit_test(moltenvk_gets_no_integer_dot),
         cmocka_unit_test(a_model_that_it_cannot_run_is_refused_by_name),
         cmocka_unit_test(a_full_device_goes_on_and_a_lost_one_does_not),
     };

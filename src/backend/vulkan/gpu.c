@@ -144,7 +144,9 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
      */
     g->lanes = varies ? sizes.minSubgroupSize : more.subgroupSize;
     g->has_integer_dot = has_dot;
-    g->integer_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated;
+    bool metal =
+        driver.driverID == VK_DRIVER_ID_MOLTENVK; /* which gets only the shaders that CI translates */
+    g->integer_dot = dot.integerDotProduct4x8BitPackedSignedAccelerated && !metal;
     g->portability = has_extension(g, NULL, PORTABILITY_SUBSET);
     g->largest_allocation = more.maxMemoryAllocationSize;
     snprintf(g->driver, sizeof g->driver, "%.31s", driver.driverInfo);
@@ -157,8 +159,7 @@ static const char *inspect(gpu *g, VkPhysicalDevice device) {
         g->family++;
 
     const VkPhysicalDeviceLimits *limits = &g->properties.limits;
-    if (driver.driverID == VK_DRIVER_ID_MOLTENVK && g->properties.driverVersion < OLDEST_MOLTENVK)
-        return "MoltenVK 1.3";
+    if (metal && g->properties.driverVersion < OLDEST_MOLTENVK) return "MoltenVK 1.3";
     if (g->family == count) return "a compute queue";
     if (!newer.bufferDeviceAddress) return "buffer device addresses";
     if (!features.features.shaderInt64) return "64-bit integers";
