@@ -32,6 +32,7 @@ typedef struct sequence {
     int32_t *tokens;  /* the prompt, then the reply; during a step, then its guesses */
     int reply_count;
     history history;
+    bool shuns_guesses; /* since one may have spoiled a trial */
 
     /* While it runs. */
     penalties penalties;

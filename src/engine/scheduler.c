@@ -267,17 +267,26 @@ static bool accept_tokens(scheduler *s, sequence *q, const sample_result *result
     return false;
 }
 
-/* No guess ends the reply, so the reader gets all that were right, even if the result after them is bad. */
-static mach_status accept_trial(scheduler *s, const chunk *c, mach_error *err) {
+/* Logits that are not finite may be the fault of a later guess, since a GPU masks it by a weight of zero,
+ * which lets a NaN through. So the sequence is computed again without guesses before it may fail. */
+static void accept_trial(scheduler *s, const chunk *c) {
+    sequence *q = c->sequence;
     const sample_result *results = s->batch.results + c->first_output;
-    mach_status status = check_results(&results[c->right], 1, err);
-    c->sequence->history.length += c->rows + c->right;
-    accept_tokens(s, c->sequence, results, c->right + (status == MACH_OK));
-    return status;
+    q->history.length += c->rows + c->right;
+    if (results[c->right].token >= 0) {
+        accept_tokens(s, q, results, c->right + 1);
+        return;
+    }
+    q->shuns_guesses = true;
+    history_clear(&s->blocks, &q->history);
+    if (accept_tokens(s, q, results, c->right)) pause_sequence(s, q);
 }
 
 static mach_status accept_chunk(scheduler *s, const chunk *c, mach_error *err) {
-    if (c->guesses) return accept_trial(s, c, err);
+    if (c->guesses) {
+        accept_trial(s, c);
+        return MACH_OK;
+    }
     sequence *q = c->sequence;
     const sample_result *scores = s->batch.results + c->first_output, *draws = scores + c->scores;
     TRY(check_results(scores, c->scores + c->draws, err));

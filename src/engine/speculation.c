@@ -36,7 +36,7 @@ void speculator_close(speculator *s) {
 mach_status speculator_admit(speculator *s, sequence *q, mach_error *err) {
     const engine_request *r = &q->generation->request;
     const controller *c = sequence_controller(q);
-    if (!s->most_rows || (c && c->advance && !c->rewind)) return MACH_OK;
+    if (!s->most_rows || q->shuns_guesses || (c && c->advance && !c->rewind)) return MACH_OK;
     return guesses_open(&q->guesses, &s->usual, r->prompt_count + r->max_tokens, err);
 }
 

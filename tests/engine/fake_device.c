@@ -77,6 +77,13 @@ static mach_status run_draft(fake_device *d, sample_result *results, mach_error 
     return d->draft_failure == MACH_OK ? MACH_OK : FAIL(err, d->draft_failure, "the draft failed");
 }
 
+static bool is_poisoned(const fake_device *d, int row) {
+    const step_span *span = d->step->spans;
+    int end = span->rows;
+    while (end <= row) end += (++span)->rows;
+    return is_among(d->poison, d->step->tokens + row, span->trial && d->poison_spreads ? end - row : 1);
+}
+
 static mach_status fake_finish(backend *b, sample_result *results, mach_error *err) {
     fake_device *d = fake_of(b);
     const step *s = d->step;
@@ -97,7 +104,7 @@ static mach_status fake_finish(backend *b, sample_result *results, mach_error *e
     d->keep_due = trial_rows > 0;
     for (int i = 0; i < s->output_count; i++) {
         results[i] = fake_sample(d->rows[s->outputs[i].row], &s->outputs[i]);
-        if (s->tokens[s->outputs[i].row] == d->poison) results[i].token = -1;
+        if (is_poisoned(d, s->outputs[i].row)) results[i].token = -1;
         adjustments += s->outputs[i].adjustment_count;
     }
     if (d->steps < FAKE_LOG) d->log[d->steps] = (fake_step){rows, longest, s->output_count, adjustments};

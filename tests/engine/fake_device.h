@@ -38,7 +38,8 @@ typedef struct fake_device {
     size_t real_memory;       /* reserving more than this fails */
     mach_status step_failure; /* of the next step only */
     mach_status copy_failure, draft_failure;
-    int32_t poison;                      /* a row with this token has no finite logits */
+    int32_t poison;                      /* a row with this token has no finite logits ... */
+    bool poison_spreads;                 /* ... nor have those before it in a trial, as on a GPU */
     void (*during_step)(int steps_done); /* or NULL */
 } fake_device;
 

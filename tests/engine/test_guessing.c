@@ -98,8 +98,9 @@ static void logits_that_are_not_finite_end_a_reply_where_they_would_without_gues
     job_init(j, 1, 5, 20, FAKE_VOCAB);
     teach(e, j);
     transcript whole = j->transcript;
-    for (int last = 0; last < 12; last++) {
-        int first = 0;
+    for (int round = 0; round < 24; round++) {
+        int first = 0, last = round / 2;
+        d->poison_spreads = round % 2;
         while (whole.reply[first] != whole.reply[last]) first++;
         d->poison = whole.reply[last];
         j->transcript = (transcript){0};
@@ -110,6 +111,26 @@ static void logits_that_are_not_finite_end_a_reply_where_they_would_without_gues
         assert_int_equal(j->transcript.error.status, MACH_ERR_FORMAT);
         assert_int_equal(j->transcript.choices[0].count, first + 1);
     }
+    fake_engine_close(e, d);
+}
+
+/* The script's wrong guess is the token below the right one. */
+static void a_wrong_guess_that_is_not_finite_changes_no_reply(void **state) {
+    (void)state;
+    fake_device *d;
+    engine *e = scripted_engine((fake_options){.block = MAX_TRIAL, .caches = true}, &d);
+    job *j = &jobs[0];
+    job_init(j, 1, 5, 20, FAKE_VOCAB);
+    teach(e, j);
+    transcript whole = j->transcript;
+    d->poison_spreads = true;
+    for (int i = 1; i < 19; i++) {
+        if (is_among(whole.reply[i] - 1, whole.reply, 20)) continue;
+        d->poison = whole.reply[i] - 1;
+        script_restart();
+        fake_ask(e, j);
+    }
+    assert_in_range(engine_statistics(e).pauses, 3, INT_MAX);
     fake_engine_close(e, d);
 }
 
@@ -204,6 +225,7 @@ int main(void) {
         cmocka_unit_test(guesses_stop_at_the_end_of_the_reply_and_of_the_context),
         cmocka_unit_test(a_reader_that_lags_loses_nothing),
         cmocka_unit_test(logits_that_are_not_finite_end_a_reply_where_they_would_without_guesses),
+        cmocka_unit_test(a_wrong_guess_that_is_not_finite_changes_no_reply),
         cmocka_unit_test(a_draft_that_fails_fails_no_request_unless_the_device_is_lost),
         cmocka_unit_test(a_controller_that_cannot_rewind_goes_a_token_at_a_time),
         cmocka_unit_test(streams_share_one_pass_of_the_draft_and_one_step),
