@@ -4,6 +4,10 @@
 #include "base/file.h"
 #include "cli/options.h"
 
+/* A draft's keys and values can halve the context. One that nobody asked for must leave an agent this much.
+ */
+enum { CONTEXT_BEFORE_SPEED = 65536 };
+
 /* The repository id of the draft that is published for MODEL, or NULL. A copy of a model under another name
  * is known by its `config`, which may be NULL. */
 const char *published_draft(const char *model, const model_config *config);

@@ -118,10 +118,19 @@ static void engine_free(engine *e) {
     free(e);
 }
 
+static mach_status check_room_beside_draft(const engine *e, const engine_options *options, mach_error *err) {
+    int least = MIN(options->speculation.least_context, e->backend->weights->config.max_positions);
+    if (!e->backend->draft || options->backend.context > 0 || e->capacity.context >= least) return MACH_OK;
+    return FAIL(err, MACH_ERR_MEMORY,
+                "it would leave room for a context of only %d tokens; to accept that, give --context %d",
+                e->capacity.context, e->capacity.context);
+}
+
 static mach_status engine_run(engine *e, const engine_options *options, mach_error *err) {
     scheduler *s = &e->scheduler;
     TRY(sight_open(&s->sight, e->backend, options, err));
     TRY(capacity_plan(e->backend, options->backend.context, wanted_streams(options), &e->capacity, err));
+    TRY(check_room_beside_draft(e, options, err));
     TRY(backend_load(e->backend, err));
     capacity_add_cache(e->backend, &options->cache, &e->capacity);
     TRY(scheduler_open(s, e->backend, &e->capacity, &options->speculation, e->vocab, err));

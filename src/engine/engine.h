@@ -31,7 +31,8 @@ typedef struct cache_options {
 typedef struct speculation_options {
     bool off;
     int block;                /* the rows of every trial, from 2 to MAX_TRIAL; 0 adapts them */
-    const char *draft_folder; /* or NULL. A draft that cannot be used is left out, with a warning */
+    const char *draft_folder; /* or NULL. A draft that cannot be used is left out, with a warning ... */
+    int least_context;        /* ... as is one with which the most that fits is less than this */
 } speculation_options;
 
 #define WITHOUT_DRAFT "going on without the draft: " /* how that warning begins */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "backend/harness.h"
+#include "checkpoint/draft.h"
 #include "engine/engine.h"
 
 static size_t memory_free, allocated;
@@ -64,7 +65,38 @@ static void a_refusal_comes_first_and_says_what_would_fit(void **state) {
     checkpoint_close(c);
 }
 
+static size_t bytes_of(const weights *w, const draft_weights *draft) {
+    backend *b;
+    memory_free = (size_t)1 << 33;
+    const backend_options wanted = engine_backend_options(
+        w, &(engine_options){.backend = {.device = "cuda", .draft = draft}, .max_streams = 1});
+    MUST(backend_measure(w, &wanted, &b, &err));
+    const size_t bytes = memory_free - b->memory_for_blocks;
+    b->ops->close(b);
+    return bytes;
+}
+
+static void a_draft_that_does_not_fit_leaves_the_model_on_the_gpu(void **state) {
+    (void)state;
+    checkpoint *c = open_checkpoint(TINY_PACK);
+    const weights *w = checkpoint_weights(c);
+    draft_model *d;
+    MUST(draft_open(TINY_DRAFT, w, &d, &err));
+    memory_free = bytes_of(w, draft_model_weights(d)) - 1;
+    draft_close(d);
+
+    engine *e;
+    MUST(engine_open(w, &(engine_options){.max_streams = 1, .speculation.draft_folder = TINY_DRAFT}, &e,
+                     &err));
+    assert_string_equal(engine_backend(e)->device, "cuda");
+    assert_false(engine_proposes(e, PROPOSER_DRAFT));
+    engine_close(e);
+    checkpoint_close(c);
+}
+
 int main(int argc, char **argv) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_refusal_comes_first_and_says_what_would_fit)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_refusal_comes_first_and_says_what_would_fit),
+        cmocka_unit_test(a_draft_that_does_not_fit_leaves_the_model_on_the_gpu)};
     return harness_main_on("cuda", argc, argv, tests, COUNT_OF(tests));
 }

@@ -125,8 +125,8 @@ static void a_wrong_guess_that_is_not_finite_changes_no_reply(void **state) {
     transcript whole = j->transcript;
     d->poison_spreads = true;
     for (int i = 1; i < 19; i++) {
-        if (is_among(whole.reply[i] - 1, whole.reply, 20)) continue;
         d->poison = whole.reply[i] - 1;
+        if (is_among(d->poison, whole.reply, 20) || is_among(d->poison, j->prompt, 5)) continue;
         script_restart();
         fake_ask(e, j);
     }
@@ -151,6 +151,27 @@ static void a_draft_that_fails_fails_no_request_unless_the_device_is_lost(void *
     job_finish(&jobs[0]);
     assert_int_equal(jobs[0].transcript.error.status, MACH_ERR_DEVICE);
     fake_engine_close(e, d);
+}
+
+static mach_status start_cramped(bool drafts, int context, int least_context, mach_error *err) {
+    fake_device *d = fake_open(
+        (fake_options){.memory = FAKE_STATE_BYTES + 2 * FAKE_PAGE_BYTES, .trials = true, .drafts = drafts});
+    engine *e;
+    engine_options options = {{.context = context}, .speculation.least_context = least_context};
+    TRY(engine_start(&d->base, &options, &e, err));
+    engine_close(e);
+    return MACH_OK;
+}
+
+static void a_draft_gives_way_to_the_context_unless_that_was_chosen(void **state) {
+    (void)state;
+    enum { FITS = 2 * PAGE_TOKENS };
+    mach_error refusal;
+    assert_int_equal(start_cramped(true, 0, FITS + 1, &refusal), MACH_ERR_MEMORY);
+    assert_non_null(strstr(refusal.message, "--context 128"));
+    MUST(start_cramped(true, FITS, FITS + 1, &err));
+    MUST(start_cramped(true, 0, FITS, &err));
+    MUST(start_cramped(false, 0, FITS + 1, &err));
 }
 
 static void a_controller_that_cannot_rewind_goes_a_token_at_a_time(void **state) {
@@ -227,6 +248,7 @@ int main(void) {
         cmocka_unit_test(logits_that_are_not_finite_end_a_reply_where_they_would_without_guesses),
         cmocka_unit_test(a_wrong_guess_that_is_not_finite_changes_no_reply),
         cmocka_unit_test(a_draft_that_fails_fails_no_request_unless_the_device_is_lost),
+        cmocka_unit_test(a_draft_gives_way_to_the_context_unless_that_was_chosen),
         cmocka_unit_test(a_controller_that_cannot_rewind_goes_a_token_at_a_time),
         cmocka_unit_test(streams_share_one_pass_of_the_draft_and_one_step),
         cmocka_unit_test(the_lookup_finds_the_longest_repeat),
