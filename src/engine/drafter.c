@@ -1,6 +1,7 @@
 /* A block is a sequence's last token and then mask tokens, each of whose rows predicts its own position. */
 #include "engine/drafter.h"
 
+#include "base/log.h"
 #include "model/decoder.h"
 
 mach_status drafter_open(drafter *d, backend *b, int most_rows, mach_error *err) {
@@ -37,6 +38,11 @@ void drafter_add(drafter *d, sequence *q, int rows) {
 mach_status drafter_run(drafter *d, mach_error *err) {
     TRY(decoder_step(d->backend, &d->step, d->results, err));
     const sample_result *results = d->results;
+    if (results->token < 0 && !d->warned) {
+        d->warned = true;
+        log_warning(WITHOUT_DRAFT
+                    "its logits are not finite, so its weights may be damaged; download it again");
+    }
     for (int i = 0; i < d->step.span_count; i++) {
         guesses_take_draft(&d->sequences[i]->guesses, results, d->spans[i].rows - 1);
         results += d->spans[i].rows - 1;

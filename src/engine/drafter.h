@@ -11,6 +11,7 @@ typedef struct drafter {
     step_span *spans;
     step_output *outputs;
     sample_result *results;
+    bool warned; /* of logits that are not finite */
     arena storage;
 } drafter;
 

@@ -19,6 +19,7 @@ from server.serving import (
     environment,
     pack_with,
 )
+from support import Tensor, edit_tensors
 
 DRAFT = FIXTURES / "tiny-draft"
 EXAMPLE = json.loads((FIXTURES / "expected" / "greedy.json").read_text())[0]
@@ -161,6 +162,16 @@ def test_a_bad_draft_gets_one_warning(build, plain, tmp_path, make, cause):
             server.post(COMPLETIONS, **KNOWN_TEXT)["choices"]
             == plain.post(COMPLETIONS, **KNOWN_TEXT)["choices"]
         )
+
+
+def test_a_draft_with_damaged_numbers_gets_one_warning(build, plain, tmp_path):
+    with edit_tensors(changed_draft(tmp_path / "draft") / "model.safetensors") as (tensors, _):
+        tensors["fc.weight"] = Tensor.of(tensors["fc.weight"].floats() * float("nan"), "BF16")
+    with serve(build, "--draft-dir", tmp_path / "draft", "--draft-block", "4") as server:
+        reply = server.post(COMPLETIONS, **KNOWN_TEXT)
+    assert reply["choices"] == plain.post(COMPLETIONS, **KNOWN_TEXT)["choices"]
+    (warning,) = warnings(server)
+    assert "without the draft" in warning and "not finite" in warning
 
 
 def test_a_draft_is_downloaded_by_its_id(build, tmp_path):
