@@ -76,18 +76,18 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         routes = {
-            f"/api/models/{MODEL}": "info",
-            f"/api/models/{MODEL}/revision/main": "info",
-            f"/api/models/{MODEL}/tree/{hub.commit}": "tree",
+            f"/api/models/{hub.model}": "info",
+            f"/api/models/{hub.model}/revision/main": "info",
+            f"/api/models/{hub.model}/tree/{hub.commit}": "tree",
         }
         for revision in ("main", hub.commit):
-            routes |= {f"/{MODEL}/resolve/{revision}/{name}": name for name in hub.files}
+            routes |= {f"/{hub.model}/resolve/{revision}/{name}": name for name in hub.files}
         self.name = routes.get(unquote(url.path), url.path)
         hub.requests.append(Request(self.name, self.headers["Range"], self.headers["Authorization"]))
         if fault := next(hub.faults.get(self.name, iter(())), None):
             fault(self)
         elif self.name == "info":
-            self.reply(200, json.dumps({"id": MODEL, "sha": hub.commit}).encode())
+            self.reply(200, json.dumps({"id": hub.model, "sha": hub.commit}).encode())
         elif self.name == "tree":
             self.send_tree(url)
         elif self.name in hub.files:
@@ -99,14 +99,14 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves `files` as MODEL. `faults` maps a request's name to handlers that answer it instead, in turn."""
+    """Serves `files` as `model`. `faults` maps a request's name to handlers that answer instead, in turn."""
 
     def __init__(self, files: dict[str, bytes], tls: ssl.SSLContext | None = None):
         super().__init__(("127.0.0.1", 0), Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
-        self.files = files
+        self.model, self.files = MODEL, files
         self.commit = "a" * 40
         self.requests: list[Request] = []
         self.faults: dict[str, Iterator[Callable[[Handler], None]]] = {}

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 
 import anthropic
@@ -132,9 +133,11 @@ def test_usage_counts_each_token_once(script):
 
 
 def test_waiting_clients_get_events_and_counting_does_not_wait(script):
-    script.say("a", step_ms=20)
-    with script.serve("--max-streams", "1") as server, server.send(CHAT, messages=HELLO, stream=True) as hog:
-        read_until(hog, b'"reasoning_content"')
+    """Three wait in the queue, and one for the end of a list, which Messages holds back."""
+    script.say('<tool_call>\n<function=f>\n<parameter=list>\n["', "a", step_ms=5)
+    listing = messages.body(HELLO, thinking=False, tools=[tool("f", properties={"list": {"type": "array"}})])
+    with script.serve("--max-streams", "1") as server, server.send(MESSAGES, **listing, stream=True) as hog:
+        read_until(hog, b'"tool_use"')
         with (
             server.send(MESSAGES, messages=HELLO, stream=True, thinking={"type": "adaptive"}) as thinking,
             server.send(MESSAGES, messages=HELLO, stream=True) as plain,
@@ -144,6 +147,19 @@ def test_waiting_clients_get_events_and_counting_does_not_wait(script):
             assert b"message_start" in read_until(thinking, b'{"type":"thinking_delta","thinking":""}')
             assert b"content_block" not in read_until(plain, b"event: ping")
             read_until(response, b'{"type":"response.in_progress","sequence_number":2')
+            assert b"aa" not in read_until(hog, b'"partial_json":""')
+
+
+@every_dialect
+def test_sampling_defaults_are_the_models(tiny, dialect):
+    """At such a temperature, only the model's own top_k keeps to the likely tokens."""
+
+    def text(**sampling):
+        extra = {"seed": 5, "temperature": 50} | sampling
+        reply = dialect.post(tiny, [user("a")], extra, thinking=False, max_tokens=2)
+        return re.findall(r'"(?:text|content)":"(?:[^"\\]|\\.)+"', reply.data.decode())
+
+    assert text() == text(top_k=20, top_p=0.95) != text(top_k=0)
 
 
 def test_a_failure_in_a_stream_is_an_event(script):

@@ -9,7 +9,8 @@ import threading
 
 import pytest
 from launching import Launcher
-from serving import END
+from mock_hub import MockHub, read_folder
+from serving import END, FIXTURES, PACK
 
 # It reports how it was started. As `claude`, it also asks the server, then waits for its input to end.
 AGENT = f"""#!{sys.executable} -I
@@ -107,6 +108,24 @@ def test_port_0_starts_a_server_of_its_own(launcher):
     launcher.port = 0
     assert not seen(launcher.run("claude"))["env"]["ANTHROPIC_BASE_URL"].endswith(":0")
     assert "POST /v1/messages 200" in launcher.log()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its linker cannot pretend a device")
+def test_the_published_draft_is_fetched_where_it_pays(launcher):
+    def start(device, *flags):
+        launcher.env |= {"MACH_TEST_DEVICE": device, "HF_ENDPOINT": hub.url}
+        result = launcher.run("codex", flags=flags)
+        seen(result)
+        return result.stderr
+
+    launcher.port = 0
+    with MockHub(read_folder(PACK)) as hub:
+        hub.model = "SyzygyResearch/Mach-1-Additive-35B"
+        assert "the draft" not in start("cpu") + start("cuda", "--target-only")
+        assert start("cuda").count("without the draft") == 1  # the hub does not have it
+        hub.model, hub.files = "z-lab/Qwen3.6-35B-A3B-DFlash", read_folder(FIXTURES / "tiny-draft")
+        assert "speculation with a DFlash draft" in start("cuda")
+    launcher.log()
 
 
 def test_what_goes_wrong_gets_one_line(launcher):
