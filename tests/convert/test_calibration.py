@@ -10,12 +10,14 @@ import pytest
 
 from convert.commands import TEXT, complaint, evaluate, mach, packed
 from hub.mock_hub import read_folder
-from server.serving import PATIENCE, environment
-from support import dense_weights, small_config, write_plain
+from server.serving import PATIENCE, encode, environment
+from support import Tensor, dense_weights, edit_tensors, small_config, write_plain
 from support.network import HEAD
 from support.pack import CODED
 
 EXPERTS = small_config("qwen3_5_moe", num_hidden_layers=2, num_experts=4)
+EMBEDDING = "model.embed_tokens.weight"
+PHRASE = "The light of the sun,\nrefracted by a prism.\n"
 QUICK = ("--calibration-tokens", "24", "--device", "cpu")
 
 
@@ -25,11 +27,24 @@ def text(tmp_path):
     return tmp_path / "text"
 
 
+def make_the_embedding_exact(source):
+    """No text bears on the embedding's code, and its error would be nearly half of what is measured."""
+    with edit_tensors(source / "model.safetensors") as (tensors, _):
+        levels = np.arange(tensors[EMBEDDING].stored.size).reshape(-1, 64) % 16
+        values = (np.random.default_rng(0).permuted(levels, axis=1) - 7.5) / 64
+        tensors[EMBEDDING] = Tensor.of(values.reshape(tensors[EMBEDDING].stored.shape), "BF16")
+
+
 @pytest.mark.parametrize(
     "config", [EXPERTS, small_config("llama", hidden_size=192, tie_word_embeddings=True)]
 )
 def test_every_matrix_is_fitted_to_the_text(build, tmp_path, text, config):
-    source, blind, fitted = write_plain(tmp_path / "source", config), tmp_path / "blind", tmp_path / "fitted"
+    """Every window has the same words, so that each expert sees them often enough to trust them."""
+    text.write_text(PHRASE * 12)
+    source = write_plain(tmp_path / "source", config | {"max_position_embeddings": len(encode(PHRASE))})
+    if not config["tie_word_embeddings"]:
+        make_the_embedding_exact(source)
+    blind, fitted = tmp_path / "blind", tmp_path / "fitted"
     packed(mach(build, "convert", source, "--out", blind, "--no-calibration"))
     packed(mach(build, "convert", source, "--out", fitted, "--calibration", text))
 
