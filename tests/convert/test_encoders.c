@@ -40,10 +40,10 @@ static void any_magnitude_is_coded(void **state) {
     for (trellis_form form = FORM_BLOCKS; form <= FORM_EXPERT; form++) {
         for (size_t i = 0; i < COUNT_OF(deviations); i++) {
             gaussian_fill(i, deviations[i], source, MOST_WEIGHTS);
-            assert_true(coded_error(form, 128, 128) < allowed_error(form));
+            assert_true(coded_error(form, 128, 192) < allowed_error(form));
         }
         gaussian_fill(0, 1e-18F, source, MOST_WEIGHTS); /* an expert's scales are FP16, and become zero */
-        assert_true(coded_error(form, 128, 128) <= (form == FORM_EXPERT ? 1 : allowed_error(form)));
+        assert_true(coded_error(form, 128, 192) <= (form == FORM_EXPERT ? 1 : allowed_error(form)));
         gaussian_fill(0, 1e-42F, source, MOST_WEIGHTS); /* too small to measure */
         assert_true(coded_error(form, 64, 64) == 1);
     }
