@@ -50,13 +50,15 @@ static size_t tiff_number(const uint8_t *tiff, size_t size, size_t at, size_t wi
 }
 
 void decoding_read_exif(decoding *d, const uint8_t *block, size_t size) {
-    enum { PREFIX = 6, ENTRY = 12, VALUE = 8, ORIENTATION = 0x112 };
+    enum { PREFIX = 6, ENTRY = 12, TYPE = 2, VALUE = 8, ORIENTATION = 0x112, LONG = 4 };
     if (size >= PREFIX && bytes_start_with(block, size, "Exif")) block += PREFIX, size -= PREFIX;
     if (tiff_number(block, size, 2, 2) != 42) return;
     size_t directory = tiff_number(block, size, 4, 4), entries = tiff_number(block, size, directory, 2);
-    for (size_t at = directory + 2; entries > 0 && !d->orientation; entries--, at += ENTRY)
-        if (tiff_number(block, size, at, 2) == ORIENTATION)
-            d->orientation = (int)tiff_number(block, size, at + VALUE, 2);
+    for (size_t at = directory + 2; entries > 0 && !d->orientation; entries--, at += ENTRY) {
+        if (tiff_number(block, size, at, 2) != ORIENTATION) continue;
+        bool wide = tiff_number(block, size, at + TYPE, 2) == LONG; /* against the standard, but written */
+        d->orientation = (int)MIN(tiff_number(block, size, at + VALUE, wide ? 4 : 2), 9);
+    }
 }
 
 /* Merely dropping alpha would turn black text on nothing into a black square. */

@@ -57,10 +57,11 @@ def shown(data):
     return np.array(Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB"))
 
 
-def png(width, height, depth, colour, rows, interlace=0):
-    def chunk(name, data):
-        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+def chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
 
+
+def png(width, height, depth, colour, rows, interlace=0):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, interlace))
     pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
     return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
@@ -131,6 +132,16 @@ def test_every_orientation(driver, kind, order):
         data = saved(noise(24, 16), kind, exif=exif.tobytes())
         assert shown(data).shape[0] == (24 if 5 <= orientation <= 8 else 16)
         assert np.array_equal(driver.decode(data), shown(data))
+
+
+@pytest.mark.parametrize(("mark", "order"), [(b"MM", ">"), (b"II", "<")])
+def test_an_orientation_of_32_bits_or_after_the_pixels(driver, mark, order):
+    exif = mark + struct.pack(order + "HIHHHIII", 42, 8, 1, 0x112, 4, 1, 6, 0)
+    plain = saved(noise(24, 16))
+    late = plain[:-12] + chunk(b"eXIf", exif) + plain[-12:]
+    for data in late, saved(noise(24, 16), "JPEG", exif=b"Exif\0\0" + exif):
+        assert shown(data).shape == (24, 16, 3) and np.array_equal(driver.decode(data), shown(data))
+    assert np.array_equal(driver.decode(late[:-20]), shown(plain))
 
 
 def test_blemishes_that_lose_no_pixel_pass(driver):
