@@ -28,7 +28,6 @@ typedef struct job {
     codes codes;
     conversion c;
     staging stage;
-    path rough, tokens, stream; /* kept for resuming */
 } job;
 
 static bool improvises(const job *j) {
@@ -63,10 +62,20 @@ static mach_status workers_open(job *j, mach_error *err) {
     return MACH_OK;
 }
 
+/* The text model is still worth having, as it is to the server. */
+static void tower_check(const checkpoint *source) {
+    const vision_weights *unused;
+    mach_error why;
+    mach_status found = checkpoint_vision(source, &unused, &why);
+    if (found != MACH_OK && found != MACH_ERR_NOT_FOUND)
+        log_warning("the pack will take no images: %s", why.message);
+}
+
 static mach_status job_open(job *j, mach_error *err) {
     const convert_options *o = j->options;
     TRY(checkpoint_open(o->source, &j->source, err));
     TRY(inventory_take(j->source, o->wide_experts, &j->stock, err));
+    tower_check(j->source);
     TRY(tokenizer_open(o->source, &j->tokenizer, err));
     TRY(text_prepare(j, err));
     TRY(codes_open(&j->codes, err));
@@ -96,6 +105,18 @@ static uint64_t file_stamp(uint64_t so_far, const char *name) {
     return random_word(random_word(so_far, (uint64_t)info.st_size), (uint64_t)info.st_mtime);
 }
 
+/* Two fine-tunes of one model have files of one size, and archives and images may give them one time. */
+static uint64_t weights_stamp(uint64_t so_far, const tensor_list *list) {
+    enum { SAMPLES = 256 };
+    for (size_t i = 0; list->count && i < SAMPLES; i++) {
+        const tensor *t = &list->items[i * list->count / SAMPLES];
+        uint64_t first = 0;
+        memcpy(&first, t->data, MIN(sizeof first, t->bytes));
+        so_far = random_word(so_far, first);
+    }
+    return so_far;
+}
+
 /* What a conversion must share with the one that it resumes. */
 static mach_status recipe_write(const job *j, buffer *out, mach_error *err) {
     path config;
@@ -103,6 +124,7 @@ static mach_status recipe_write(const job *j, buffer *out, mach_error *err) {
     uint64_t model = file_stamp(0, config.text), text = 0;
     for (size_t i = 0; i < j->stock.files->file_count; i++)
         model = file_stamp(model, j->stock.files->files[i]->path);
+    model = weights_stamp(model, &j->stock.coded);
     for (int i = 0; j->options->text && i < j->text.count; i++)
         text = random_word(text, (uint64_t)j->text.ids[i]);
     buffer_printf(out, "mach %s, recipe %d\nmodel %016llx\ntext %016llx, %d tokens\nlayout %s\n",
@@ -114,13 +136,14 @@ static mach_status recipe_write(const job *j, buffer *out, mach_error *err) {
 /* The rough pack is gone before the real one is begun, so the disk need hold only one. */
 static mach_status room_check(const job *j, convert_report *report, mach_error *err) {
     pack_size whole, written;
-    bool roughing = improvises(j) && !path_is_file(j->tokens.text);
-    TRY(pack_measure(&j->stock, roughing ? j->rough.text : j->stage.pack.text, &whole, &written, err));
+    bool roughing = improvises(j) && !path_is_file(j->stage.tokens.text);
+    TRY(pack_measure(&j->stock, roughing ? j->stage.rough.text : j->stage.pack.text, &whole, &written, err));
     *report = (convert_report){whole.weights, whole.bytes};
     calibration_size needs =
         j->text.count ? calibration_needs(j->stock.model, j->text.count) : (calibration_size){0};
     TRY(staging_room(
-        &j->stage, whole.bytes - written.bytes + (path_is_file(j->stream.text) ? 1 : 2) * needs.stream, err));
+        &j->stage, whole.bytes - written.bytes + (path_is_file(j->stage.stream.text) ? 1 : 2) * needs.stream,
+        err));
     size_t available = platform_memory_available();
     if (needs.stream + needs.moments <= available) return MACH_OK;
     return FAIL(err, MACH_ERR_MEMORY,
@@ -131,7 +154,7 @@ static mach_status room_check(const job *j, convert_report *report, mach_error *
 
 static bool text_restore(job *j) {
     mapping file;
-    if (file_map(j->tokens.text, &file, NULL) != MACH_OK) return false;
+    if (file_map(j->stage.tokens.text, &file, NULL) != MACH_OK) return false;
     bool whole = file.size == (size_t)j->text.count * sizeof *j->text.ids;
     if (whole) memcpy(j->text.ids, file.data, file.size);
     file_unmap(&file);
@@ -144,18 +167,15 @@ static bool text_restore(job *j) {
  * made without calibration, does the writing. */
 static mach_status text_improvise(job *j, mach_error *err) {
     if (!text_restore(j)) {
-        TRY(pack_write(&j->c, j->rough.text, "packing a rough copy", err));
-        TRY(improvise(j->rough.text, j->tokenizer, j->options, &j->text, err));
-        TRY(file_write(j->tokens.text, j->text.ids, (size_t)j->text.count * sizeof *j->text.ids, err));
+        TRY(pack_write(&j->c, j->stage.rough.text, "packing a rough copy", err));
+        TRY(improvise(j->stage.rough.text, j->tokenizer, j->options, &j->text, err));
+        TRY(file_write(j->stage.tokens.text, j->text.ids, (size_t)j->text.count * sizeof *j->text.ids, err));
     }
-    return path_is_directory(j->rough.text) ? directory_remove(j->rough.text, err) : MACH_OK;
+    return path_is_directory(j->stage.rough.text) ? directory_remove(j->stage.rough.text, err) : MACH_OK;
 }
 
 static mach_status staged_work(job *j, const char *recipe, convert_report *report, mach_error *err) {
     const encoder *e = &j->c.encoder;
-    TRY(path_format(&j->rough, err, "%s/rough", j->stage.folder.text));
-    TRY(path_format(&j->tokens, err, "%s/tokens", j->stage.folder.text));
-    TRY(path_format(&j->stream, err, "%s/stream", j->stage.folder.text));
     TRY(room_check(j, report, err));
     log_info("packing %s into %s: %d threads, %s%s, %d tokens of calibration%s",
              j->stock.model->config.architecture, bytes_text(report->bytes).text, pool_threads(e->threads),
@@ -167,8 +187,8 @@ static mach_status staged_work(job *j, const char *recipe, convert_report *repor
     }
     if (improvises(j)) TRY(text_improvise(j, err));
     if (j->text.count)
-        TRY(calibration_open(j->stock.model, &j->text, j->stream.text, e->threads, e->cancelled, &j->c.inputs,
-                             err));
+        TRY(calibration_open(j->stock.model, &j->text, j->stage.stream.text, e->threads, e->cancelled,
+                             &j->c.inputs, err));
     return pack_write(&j->c, j->stage.pack.text, "converting", err);
 }
 

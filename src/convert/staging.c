@@ -57,9 +57,9 @@ mach_status staging_room(const staging *s, uint64_t bytes, mach_error *err) {
                 bytes_text(bytes).text, s->target, bytes_text(room).text);
 }
 
-static bool has_layer(const staging *s) {
+static bool has_layer(const path *pack) {
     path first;
-    return path_format(&first, NULL, "%s/packed/ne/L00.safetensors", s->pack.text) == MACH_OK &&
+    return path_format(&first, NULL, "%s/packed/ne/L00.safetensors", pack->text) == MACH_OK &&
            exists(first.text);
 }
 
@@ -72,7 +72,7 @@ static mach_status folder_prepare(staging *s, const char *recipe, mach_error *er
     s->resumable = found && strcmp(stored.data, recipe) == 0;
     buffer_free(&stored);
     if (s->resumable) return MACH_OK;
-    if (found && has_layer(s))
+    if (found && has_layer(&s->pack))
         return FAIL(err, MACH_ERR_IO,
                     "%s holds an unfinished conversion with another model, text or flags; repeat that one, "
                     "or delete %s",
@@ -93,6 +93,9 @@ mach_status staging_open(const char *target, const char *recipe, staging *out, m
     *out = (staging){.target = target, .made_target = !exists(target)};
     TRY(path_format(&out->folder, err, "%s/" PARTIAL, target));
     TRY(path_format(&out->pack, err, "%s/pack", out->folder.text));
+    TRY(path_format(&out->rough, err, "%s/rough", out->folder.text));
+    TRY(path_format(&out->tokens, err, "%s/tokens", out->folder.text));
+    TRY(path_format(&out->stream, err, "%s/stream", out->folder.text));
     TRY(staging_check(target, err));
     TRY(directory_make(target, err));
     out->lock = open(target, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -130,7 +133,8 @@ static mach_status publish(const staging *s, mach_error *err) {
 
 mach_status staging_close(staging *s, mach_status status, mach_error *err) {
     if (status == MACH_OK) status = publish(s, err);
-    bool kept = status != MACH_OK && (has_layer(s) || (s->resumable && status == MACH_ERR_CANCELLED));
+    bool has_work = has_layer(&s->pack) || has_layer(&s->rough) || exists(s->tokens.text);
+    bool kept = status != MACH_OK && (has_work || (s->resumable && status == MACH_ERR_CANCELLED));
     if (!kept) directory_remove(s->folder.text, NULL);
     if (status != MACH_OK && s->made_target) rmdir(s->target);
     close(s->lock);

@@ -9,8 +9,10 @@
 
 typedef struct staging {
     const char *target; /* borrowed */
-    path folder, pack;  /* the hidden folder, which is free for other files too, and the pack's inside it */
-    int lock;           /* held on the target, against another conversion */
+    path folder, pack;  /* the hidden folder, and the pack's inside it */
+    path rough, tokens,
+        stream; /* beside that: a rough pack, the text that it wrote, and the calibration's state */
+    int lock;   /* held on the target, against another conversion */
     bool made_target;
     bool resumable; /* the folder has its recipe */
 } staging;

@@ -1,6 +1,7 @@
 """`mach convert` with calibration: what it gains, what it depends on, and how it resumes."""
 
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -86,6 +87,10 @@ def deep(build, tmp_path_factory):
     return folder / "source", read_folder(folder / "out")
 
 
+def limit_files(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
 def stop_at(command, marker, ending):
     """Lets the command run in short bursts, so that it cannot end before the marker is seen."""
     deadline = time.monotonic() + PATIENCE
@@ -111,7 +116,15 @@ def test_an_interrupted_conversion_resumes_to_the_same_bytes(build, tmp_path, de
     assert mach(build, "check", out).returncode == 1
 
     written = marker.stat().st_mtime_ns
+    assert "cannot write" in complaint(mach(build, *words, preexec_fn=lambda: limit_files(100)))
+    assert marker.exists()
     if stage == "pack":
+        twin = shutil.copytree(source, tmp_path / "twin")
+        with (twin / "model.safetensors").open("r+b") as file:
+            file.seek(8 + int.from_bytes(file.read(8), "little"))
+            file.write(bytes((source / "model.safetensors").stat().st_size - file.tell()))
+        shutil.copystat(source / "model.safetensors", twin / "model.safetensors")
+        assert "unfinished conversion" in complaint(mach(build, "convert", twin, *words[2:]))
         assert "unfinished conversion" in complaint(mach(build, *words, "--calibration-tokens", "25"))
     result = mach(build, *words)
     packed(result)
@@ -123,9 +136,7 @@ def test_a_full_disk_loses_no_finished_layer(build, tmp_path, text):
     source, out = write_plain(tmp_path / "source", small_config("llama")), tmp_path / "out"
     text.write_text(TEXT * 30, encoding="utf-8")
     words = ["convert", source, "--out", out, "--calibration", text, "--calibration-tokens", "600"]
-    failed = mach(
-        build, *words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-    )
+    failed = mach(build, *words, preexec_fn=lambda: limit_files(200_000))
     assert "cannot write" in complaint(failed) and list(out.glob(".mach-partial/pack/packed/ne/L00*"))
     result = mach(build, *words)
     packed(result)

@@ -166,6 +166,17 @@ def test_a_model_with_experts_takes_the_published_layout(build, convert, tmp_pat
         np.testing.assert_allclose(golden.floats(), expected, atol=1e-5)
     assert mach(build, "check", out).returncode == 0
 
+    question = ("--prompt", "?", "--max-tokens", "1", "--device", "cpu", "--max-image-tokens", "64")
+    seen = mach(build, "run", out, "--image", FIXTURES / "expected/image.png", *question)
+    assert seen.returncode == 0, seen.stderr
+
+
+def test_a_tower_that_is_of_no_use_gets_a_warning(convert, source, tmp_path):
+    (source / "vision.safetensors").write_bytes(b"\x08")
+    result = convert(source, tmp_path / "out")
+    packed(result)
+    assert "will take no images" in result.stderr and "vision.safetensors" in result.stderr
+
 
 @pytest.mark.parametrize("same", [True, False])
 def test_a_tied_table_is_stored_once_unless_the_head_differs(convert, tmp_path, same):
