@@ -185,3 +185,10 @@ void file_unmap(mapping *m) {
     if (m->data) munmap((void *)m->data, m->size);
     *m = (mapping){0};
 }
+
+mach_status file_check(const char *name, mach_error *err) {
+    mapping file;
+    TRY(file_map(name, &file, err));
+    file_unmap(&file);
+    return MACH_OK;
+}

@@ -50,3 +50,4 @@ typedef struct mapping {
 mach_status file_map(const char *name, mapping *out,
                      mach_error *err); /* read-only; an empty file gives {0} */
 void file_unmap(mapping *m);
+mach_status file_check(const char *name, mach_error *err); /* fails as file_map would */

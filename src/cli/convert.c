@@ -13,11 +13,7 @@
 
 static mach_status check_before_download(const cli_options *options, mach_error *err) {
     TRY(staging_check(options->out, err));
-    if (options->calibration) {
-        mapping text;
-        TRY(file_map(options->calibration, &text, err));
-        file_unmap(&text);
-    }
+    if (options->calibration) TRY(file_check(options->calibration, err));
     hub_outline outline;
     TRY(hub_preview(options->model, &outline, err));
     if (!outline.downloaded && outline.packed)

@@ -29,9 +29,7 @@ static void print_lines(const evaluation *e, bool compared) {
 
 mach_status command_eval(const cli_options *options, mach_error *err) {
     if (!options->text) return FAIL(err, MACH_ERR_ARGUMENT, "name the text to score with --text FILE");
-    mapping text; /* a wrong name should not cost a download */
-    TRY(file_map(options->text, &text, err));
-    file_unmap(&text);
+    TRY(file_check(options->text, err)); /* a wrong name should not cost a download */
     path model, reference;
     TRY(hub_resolve(options->model, &model, err));
     if (options->against) TRY(hub_resolve(options->against, &reference, err));

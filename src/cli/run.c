@@ -211,6 +211,8 @@ static mach_status configure(mach_request *request, const cli_options *o, mach_e
 }
 
 mach_status command_run(const cli_options *options, mach_error *err) {
+    for (int i = 0; i < options->images.count; i++) /* a wrong name should not cost a download */
+        TRY(file_check(options->images.items[i], err));
     buffer text = {0};
     mach_model *model = NULL;
     mach_request *request = NULL;
