@@ -2,9 +2,7 @@
 #include "hub/http.h"
 
 #include <ctype.h>
-#include <curl/curl.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +15,7 @@
 #include "base/number.h"
 #include "base/platform.h"
 #include "hub/environment.h"
+#include "hub/handle.h"
 
 enum { MAX_REDIRECTS = 10, MAX_RETRIES = 4, MAX_RETRY_AFTER = 60, MAX_PAGE_SIZE = 32 << 20 };
 static const double FIRST_PAUSE_SECONDS = 0.25;
@@ -316,15 +315,6 @@ static mach_status read_token(http_client *c, mach_error *err) {
 }
 
 static void configure(http_client *c) {
-    static const char *const bundles[] = {"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE",
-                                          "SSL_CERT_FILE"}; /* last wins */
-    for (size_t i = 0; i < COUNT_OF(bundles); i++)
-        if (environment_text(bundles[i]))
-            curl_easy_setopt(c->curl, CURLOPT_CAINFO, environment_text(bundles[i]));
-    if (environment_text("SSL_CERT_DIR"))
-        curl_easy_setopt(c->curl, CURLOPT_CAPATH, environment_text("SSL_CERT_DIR"));
-    curl_easy_setopt(c->curl, CURLOPT_USERAGENT, "mach/" MACH_VERSION);
-    curl_easy_setopt(c->curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(c->curl, CURLOPT_BUFFERSIZE, 512L << 10);
     curl_easy_setopt(c->curl, CURLOPT_ERRORBUFFER, c->detail);
     curl_easy_setopt(c->curl, CURLOPT_HEADERFUNCTION, on_header);
@@ -333,22 +323,16 @@ static void configure(http_client *c) {
     curl_easy_setopt(c->curl, CURLOPT_NOPROGRESS, 0L);
 }
 
-static void start_curl(void) {
-    curl_global_init(CURL_GLOBAL_DEFAULT);
-}
-
 mach_status http_open(const char *subject, http_client **out, mach_error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     *out = NULL;
     const char *offline = environment_offline();
     if (offline)
         return FAIL(err, MACH_ERR_NETWORK, "cannot download %s while %s is set; unset it", subject, offline);
 
-    pthread_once(&once, start_curl);
     http_client *c = calloc(1, sizeof *c);
     if (!c) return FAIL_MEMORY(err);
     c->subject = subject;
-    mach_status status = (c->curl = curl_easy_init()) ? read_endpoint(c, err) : FAIL_MEMORY(err);
+    mach_status status = (c->curl = handle_open()) ? read_endpoint(c, err) : FAIL_MEMORY(err);
     if (status == MACH_OK) status = read_token(c, err);
     if (status != MACH_OK) {
         http_close(c);

@@ -3,8 +3,7 @@
  * none is used. */
 #include "server/fetch.h"
 
-#include <curl/curl.h>
-#include <pthread.h>
+#include "hub/handle.h"
 
 #define NOT_FETCHED "could not be fetched: "
 
@@ -39,8 +38,6 @@ static CURLcode perform(CURL *curl, const char *url, double seconds, transfer *t
     if (seconds < 1e-3) return CURLE_OPERATION_TIMEDOUT; /* to libcurl, 0 is no limit */
     if (allow_only_http(curl) || curl_easy_setopt(curl, CURLOPT_PROXY, "")) return CURLE_FAILED_INIT;
     curl_easy_setopt(curl, CURLOPT_URL, url);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "mach/" MACH_VERSION);
-    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)FETCH_REDIRECTS);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)(seconds * 1e3));
@@ -51,14 +48,8 @@ static CURLcode perform(CURL *curl, const char *url, double seconds, transfer *t
     return curl_easy_perform(curl);
 }
 
-static void start_curl(void) {
-    curl_global_init(CURL_GLOBAL_DEFAULT);
-}
-
 mach_status fetch_url(const char *url, double seconds, buffer *out, mach_error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_curl);
-    CURL *curl = curl_easy_init();
+    CURL *curl = handle_open();
     if (!curl) return FAIL_MEMORY(err);
     transfer t = {.body = out};
     CURLcode result = perform(curl, url, seconds, &t);

@@ -4,13 +4,13 @@ import json
 import random
 import resource
 import shutil
-import ssl
-import subprocess
 import threading
 from itertools import repeat
 
 import pytest
 from mock_hub import MODEL, MockHub, blob_name
+
+from support.tls import self_signed
 
 WEIGHTS = "model.safetensors"
 
@@ -208,16 +208,9 @@ def test_proxy_variables(hub, user, variable):
         assert hub.requests and not proxy.requests
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command to make a certificate")
 def test_tls_is_verified_and_never_dropped(hub, user):
     pem = user.home / "hub.pem"
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        ["openssl", *request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem)
-    with MockHub(hub.files, context) as secure:
+    with MockHub(hub.files, self_signed(pem)) as secure:
         user.environment["HF_ENDPOINT"] = secure.url + "/"
         assert "SSL_CERT_FILE" in user.fail("pull", MODEL)
         user.environment["SSL_CERT_FILE"] = str(pem)

@@ -28,6 +28,7 @@ from serving import (
 )
 
 from support.images import noise, saved
+from support.tls import self_signed
 
 SEEING = FIXTURES / "tiny-multimodal"
 SMALL = "--device", "cpu", "--context", "512"
@@ -86,17 +87,24 @@ class Mock(BaseHTTPRequestHandler):
         pass
 
 
+@contextlib.contextmanager
+def mock_server(tls=None):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.seen, server.url = [], f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture(scope="module")
 def mocks():
     """Two servers of images on this machine. `mach-scripted` takes the first for a public one."""
-    servers = [ThreadingHTTPServer(("127.0.0.1", 0), Mock) for _ in range(2)]
-    for each in servers:
-        each.seen, each.url = [], f"http://127.0.0.1:{each.server_port}"
-        threading.Thread(target=each.serve_forever, args=(0.05,), daemon=True).start()
-    yield servers
-    for each in servers:
-        each.shutdown()
-        each.server_close()
+    with mock_server() as public, mock_server() as private:
+        yield public, private
 
 
 @pytest.fixture(scope="module")
@@ -278,6 +286,18 @@ def test_a_remote_image_is_fetched(prompt, mocks, dialect):
     assert slot(64) in prompt(dialect, [user([image(mocks[0].url + "/hops/3", dialect)])])
 
 
+def test_https_trusts_only_the_authorities_that_the_user_names(script, tmp_path):
+    mine, other = tmp_path / "mine.pem", tmp_path / "other.pem"
+    self_signed(other)
+    with mock_server(self_signed(mine)) as mock:
+        body = chat.body([user([image(mock.url + "/hops/0")])]) | {"max_tokens": 0}
+        for pem, status in (other, 400), (mine, 200):
+            env = script.env | {"MACH_TEST_PUBLIC_PORT": str(mock.server_port), "SSL_CERT_FILE": str(pem)}
+            with Server(script.program, "serve", SEEING, *SMALL, "--allow-remote-images", env=env) as server:
+                assert server.request("POST", CHAT, body).status == status
+        assert mock.seen == ["/hops/0"]
+
+
 def test_fetching_has_limits(seeing, mocks, tmp_path):
     (tmp_path / "red.png").write_bytes(RED)
     for path, why in [
@@ -321,7 +341,7 @@ def test_run_takes_images(build, real, tmp_path):
     wide.write_bytes(WIDE[:900])
     for model, file, why in [
         (SEEING, wide, "the image is a damaged JPEG"),
-        (SEEING, tmp_path / "absent", "absent"),
+        (tmp_path / "no model", tmp_path / "absent", "absent"),
         (PACK, red, "only text"),
     ]:
         failed = run(model, file)
