@@ -67,6 +67,9 @@ static mach_status list_devices(const action *a, mach_error *err) {
 }
 
 static mach_status check_model(const action *a, mach_error *err) {
+    if (*a->subject == '/' && !path_is_directory(a->subject))
+        return FAIL(err, MACH_ERR_NOT_FOUND,
+                    "the folder is gone; it was moved, or its disk is not connected");
     return pass_on_report(a, (const char *const[]){"check", "--json", "--", a->subject, NULL}, err);
 }
 

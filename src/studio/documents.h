@@ -8,7 +8,8 @@
 
 enum { MAX_DOCUMENT_BYTES = 32 << 20 };
 
-/* Sets the members of `changes`, which may be NULL, and appends all the settings. */
+/* Sets the members of `changes`, which may be NULL, and appends all the settings. A damaged file is
+ * renamed, so that only this call fails for it. */
 mach_status settings_update(const char *folder, json_object *changes, buffer *out, mach_error *err);
 
 /* Appends an array with each chat's id, title and time, or its error. */

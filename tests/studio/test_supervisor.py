@@ -51,6 +51,7 @@ def test_bad_requests_are_named(studio):
     assert "owner/name" in studio.refusal(400, "models/download", model="--help")
     assert "only downloads are removed" in studio.refusal(400, "models/remove", model=PACK)
     assert "config.json" in studio.refusal(400, "models/check", model=str(studio.folder))
+    assert "folder is gone" in studio.refusal(404, "models/check", model=str(studio.folder / "gone"))
     assert "check the path" in studio.refusal(404, "folders", path="~/nowhere")
 
 
@@ -142,7 +143,12 @@ def test_documents_are_versioned_and_never_lost(studio):
     assert "another window" in studio.refusal(409, "chats/write", **chat | {"messages": []})
     assert studio.call("chats/read", id="a") == chat | {"version": 1}
 
-    for name, text, complaint in ("b", '{"version": 2}', "version 2"), ("c", '{"vers', "c.json"):
+    for name, text, complaint in [
+        ("b", '{"version": 2, "messages": {}}', "b.json is from a newer Mach"),
+        ("c", '{"version": 1, "messages": [null]}', '"messages" has the wrong form'),
+        ("c", '{"version": 1, "messages": [{"images": "x"}]}', '"messages" has the wrong form'),
+        ("c", '{"vers', "c.json is damaged"),
+    ]:
         (studio.folder / f"chats/{name}.json").write_text(text)
         assert complaint in studio.refusal(400, "chats/write", id=name, revision=1)
         assert (studio.folder / f"chats/{name}.json").read_text() == text
@@ -152,3 +158,29 @@ def test_documents_are_versioned_and_never_lost(studio):
     studio.call("chats/remove", id="c")
     assert sorted(file.name for file in (studio.folder / "chats").iterdir()) == ["a.json", "b.json"]
     assert json.loads((studio.folder / "settings.json").read_text())["last"] == "é"
+
+
+def test_damaged_settings_are_set_aside_and_newer_ones_left_alone(studio):
+    file = studio.folder / "settings.json"
+    damaged = [
+        b"",
+        bytes(64),
+        b'{"vers',
+        b"[]",
+        b"{}",
+        b'{"version": 1, "folders": [7]}',
+        "{}".encode("utf-16"),
+    ]
+    for number, data in enumerate(damaged, 1):
+        file.write_bytes(data)
+        assert f"as settings.json.damaged-{number}" in studio.refusal(400, "settings")
+        assert studio.call("settings", theme="dark") == {"theme": "dark", "version": 1}
+    assert [each.read_bytes() for each in sorted(studio.folder.glob("*.damaged-*"))] == damaged
+
+    file.write_bytes(b'\xef\xbb\xbf{"version": 1,\r\n"unknown": [1]}\r\n')
+    assert "wrong form" in studio.refusal(400, "settings", folders="/")
+    assert studio.call("settings", theme="dark") == {"version": 1, "unknown": [1], "theme": "dark"}
+
+    file.write_text(newer := '{"version": 2, "folders": {}}')
+    assert "newer Mach" in studio.refusal(400, "settings", theme="light")
+    assert file.read_text() == newer
