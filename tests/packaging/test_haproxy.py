@@ -5,10 +5,12 @@ import json
 import shutil
 import socket
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from serving import CHAT, COMPLETIONS, MESSAGES, PACK, PATIENCE, RESPONSES, Server, environment
+from serving import CHAT, COMPLETIONS, MESSAGES, PACK, PATIENCE, RESPONSES, Script, Server, environment
+from supervising import until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not shutil.which("haproxy"), reason="needs HAProxy")]
 
@@ -41,15 +43,24 @@ def replicas(build):
         yield a, b
 
 
-@pytest.fixture
-def port(replicas):
+@contextmanager
+def balancing(a, b):
+    """HAProxy's port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        addresses = {f"MACH_REPLICA_{each.model.upper()}": f"127.0.0.1:{each.port}" for each in replicas}
+        addresses = {"MACH_REPLICA_A": f"127.0.0.1:{a.port}", "MACH_REPLICA_B": f"127.0.0.1:{b.port}"}
         variables = environment(MACH_LISTEN=f"fd@{listener.fileno()}", **addresses)
         command = ["haproxy", "-db", "-f", CONFIGURATION]
         with subprocess.Popen(command, env=variables, pass_fds=[listener.fileno()]) as haproxy:
-            yield listener.getsockname()[1]
-            haproxy.terminate()
+            try:
+                yield listener.getsockname()[1]
+            finally:
+                haproxy.terminate()
+
+
+@pytest.fixture
+def port(replicas):
+    with balancing(*replicas) as number:
+        yield number
 
 
 def ask(port, client, name, length):
@@ -87,3 +98,14 @@ def test_a_killed_replica_loses_no_request(replicas, port):
     for name, before in enumerate(second):
         after = ask(port, CLIENTS[0], name, 1)
         assert (after["model"], after["choices"]) == ("b", before["choices"])
+
+
+def test_hanging_up_cancels_a_reply_that_has_not_begun(build, tmp_path):
+    script = Script(build, tmp_path)
+    script.say("a", step_ms=50, record=str(record := tmp_path / "record"))
+    with script.serve() as server, balancing(server, server) as port:
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+        connection.request("POST", COMPLETIONS, json.dumps({"prompt": "a", "max_tokens": 10000}))
+        until(record.exists)
+        connection.close()
+        server.wait_for("cancelled")
