@@ -3,7 +3,10 @@
 #include <stdio.h>
 
 int main(int argc, char **argv) {
-    if (argc != 3) return 2;
+    if (argc != 3) {
+        fputs("usage: ask FOLDER QUESTION\n", stderr);
+        return 2;
+    }
     mach_model *model = NULL;
     mach_request *request = NULL;
     mach_reply *reply = NULL;
@@ -20,6 +23,7 @@ int main(int argc, char **argv) {
         if (status || event->kind == MACH_EVENT_DONE) break;
         if (event->kind == MACH_EVENT_TEXT) fwrite(event->text, 1, event->size, stdout);
     }
+    if (reply) putchar('\n');
     if (status) fprintf(stderr, "%s\n", err.message);
 
     mach_reply_close(reply);

@@ -11,17 +11,24 @@ app=$data/mach/app
 entry=$data/applications/mach-studio.desktop
 digest=@DIGEST@
 
+# Started from a file manager, it has no terminal to complain in.
+fail() {
+    echo "$1" >&2
+    [ -t 2 ] || notify-send "Mach Studio" "$1" 2>/dev/null || true
+    exit 1
+}
+
 archive() { tail -n "+@FIRST_LINE@" "$0"; }
 
 if [ "$(cat "$app/digest" 2>/dev/null)" != "$digest" ]; then
-    if [ "$(archive | cksum | tr ' ' -)" != "$digest" ]; then
-        echo "$0 is damaged or cut short; download it again" >&2
-        exit 1
-    fi
+    [ "$(archive | cksum | tr ' ' -)" = "$digest" ] || fail "$0 is damaged or cut short; download it again"
     mkdir -p "$data/mach"
     fresh=$(mktemp -d "$app.XXXXXX")
     trap 'rm -rf "$fresh"' EXIT
-    archive | tar -xzf - -C "$fresh" --no-same-owner
+    archive | tar -xzf - -C "$fresh" --no-same-owner || fail "cannot unpack into $data/mach; is the disk full?"
+
+    # A build that cannot run here must not replace one that can.
+    said=$("$fresh/bin/mach" --version 2>&1) || fail "this build of Mach cannot run on this system: $said"
     echo "$digest" >"$fresh/digest"
     rm -rf "$app"
     mv "$fresh" "$app"

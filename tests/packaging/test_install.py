@@ -87,6 +87,16 @@ def test_the_single_download(build, tmp_path):
     failed = subprocess.run(["sh", cut], capture_output=True, env={"XDG_DATA_HOME": str(tmp_path / "other")})
     assert failed.returncode == 1 and b"download it again" in failed.stderr
 
+    (foreign := tmp_path / "foreign/bin").mkdir(parents=True)
+    (foreign / "mach").write_text("#!/bin/sh\necho GLIBC_9 not found; exit 1")
+    (foreign / "mach").chmod(0o755)
+    archive = subprocess.check_output(["tar", "-cz", "-C", foreign.parent, "bin"])
+    digest = subprocess.check_output("cksum", input=archive).strip().replace(b" ", b"-")
+    script = cut.read_bytes().partition(b"\x1f\x8b")[0]
+    cut.write_bytes(re.sub(rb"(?m)^digest=.*", b"digest=" + digest, script) + archive)
+    failed = subprocess.run(["sh", cut], capture_output=True, env=user.environment)
+    assert failed.returncode == 1 and b"cannot run on this system: GLIBC_9" in failed.stderr
+
     menu = configparser.ConfigParser()  # which, like a desktop, reads %% as %
     menu.read(home / ".local/share/applications/mach-studio.desktop")
     assert Path(menu.get("Desktop Entry", "Icon", raw=True)).is_file()
@@ -105,7 +115,8 @@ def test_the_example_builds_with_pkg_config(prefix, tmp_path):
     (description,) = prefix.rglob("mach.pc")
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", description))
     run("cc", "-std=c11", "-Wall", "-Werror", ROOT / "examples/ask.c", *flags, "-o", tmp_path / "ask")
-    assert run(tmp_path / "ask", PACK, "Hello", env={"LD_LIBRARY_PATH": str(description.parent.parent)})
+    answer = run(tmp_path / "ask", PACK, "Hello", env={"LD_LIBRARY_PATH": str(description.parent.parent)})
+    assert answer.strip() and answer.endswith("\n")
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
