@@ -10,7 +10,7 @@ if(MODULES)
   set(ENV{NODE_PATH} ${MODULES})
   execute_process(COMMAND ${MODULES}/.bin/esbuild ${SOURCE}/app.jsx ${SOURCE}/styles/app.css --bundle --minify
     --format=esm --jsx=automatic --jsx-import-source=preact --entry-names=[name] --outdir=bundle --log-level=warning
-    COMMAND_ERROR_IS_FATAL ANY)
+    --loader:.woff2=dataurl COMMAND_ERROR_IS_FATAL ANY)
 
   # The libraries' licences ask to go wherever their code goes.
   file(GLOB licences RELATIVE ${MODULES} ${MODULES}/*/LICENSE*)

@@ -43,7 +43,7 @@ struct studio {
 /* Were a model's text ever taken for HTML, it could still run no script and load nothing. */
 static const char *const headers[][2] = {
     {"Content-Security-Policy",
-     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; font-src data:; "
      "connect-src 'self' http://" HOST ":*; base-uri 'none'; form-action 'none'; "
      "frame-ancestors 'none'"},
     {"Cross-Origin-Opener-Policy", "same-origin"},

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,7 @@ def test_from_an_empty_library_to_a_chat_charts_and_a_crash(studio, hub, page):
 
     os.kill(studio.server("running")["pid"], signal.SIGKILL)
     expect(page.get_by_role("alert")).to_contain_text("model stopped unexpectedly. It was ended by signal 9")
+    expect(page.get_by_text("Nothing drafted")).to_be_hidden()
     shoot(page, "crash")
     press(page, "Restart")
     expect(page.get_by_text("96 tokens of context")).to_be_visible()
@@ -146,8 +148,12 @@ def test_a_reply_is_markdown_and_never_html(scripted, script, page):
         "<script>document.title = 'ran'</script>",
         "<img src=/icon.svg onerror=\"document.title = 'ran'\">",
         "[link](javascript:document.title='ran') ![picture](/icon.svg)",
+        r"\(\href{/icon.svg}{x}\) $\includegraphics{/icon.svg}$ $\text{<b>}$",
+        "$$\na\n- b\n$$ \nIt is $x_1^2$, for $5 or $6 in $HOME/$USER.",
     ]
-    text = "\n\n".join(["**Bold**", "```python\nreturn '<b>'\n```", "|a|\n|-|\n|`<i>`|", *markup])
+    text = "\n\n".join(
+        ["**Bold**", "3. Run\n   ```python\n   return '<b>'\n   ```", "|a|\n|-|\n|`<i>`|", *markup]
+    )
     script.say("Let me <u>think</u>.\n", END_THINK, f"\n\n{text}", END)
     say(page, "<em>Hi</em>")
     reply = page.get_by_label("The model")
@@ -156,7 +162,11 @@ def test_a_reply_is_markdown_and_never_html(scripted, script, page):
 
     expect(reply.locator("strong")).to_have_text("Bold")
     expect(reply.locator("pre .hljs-keyword")).to_have_text("return")
+    press(reply.locator("ol[start='3']"), "Copy the code")
+    assert page.evaluate("navigator.clipboard.readText()") == "return '<b>'"
     expect(reply.locator("td code")).to_have_text("<i>")
+    expect(reply.locator("math")).to_have_text(["<b>", "a−b", "x12"])
+    expect(reply).to_contain_text("for $5 or $6 in $HOME/$USER.")
     expect(reply).to_contain_text(markup[0])
     assert page.get_by_role("log").locator("script, img, b, i, u, em, [href]").count() == 0
     assert page.title() == "Mach Studio"
@@ -172,7 +182,7 @@ def test_a_reply_is_stopped_retried_and_kept_through_a_crash(scripted, script, p
     script.say(END_THINK, "On and on", " the", step_ms=20)
     say(page, "Go")
     expect(reply).to_contain_text("On and on the")
-    page.get_by_label("Message").press("Escape")
+    page.get_by_role("log").press("Escape")
     expect(reply).to_contain_text("Stopped")
     until(lambda: any("cancelled" in line["text"] for line in scripted.call("state")["log"]))
 
@@ -193,7 +203,8 @@ def test_an_image_and_a_draft_reach_the_server(studio, page):
     press(page, "Start tiny-multimodal")
     expect(page.get_by_role("button", name="Attach images")).to_be_enabled()
     picker = page.locator("input[type=file]")
-    picker.set_input_files({"name": "notes.png", "mimeType": "image/png", "buffer": b"no picture"})
+    dropped = page.evaluate_handle("const d = new DataTransfer(); d.items.add(new File(['x'], 'x.png')); d")
+    page.get_by_role("log").dispatch_event("drop", {"dataTransfer": dropped})
     expect(page.get_by_role("alert")).to_contain_text("is no image")
     picker.set_input_files(
         {"name": "a.png", "mimeType": "image/png", "buffer": saved(Image.new("RGB", (3072, 128), "teal"))}
@@ -234,6 +245,38 @@ def test_choices_follow_the_machine(studio, page):
         expect(page.get_by_label("Context")).to_have_attribute("placeholder", context)
         shoot(page, f"choices-{gpu}-{cpu}")
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
+
+    page.keyboard.press("Escape")
+    devices[0]["free_bytes"] = 24e9
+    page.route("**/api/server/start", lambda route: route.fulfill(json={}))
+    with page.expect_request("**/api/server/start") as started:
+        press(page, "Start")
+    assert started.value.post_data_json["flags"]["device"] == "cuda"
+
+
+def test_a_download_shows_its_speed(studio, page):
+    state, began = studio.call("state"), time.monotonic()
+
+    def answer(route):
+        progress = {"task": "downloading", "done": 2e7 * (time.monotonic() - began), "total": 7.6e9}
+        route.fulfill(json=state | {"downloads": [{"model": MODEL, "progress": progress, "error": ""}]})
+
+    page.route("**/api/state", answer)
+    page.goto(studio.address)
+    expect(page.get_by_label("Your models")).to_contain_text(re.compile(r"MB/s · 6 min left"))
+
+
+def test_the_page_opens_on_damaged_files(studio, page):
+    (studio.folder / "settings.json").write_text('{"version": 1, "folders": "/"}')
+    (studio.folder / "chats").mkdir()
+    (studio.folder / "chats/a.json").write_text('{"version": 1, "messages": 7}')
+    page.goto(studio.address)
+    expect(page.get_by_text("Your library is empty")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("settings.json.damaged-1")
+    shoot(page, "damaged")
+    visit(page, "Chat")
+    press(page, "Unreadable chat")
+    expect(page.get_by_role("alert")).to_contain_text("a.json is damaged")
 
 
 def test_a_folder_is_added_by_keyboard_and_removing_it_keeps_its_files(studio, user, script, page):

@@ -13,11 +13,18 @@ export function bytes(value) {
 /** @param {number} seconds */
 export const duration = (seconds) => (seconds < 1 ? `${count(seconds * 1000)} ms` : `${count(seconds)} s`);
 
+/** Of a wait. @param {number} seconds */
+export function roughly(seconds) {
+  if (seconds < 90) return `${Math.ceil(seconds)} s`;
+  return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${count(seconds / 3600)} h`;
+}
+
 /** @param {number} share */
 export const percent = (share) => `${Math.round(share * 100)}%`;
 
-/** @param {number} seconds since 1970 */
-export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+/** @param {number} seconds since 1970 @param {"medium" | "short"} timeStyle */
+export const clock = (seconds, timeStyle = "medium") =>
+  new Date(seconds * 1000).toLocaleTimeString([], { hourCycle: "h23", timeStyle });
 
 /** @param {string} id of a repository, or a path */
 export const modelName = (id) => id.split("/").at(-1) || id;

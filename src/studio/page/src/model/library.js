@@ -4,7 +4,7 @@
 import { call } from "./api.js";
 import { flagsFor } from "./plan.js";
 import { messageOf, saveSettings, state, update } from "./state.js";
-import { hurry } from "./watch.js";
+import { hurry, report } from "./watch.js";
 
 export const RECOMMENDED = [
   {
@@ -101,8 +101,9 @@ export async function saveOverrides(id, overrides, port) {
 export async function start(model) {
   const facts =
     state.models?.find((each) => each.id === model)?.facts ?? (await call("models/check", { model }));
-  const flags = flagsFor(facts, overridesOf(model));
   update({ server: { ...state.server, state: "loading", model } });
+  await refreshDevices().catch(report); // other programs, and the running model's cache, change what is free
+  const flags = flagsFor(facts, overridesOf(model));
   await call("server/start", { model, flags }).finally(hurry);
   await saveSettings({ last: model });
 }

@@ -7,7 +7,7 @@ import { clock } from "../model/format.js";
 import { state } from "../model/state.js";
 import { HISTORY_SECONDS } from "../model/watch.js";
 
-const HEIGHT = 112;
+const HEIGHT = 124;
 
 /**
  * @typedef {object} ChartProps
@@ -24,11 +24,12 @@ const HEIGHT = 112;
 /** @param {HTMLElement} box @param {ChartProps} props @param {(index?: number | null) => void} point
  * @returns {uPlot.Options} */
 function options(box, { format, colour, top, sparse }, point) {
-  const ink = { stroke: () => getComputedStyle(box).color, font: "11px system-ui", ticks: { show: false } };
+  const style = getComputedStyle(box);
+  const ink = { stroke: () => style.color, font: `11px ${style.fontFamily}`, ticks: { show: false } };
   return {
     width: box.clientWidth,
     height: HEIGHT,
-    padding: [8, 6, 8, 0],
+    padding: [8, 16, 0, 0],
     legend: { show: false },
     cursor: { y: false, drag: { x: false } },
     hooks: { setCursor: [(plot) => point(plot.cursor.idx)] },
@@ -37,7 +38,13 @@ function options(box, { format, colour, top, sparse }, point) {
       y: { range: (_, __, most) => [0, top ?? (most || 1) * 1.15] },
     },
     axes: [
-      { show: false },
+      {
+        ...ink,
+        size: 22,
+        grid: { show: false },
+        incrs: [60],
+        values: (_, times) => times.map((time) => clock(time, "short")),
+      },
       {
         ...ink,
         size: 54,

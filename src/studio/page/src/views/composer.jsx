@@ -52,14 +52,22 @@ export function Composer() {
     if (picker.current) picker.current.value = "";
   }
 
+  // Anywhere in the window: the focus may be on a button, and a browser leaves the page for a dropped file.
+  useEffect(() => {
+    const ending = new AbortController();
+    const options = { signal: ending.signal };
+    const stops = (/** @type {KeyboardEvent} */ event) =>
+      event.key === "Escape" && !event.isComposing && !document.querySelector("dialog");
+    addEventListener("keydown", (event) => stops(event) && stopReply(state.chat), options);
+    addEventListener("dragover", (event) => event.preventDefault(), options);
+    addEventListener("drop", (event) => attach(event, event.dataTransfer?.files), options);
+    return () => ending.abort();
+  }, [serving]);
+
   let placeholder = "Start a model to chat";
   if (serving) placeholder = serving.chat ? "Write a message" : "This model has no chat template";
   return (
-    <div
-      class="composer"
-      onDragOver={(event) => event.preventDefault()}
-      onDrop={(event) => attach(event, event.dataTransfer?.files)}
-    >
+    <div class="composer">
       {images.length > 0 && (
         <div class="images">
           {images.map((url, index) => (
@@ -84,7 +92,6 @@ export function Composer() {
         onInput={(event) => edit({ text: event.currentTarget.value })}
         onPaste={(event) => event.clipboardData?.getData("text") || attach(event, event.clipboardData?.files)}
         onKeyDown={(event) => {
-          if (event.key === "Escape") stopReply(chat);
           if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
           event.preventDefault();
           submit();

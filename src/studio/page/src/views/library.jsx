@@ -2,14 +2,16 @@
 
 /** @import { Download, Model, Needs } from "../model/types" */
 /** @import { ComponentChildren } from "preact" */
-import { useEffect, useState } from "preact/hooks";
-import { bytes, count, modelName, percent, sentence } from "../model/format.js";
+import { useEffect, useRef, useState } from "preact/hooks";
+import { bytes, count, modelName, percent, roughly, sentence } from "../model/format.js";
 import { cancelDownload, download, isFolder, RECOMMENDED, refreshLibrary, remove } from "../model/library.js";
 import { fit } from "../model/plan.js";
 import { state, update } from "../model/state.js";
 import { isActive, startModel } from "./control.jsx";
 import { FolderDialog } from "./folders.jsx";
 import { Button, Empty, Icon } from "./parts.jsx";
+
+const PACE_MS = 10000; // over which a download's speed is measured
 
 /** @param {{ needs: Needs }} props */
 function Fit({ needs }) {
@@ -35,12 +37,27 @@ const Entry = ({ id, details, children }) => (
       </h3>
       {details}
     </div>
-    {children}
+    <div class="row actions">{children}</div>
   </li>
 );
 
+/** The speed and the time left, once they are known. @param {Download["progress"]} progress */
+function usePace(progress) {
+  const seen = useRef(/** @type {{ time: number, task: string, done: number }[]} */ ([]));
+  if (!progress) return "";
+  const { task, done, total } = progress;
+  const time = performance.now();
+  const recent = seen.current.filter((each) => each.task === task && each.time > time - PACE_MS);
+  seen.current = [...recent, { time, task, done }];
+  const [first] = seen.current;
+  if (time - first.time < 500 || done <= first.done) return "";
+  const rate = ((done - first.done) * 1000) / (time - first.time);
+  return ` · ${bytes(rate)}/s · ${roughly((total - done) / rate)} left`;
+}
+
 /** @param {Download} props */
 function Downloading({ model, progress, error }) {
+  const pace = usePace(progress);
   const share = progress ? progress.done / progress.total : undefined;
   const verb = progress?.task.startsWith("verifying") ? "Verifying" : "Downloading";
   const details = error ? (
@@ -52,7 +69,7 @@ function Downloading({ model, progress, error }) {
       <progress aria-label="Download" value={share} />
       <p class="muted">
         {progress
-          ? `${verb}: ${bytes(progress.done)} of ${bytes(progress.total)} · ${percent(share ?? 0)}`
+          ? `${verb}: ${bytes(progress.done)} of ${bytes(progress.total)} · ${percent(share ?? 0)}${pace}`
           : "Connecting…"}
       </p>
     </>

@@ -5,6 +5,7 @@ import DOMPurify from "dompurify";
 import hljs from "highlight.js/lib/common";
 import { Marked } from "marked";
 import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { formulaSyntax, typeset } from "./formulas.js";
 import { Copy } from "./parts.jsx";
 
 const LONGEST_HIGHLIGHTED = 30000;
@@ -34,6 +35,7 @@ const languageOf = ({ lang }) => lang?.split(/\s/)[0] ?? "";
 
 const marked = new Marked({
   breaks: true,
+  extensions: formulaSyntax(escape),
   tokenizer: { html: () => undefined, tag: () => undefined },
   renderer: {
     image: ({ href, text }) => `<a href="${escape(href)}">${escape(text || href)}</a>`,
@@ -49,6 +51,7 @@ function Sanitised({ html, as: Tag }) {
     const fragment = DOMPurify.sanitize(html, SAFE) ?? new DocumentFragment();
     for (const link of fragment.querySelectorAll("a"))
       Object.assign(link, { target: "_blank", rel: "noreferrer" });
+    typeset(fragment);
     holder.current.replaceChildren(fragment);
   }, [html]);
   return <Tag ref={holder} />;
@@ -70,21 +73,32 @@ export function Code({ code, language }) {
   );
 }
 
-/** @param {Token} token */
-function block(token) {
-  if (token.type !== "code") return <Sanitised as="div" html={marked.parser([token])} />;
-  return <Code code={token.text} language={languageOf(/** @type {Tokens.Code} */ (token))} />;
-}
+/** @param {Token} token @returns {boolean} */
+const holdsCode = (token) =>
+  token.type === "code" ||
+  (token.type === "list" &&
+    /** @type {Tokens.List} */ (token).items.some((item) => item.tokens.some(holdsCode)));
+
+/** Code has its button in a list too, where the steps of a how-to put it.
+ * @param {Token[]} tokens @returns {import("preact").VNode[]} */
+const blocksOf = (tokens) =>
+  tokens
+    .filter((token) => token.type !== "space" && token.type !== "def")
+    .map((token) => {
+      if (!holdsCode(token)) return <Sanitised as="div" html={marked.parser([token])} />;
+      if (token.type === "code")
+        return <Code code={token.text} language={languageOf(/** @type {Tokens.Code} */ (token))} />;
+      const { ordered, start, items } = /** @type {Tokens.List} */ (token);
+      const entries = items.map((item) => <li>{blocksOf(item.tokens)}</li>);
+      return ordered ? <ol start={Number(start)}>{entries}</ol> : <ul>{entries}</ul>;
+    });
 
 /** Block by block, so that a growing reply leaves its earlier ones, and any selection in them, alone.
  * @param {{ text: string }} props */
 export function Markdown({ text }) {
   const blocks = useMemo(() => {
     try {
-      return marked
-        .lexer(text)
-        .filter((token) => token.type !== "space" && token.type !== "def")
-        .map(block);
+      return blocksOf(marked.lexer(text));
     } catch {
       return <p class="verbatim">{text}</p>; // nested more deeply than the stack allows
     }

@@ -87,9 +87,8 @@ function Log() {
 
 function Charts() {
   const s = state.statistics;
-  const drafts = s?.specdec_drafted
-    ? `${count(s.specdec_accepted)} of ${count(s.specdec_drafted)} tokens`
-    : "Nothing drafted";
+  let drafts = s ? "Nothing drafted" : "";
+  if (s?.specdec_drafted) drafts = `${count(s.specdec_accepted)} of ${count(s.specdec_drafted)} tokens`;
   return (
     <div class="charts">
       <Chart

@@ -2,9 +2,9 @@
 
 /** @import { Facts, Setting } from "../model/types" */
 /** @import { ComponentChildren, TargetedEvent } from "preact" */
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { count, deviceName, modelName } from "../model/format.js";
-import { download, overridesOf, saveOverrides } from "../model/library.js";
+import { download, overridesOf, refreshDevices, saveOverrides } from "../model/library.js";
 import { plan } from "../model/plan.js";
 import { state, update } from "../model/state.js";
 import { isActive, startModel } from "./control.jsx";
@@ -28,6 +28,7 @@ const Row = ({ name, why, children }) => (
 export function Tuning({ id, facts }) {
   const [overrides, setOverrides] = useState(overridesOf(id));
   const [port, setPort] = useState(state.settings.port ?? "");
+  useEffect(() => void refreshDevices(), []);
   const chosen = plan(facts, overrides);
   const close = () => update({ tuning: "" });
   const models = state.models ?? [];
