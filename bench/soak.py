@@ -32,6 +32,7 @@ from serving import WORDS, Server, serving
 
 CLIENTS = 6
 QUESTIONS = 160
+LONG_QUESTIONS = 12
 ROUNDS = 20  # between which the server is idle, and is measured
 PATIENCE = 120  # seconds for one reply
 MEMORY_GROWTH = 0.03  # the most that counts as flat, from the second quarter of the run to the last
@@ -105,15 +106,30 @@ def invent(rng: random.Random) -> Question:
     return Question(dialect, body)
 
 
-def connect(server: Server) -> closing[http.client.HTTPConnection]:
-    return closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE))
+def invent_long(rng: random.Random) -> Question:
+    """Its reply is several times what a narrow connection holds, so the server must wait for its reader."""
+    body = {"messages": [{"role": "user", "content": rng.choice(WORDS)}], "seed": rng.randrange(1 << 30)}
+    more = {"max_tokens": 400, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    return Question(DIALECTS[0], body | more)
+
+
+def connect(server: Server, narrow: bool) -> closing[http.client.HTTPConnection]:
+    """The kernel sizes the server's buffer by the segment, and on loopback would give it megabytes."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.sock = socket.socket()
+    connection.sock.settimeout(PATIENCE)
+    if narrow:
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+    connection.sock.connect(("127.0.0.1", server.port))
+    return closing(connection)
 
 
 def ask(server: Server, question: Question, stream: bool, pause: float = 0) -> str:
-    with connect(server) as connection:
+    with connect(server, narrow=pause > 0) as connection:
         connection.request("POST", question.dialect.path, json.dumps(question.body | {"stream": stream}))
         response, data = connection.getresponse(), b""
-        while piece := response.read(300 if pause else None):
+        while piece := response.read(100_000 if pause else None):
             data += piece
             time.sleep(pause)
     assert response.status == 200, data
@@ -132,6 +148,7 @@ def raw(path: str, body: bytes) -> bytes:
 class Client:
     server: Server
     questions: list[Question]
+    long_questions: list[Question]
     rng: random.Random
 
     def expect(self, question: Question, stream: bool, pause: float = 0) -> None:
@@ -145,7 +162,7 @@ class Client:
         self.expect(self.rng.choice(self.questions), stream=True)
 
     def slow_reader(self) -> None:
-        self.expect(self.rng.choice(self.questions), stream=True, pause=0.2)
+        self.expect(self.rng.choice(self.long_questions), stream=True, pause=0.5)
 
     def novel(self) -> None:
         """What no cache has seen, and then the same again."""
@@ -211,8 +228,7 @@ def measure(server: Server) -> Sample:
     return Sample(resident / 1e6, int(status["Threads"]), len(os.listdir(process / "fd")))
 
 
-def soak(server: Server, questions: list[Question], minutes: float, pause: float) -> list[Sample]:
-    clients = [Client(server, questions, random.Random(f"client {i}")) for i in range(CLIENTS)]
+def soak(server: Server, clients: list[Client], minutes: float, pause: float) -> list[Sample]:
     done: Counter[str] = Counter()
     samples = []
     print("round        MB  threads  descriptors  exchanges")
@@ -243,15 +259,20 @@ def main() -> None:
 
     rng = random.Random(1)
     questions = [invent(rng) for _ in range(QUESTIONS)]
+    long_questions = [invent_long(rng) for _ in range(LONG_QUESTIONS)]
     with serving([*options.command, "--no-prefix-cache"]) as server:
-        for question in questions:
+        for question in questions + long_questions:
             question.answer = ask(server, question, stream=False)
     assert len({question.answer for question in questions}) > QUESTIONS / 2, "the replies are too much alike"
 
     with tempfile.TemporaryDirectory() as folder:
         caches = ["--prefix-cache-max-gb=0.02", f"--disk-kv-dir={folder}", "--disk-kv-budget-gb=0.05"]
         with serving([*options.command, *caches]) as server:
-            samples = soak(server, questions, options.minutes, options.pause)
+            clients = [
+                Client(server, questions, long_questions, random.Random(f"client {i}"))
+                for i in range(CLIENTS)
+            ]
+            samples = soak(server, clients, options.minutes, options.pause)
 
     early, late = samples[ROUNDS // 4 : ROUNDS // 2], samples[-ROUNDS // 4 :]
     for figure, growth in ("megabytes", MEMORY_GROWTH), ("threads", 0), ("descriptors", 0):
