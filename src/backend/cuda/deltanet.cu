@@ -46,36 +46,40 @@ struct Convolution : History {
     DEVICE bool present() const {
         return piece * PIECE < a.channels;
     }
-    DEVICE void recall(int position) {
+    /* Here and below, the last `skipped` inputs are left out. */
+    DEVICE void recall(int position, int skipped = 0) {
         UNROLL for (int i = 1; i < CONV_TAPS; i++) {
-            if (present() && position >= i) past[CONV_TAPS - 1 - i] = __ldcg(remembered(position - i));
+            if (present() && position >= i && i > skipped)
+                past[CONV_TAPS - 1 - i] = __ldcg(remembered(position - i));
         }
     }
     DEVICE void push(uint4 x) {
         past[0] = past[1], past[1] = past[2], past[2] = x;
     }
 
-    DEVICE static uint4 add_tap(uint4 sum, uint4 tap, uint4 x) {
-        return {pair_fma(tap.x, x.x, sum.x), pair_fma(tap.y, x.y, sum.y), pair_fma(tap.z, x.z, sum.z),
-                pair_fma(tap.w, x.w, sum.w)};
+    DEVICE uint4 add_tap(uint4 sum, int i, uint4 x) const {
+        return {pair_fma(taps[i].x, x.x, sum.x), pair_fma(taps[i].y, x.y, sum.y),
+                pair_fma(taps[i].z, x.z, sum.z), pair_fma(taps[i].w, x.w, sum.w)};
     }
     /* What the last inputs add to the next output. */
-    DEVICE uint4 echo() const {
+    DEVICE uint4 echo(int skipped = 0) const {
         uint4 sum = {};
-        UNROLL for (int i = 0; i < CONV_TAPS - 1; i++) sum = add_tap(sum, taps[i], past[i]);
+        UNROLL for (int i = 0; i < CONV_TAPS - 1; i++) {
+            if (i + skipped < CONV_TAPS - 1) sum = add_tap(sum, i, past[i]);
+        }
         return sum;
     }
 
     /* Each head of the queries and keys gets unit length. */
     DEVICE uint4 apply(uint4 echo, uint4 x) const {
-        Piece y = Piece::from_halves(add_tap(echo, taps[CONV_TAPS - 1], x));
+        Piece y = Piece::from_halves(add_tap(echo, CONV_TAPS - 1, x));
         UNROLL for (float &value : y.v) value = silu(value);
         const float unit = rsqrtf(y.squares(a.key_dim / PIECE) + 1e-6F);
         y *= piece * PIECE < 2 * a.key_heads * a.key_dim ? unit : 1.0F;
         return y.halves();
     }
-    DEVICE void store(int row, uint4 x) const {
-        const uint4 y = apply(echo(), x);
+    DEVICE void store(int row, uint4 echo, uint4 x) const {
+        const uint4 y = apply(echo, x);
         if (present()) ((uint4 *)(a.convolved + (size_t)row * a.channels))[piece] = y;
     }
 };
@@ -88,17 +92,21 @@ DEVICE float small_softplus(float e) {
 struct Rates {
     const deltanet_args &a;
     const int head;
-    const float decay = __ldg(a.decay + head), bias = __ldg(a.dt_bias + head);
 
+    struct Constants {
+        float decay, bias;
+    };
+    DEVICE Constants constants() const {
+        return {__ldg(a.decay + head), __ldg(a.dt_bias + head)};
+    }
     DEVICE float2 fetch(int row) const {
         const float *ab = (const float *)a.ab.values + (size_t)row * a.ab.m + head;
         return {__ldcg(ab), __ldcg(ab + a.value_heads)};
     }
-    DEVICE float4 derive(float2 ab) const {
-        const float x = ab.x + bias, softplus = x > 20   ? x
-                                                : x < -4 ? small_softplus(__expf(x))
-                                                         : __logf(1 + __expf(x));
-        return {fmaxf(decay * softplus, -100.0F), sigmoid(ab.y), 0, 0};
+    DEVICE static float4 derive(Constants c, float2 ab) {
+        const float x = ab.x + c.bias;
+        const float softplus = x > 20 ? x : x < -4 ? small_softplus(__expf(x)) : __logf(1 + __expf(x));
+        return {fmaxf(c.decay * softplus, -100.0F), sigmoid(ab.y), 0, 0};
     }
 };
 
@@ -129,9 +137,11 @@ struct Head {
     DEVICE uint4 *remainders(int i) const {
         return rounded(i) + a.value_dim * HEAD_PIECES;
     }
+    DEVICE uint4 fetch_remainders(int i) const {
+        return has_matrix() && fills_window() ? __ldcg(remainders(i)) : uint4{};
+    }
     DEVICE SplitSquare fetch_square(int i) const {
-        return {has_matrix() ? __ldcg(rounded(i)) : uint4{},
-                has_matrix() && fills_window() ? __ldcg(remainders(i)) : uint4{}};
+        return {has_matrix() ? __ldcg(rounded(i)) : uint4{}, fetch_remainders(i)};
     }
     DEVICE void store_square(int i, const Square &x) const {
         const SplitSquare split = SplitSquare::of(x);
@@ -183,7 +193,10 @@ struct Head {
         Passage passage = {w};
         UNROLL for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i].left());
         passage.solve(coupling, warp);
-        if (first + WINDOW <= end) passage.advance(coupling, state, 0, KEY_SQUARES);
+        if (first + WINDOW <= end) {
+            const Advance advance(passage, coupling);
+            UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = advance(i, state[i]);
+        }
         return passage.out;
     }
 
@@ -219,6 +232,8 @@ DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, i
     const bool in_head = p >= 0 && p * PIECE < (which < 2 ? a.key_dim : a.value_dim);
     const bool remembers = which == 2 || head.index * a.key_heads == head.key_head * a.value_heads;
     const Rates rates = {a, head.index};
+    __shared__ Rates::Constants constants; /* there are no registers to spare */
+    if (threadIdx.x == 3 * WARP) constants = rates.constants();
     const Unrotation from(a.qkv, piece, slots);
     const uint4 sv = from.signs(0);
     Convolution convolution(a, head.span, piece);
@@ -239,7 +254,7 @@ DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, i
         if (in_head) (which == 0 ? w.q : which == 1 ? w.k : w.v)[r][p ^ r % 8] = y;
         if (in_head && remembers) *convolution.remembered(position) = x;
     }
-    if (threadIdx.x == 3 * WARP) w.rates[r] = rates.derive(ab);
+    if (threadIdx.x == 3 * WARP) w.rates[r] = Rates::derive(constants, ab);
 }
 
 /* Grid: heads, spans. The state waits in FP16. */
@@ -255,6 +270,8 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     UNROLL for (int i = 0; i < KEY_SQUARES; i++)
         copy_async(&state[i * THREADS], head.rounded(i), head.has_matrix());
     copy_commit();
+    if (head.has_matrix() && head.fills_window())
+        warp_prefetch(head.remainders(0) - lane_index(), KEY_SQUARES * WARP * sizeof(uint4));
     if (CONVOLVED) {
         await_previous_kernel(a);
         if (head.r == r) head.load(w, position - r, head.end);
@@ -274,19 +291,14 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
 
     passage.solve(coupling, head.warp);
     head.store(head.outputs(), passage.out, position - r);
-    if (r < WINDOW - 1) return;
+    if (!head.fills_window()) return;
 
-    /* The remainders wait where the rounded values did, which are now near. */
-    UNROLL for (int i = 0; i < KEY_SQUARES; i++)
-        copy_async(&state[i * THREADS], head.remainders(i), head.has_matrix());
-    copy_commit();
-    uint4 coming = head.has_matrix() ? __ldcg(head.rounded(0)) : uint4{};
-    copy_wait<0>();
+    const Advance advance(passage, coupling);
+    uint4 coming = head.fetch_remainders(0);
     ROLLED for (int i = 0; i < KEY_SQUARES; i++) {
-        Square square = SplitSquare{coming, state[i * THREADS]}.joined();
-        if (head.has_matrix() && i + 1 < KEY_SQUARES) coming = __ldcg(head.rounded(i + 1));
-        passage.advance(coupling, &square, i, 1);
-        head.store_square(i, square);
+        const SplitSquare stored = {state[i * THREADS], coming};
+        if (i + 1 < KEY_SQUARES) coming = head.fetch_remainders(i + 1);
+        head.store_square(i, advance(i, stored.joined()));
     }
 }
 
@@ -299,7 +311,7 @@ DEVICE void store_rates(const deltanet_args &a, const device_span &span, int fir
     for (int k = threadIdx.x; blockIdx.y == 0 && k < count * a.value_heads; k += blockDim.x) {
         const Rates rates = {a, k % a.value_heads};
         ((float4 *)a.rates)[(first_input(a, span) + first) * a.value_heads + k] =
-            rates.derive(rates.fetch(blockIdx.x + k / a.value_heads));
+            Rates::derive(rates.constants(), rates.fetch(blockIdx.x + k / a.value_heads));
     }
 }
 
@@ -325,7 +337,7 @@ DEVICE void convolve_run(const deltanet_args &a, const device_span &span, int fi
         if (next < span.rows) fetched = from.fetch(from.source(span.first_row + next));
         __syncthreads();
         const uint4 x = from.finish(relay_at(turn), span.first_row + i, sv).halves();
-        if (i >= first && i < end) convolution.store(span.first_row + i, x);
+        if (i >= first && i < end) convolution.store(span.first_row + i, convolution.echo(), x);
         if (first == 0 && i >= span.rows - HISTORY && convolution.present())
             *convolution.remembered(span.position + i) = x;
         convolution.push(x);
@@ -333,14 +345,15 @@ DEVICE void convolve_run(const deltanet_args &a, const device_span &span, int fi
 }
 
 /* A trial leaves the history alone, so each of its rows can have a block, which takes the rows before it all
- * at once. */
+ * at once. A span of one row is that with none before it. */
 DEVICE void convolve_row(const deltanet_args &a, const device_span &span, int own) {
-    admit_next_kernel();
+    if (span.record >= 0) admit_next_kernel();
     const int piece = own_piece(blockIdx.y), earlier = min(own, HISTORY);
     const Unrotation from(a.qkv, piece);
     const uint4 sv = from.signs(0), *const source = from.source(blockIdx.x);
     Convolution convolution(a, span, piece);
-    if (own < HISTORY) convolution.recall(span.position);
+    convolution.recall(span.position + own, earlier);
+    uint4 echo = settled(convolution.echo(earlier));
     await_previous_kernel(a);
 
     ROLLED for (int i = 0; i <= earlier; i++) {
@@ -350,19 +363,24 @@ DEVICE void convolve_row(const deltanet_args &a, const device_span &span, int ow
     copy_commit();
     store_rates(a, span, own, 1);
     copy_wait<0>();
+    admit_next_kernel();
     ROLLED for (int i = 0; i <= earlier; i++) from.stage(relay_at(i), relay_at(i)[from.across_slot]);
     __syncthreads();
-    ROLLED for (int i = earlier; i > 0; i--)
-        convolution.push(from.finish(relay_at(i), blockIdx.x - i, sv).halves());
+    UNROLL for (int i = HISTORY; i > 0; i--) {
+        if (i <= earlier)
+            echo =
+                convolution.add_tap(echo, HISTORY - i, from.finish(relay_at(i), blockIdx.x - i, sv).halves());
+    }
     const uint4 x = from.finish(relay_at(0), blockIdx.x, sv).halves();
-    convolution.store(first_input(a, span) + own, x);
-    if (convolution.present()) *recorded(a, span, own, piece) = x;
+    convolution.store(first_input(a, span) + own, echo, x);
+    if (convolution.present())
+        *(span.record < 0 ? convolution.remembered(span.position) : recorded(a, span, own, piece)) = x;
 }
 
 /* Grid: rows, slices. */
 __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
     const device_span span = a.spans[a.rows[blockIdx.x].span];
-    if (span.record < 0)
+    if (span.record < 0 && span.rows > 1)
         convolve_run(a, span, blockIdx.x - span.first_row);
     else
         convolve_row(a, span, blockIdx.x - span.first_row);
@@ -440,15 +458,18 @@ __global__ void __launch_bounds__(THREADS, 2) delta_keep(ARGUMENTS(keep_args) al
         *History(a, span, i % pieces).remembered(span.position + row) = *recorded(a, span, row, i % pieces);
     }
     if (head.fills_window()) {
-        Square state[KEY_SQUARES];
-        UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.fetch_square(i).joined();
+        SplitSquare state[KEY_SQUARES];
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.fetch_square(i);
         copy_wait<0>();
         __syncthreads();
         if (head.warp == 0) coupling.derive(w);
         __syncthreads();
         if (head.has_values) {
-            head.pass(w, coupling, state, first);
-            UNROLL for (int i = 0; i < KEY_SQUARES; i++) head.store_square(i, state[i]);
+            Passage passage = {w};
+            UNROLL for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i].rounded);
+            passage.solve(coupling, head.warp);
+            const Advance advance(passage, coupling);
+            UNROLL for (int i = 0; i < KEY_SQUARES; i++) head.store_square(i, advance(i, state[i].joined()));
         }
         __syncthreads();
         first += WINDOW;

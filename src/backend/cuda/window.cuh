@@ -157,17 +157,23 @@ struct Passage {
         u.add_product(recalled.left(), c.solve[lane_index()]);
         out.add_product(u.left(), c.attend[lane_index()]);
     }
+};
 
-    /* Moves the state past a full window. */
-    DEVICE void advance(const Coupling &c, Square *state, int first, int count) {
-        Square lasting;
-        UNROLL for (int e = 0; e < 8; e++) lasting[e] = u[e] * c.to_come[Square::column(e)];
-        UNROLL for (int i = 0; i < count; i++) {
-            Square &s = state[i];
-            UNROLL for (int e = 0; e < 8; e++) s[e] =
-                fmaf(s[e], c.so_far[WINDOW - 1], SplitSquare::LEAST_NORMAL);
-            s.add_product(lasting.left(), load_matrices_transposed(square_of<true>(w.k, first + i)));
-            UNROLL for (int e = 0; e < 8; e++) s[e] -= SplitSquare::LEAST_NORMAL;
-        }
+/* Moves the state past a full window, a square at a time. */
+struct Advance {
+    const Window &w;
+    const float decay;
+    uint4 lasting;
+
+    DEVICE Advance(const Passage &p, const Coupling &c) : w(p.w), decay(c.so_far[WINDOW - 1]) {
+        Square u = p.u;
+        UNROLL for (int e = 0; e < 8; e++) u[e] *= c.to_come[Square::column(e)];
+        lasting = u.left();
+    }
+    DEVICE Square operator()(int i, Square s) const {
+        UNROLL for (int e = 0; e < 8; e++) s[e] = fmaf(s[e], decay, SplitSquare::LEAST_NORMAL);
+        s.add_product(lasting, load_matrices_transposed(square_of<true>(w.k, i)));
+        UNROLL for (int e = 0; e < 8; e++) s[e] -= SplitSquare::LEAST_NORMAL;
+        return s;
     }
 };
