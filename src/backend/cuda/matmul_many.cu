@@ -1,7 +1,7 @@
 /* Products with many inputs, where the time goes to the tensor cores.
  *
  * A band is 256 rows of a matrix, and a task is a few bands against one group of up to 64 inputs. The inputs
- * stream through shared memory a quad at a time, and each warp decodes 32 rows once for all of them. */
+ * stream through shared memory, and each warp decodes 32 rows once for all of them. */
 #include "backend/cuda/matmul.cuh"
 #include "backend/cuda/warpgroup.cuh"
 
@@ -10,18 +10,24 @@ namespace {
 constexpr int THREADS = TABLE_THREADS, WARPS = THREADS / WARP;
 constexpr int WARP_PAIRS = 2, BAND = WARPS * WARP_PAIRS * TILE;
 constexpr int TASK_CHUNKS = 8; /* shorter rows than this make a task of several bands */
-constexpr int AHEAD = 2;       /* quads of input on their way */
+
+/* The quads of input between two barriers. As many more are on their way. */
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int BATCH = CHUNK_QUADS;
+#else
+constexpr int BATCH = CHUNK_QUADS / 2;
+#endif
 
 using Stage = Panel; /* a quad of each input */
 
-struct Shared {
+template <int QUADS> struct SharedFor {
     uint8_t table[TABLE_BYTES];
-    Stage stages[CHUNK_QUADS];
+    Stage stages[2][QUADS];
     int outputs[MANY_GROUP]; /* where each input's results start, or -1 */
 };
 
-DEVICE Shared &shared() {
-    return *(Shared *)shared_memory();
+DEVICE SharedFor<BATCH> &shared() {
+    return *(SharedFor<BATCH> *)shared_memory();
 }
 
 struct Args {
@@ -45,7 +51,7 @@ template <int PARTS> struct Feeder {
     static constexpr int COPIES = CEIL_DIV(PARTS * 8 * 8, THREADS);
     const uint4 *sources[COPIES];
     const int count, quads;
-    int quad = 0;
+    int quad = 0, half = 1; /* the next to send; the stages in use */
 
     DEVICE Feeder(const matmul_job &job, const Group &group) : count(group.count), quads(job.w.width / QUAD) {
         UNROLL for (int c = 0; c < COPIES; c++) {
@@ -53,27 +59,30 @@ template <int PARTS> struct Feeder {
             if (threadIdx.x % 8 == 0) shared().outputs[i] = i < count ? input * job.w.m : -1;
             sources[c] = (const uint4 *)(job.in + (size_t)input * job.w.width) + threadIdx.x % 8;
         }
-        UNROLL for (int q = 0; q < AHEAD; q++) send(q);
+        send();
     }
 
-    DEVICE void send(int stage) {
-        UNROLL for (int c = 0; c < COPIES; c++) {
-            const int i = (c * THREADS + threadIdx.x) / 8;
+    DEVICE void send() {
+        UNROLL for (int k = 0; k < COPIES * BATCH; k++) {
+            const int c = k / BATCH, q = k % BATCH, i = (c * THREADS + threadIdx.x) / 8;
             if (i < PARTS * 8)
-                copy_async(&shared().stages[stage][i][(threadIdx.x ^ i) % 8], sources[c] + quad * 8,
-                           i < count);
+                copy_async(&shared().stages[half ^ 1][q][i][(threadIdx.x ^ i) % 8],
+                           sources[c] + (quad + q) * 8, i < count);
         }
         copy_commit();
-        quad = quad + 1 == quads ? 0 : quad + 1;
+        quad = quad + BATCH == quads ? 0 : quad + BATCH;
     }
 
-    /* Every warp must be done with the stage of two quads ago. */
+    /* At the start of a batch, this warp's products with the last one must have ended. */
     DEVICE const Stage &next(int q) {
-        copy_wait<AHEAD - 1>();
-        publish_shared();
-        __syncthreads();
-        send((q + AHEAD) % CHUNK_QUADS);
-        return shared().stages[q];
+        if (q % BATCH == 0) {
+            copy_wait<0>();
+            publish_shared();
+            __syncthreads();
+            half ^= 1;
+            send();
+        }
+        return shared().stages[half][q % BATCH];
     }
 };
 
@@ -219,5 +228,6 @@ void launch_matmul_many(const device_queue *q, const matmul_args *a) {
     for (int j = 0; j < a->job_count; j++)
         tasks += group_tasks(a->jobs[j].w) * CEIL_DIV(a->rows, MANY_GROUP / 2);
     const Args args = {*a, tasks <= q->processors ? MANY_GROUP / 2 : MANY_GROUP};
-    launch<matmul_many>(q, q->processors, THREADS, sizeof(Shared), args);
+    const int roomy = sizeof(SharedFor<CHUNK_QUADS>), tight = sizeof(SharedFor<CHUNK_QUADS / 2>);
+    launch<matmul_many>(q, q->processors, THREADS, roomy <= q->shared_limit ? roomy : tight, args);
 }
