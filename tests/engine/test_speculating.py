@@ -101,6 +101,22 @@ def test_the_rules_of_a_reply_act_inside_a_block(plain, guessing, proposer, fiel
     assert accepted(guessing, proposer) > before
 
 
+def test_a_forced_call_follows_reasoning_that_ends_at_any_place_in_a_block(plain, guessing):
+    function = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"type": "object", "properties": {}}},
+    }
+    request = {"messages": HELLO, "tools": [function], "tool_choice": function, "temperature": 0}
+    request |= {"logit_bias": favouring("a"), "logprobs": True, "max_tokens": 80}
+    before = accepted(guessing, "lookup")
+    for budget in range(4, 4 + 16):
+        got, expected = (
+            server.post(CHAT, **request, thinking_budget=budget)["choices"][0] for server in (guessing, plain)
+        )
+        assert (got["finish_reason"], got["logprobs"]) == ("tool_calls", expected["logprobs"])
+    assert accepted(guessing, "lookup") > before
+
+
 def test_target_only_turns_every_proposer_off(plain):
     plain.post(COMPLETIONS, prompt="a" * 40, max_tokens=20, logit_bias=favouring("a"))
     assert speculation(plain) == {"draft": False, "lookup": False, "grammar": False, "block": None}
