@@ -85,7 +85,8 @@ static bool is_tool_name(const buffer *name) {
     return name->size <= MAX_TOOL_NAME && utf8_is_valid(name->data, name->size);
 }
 
-static mach_status define_tool(chat_tool *t, const buffer *name, const buffer *description, mach_error *err) {
+static mach_status write_definition(chat_tool *t, const buffer *name, const buffer *description,
+                                    mach_error *err) {
     if (name->size == t->prefix || !is_tool_name(name))
         return FAIL(err, MACH_ERR_ARGUMENT,
                     "a tool's name must have 1 to %d bytes of UTF-8, with no control character and none of "
@@ -104,6 +105,16 @@ static mach_status define_tool(chat_tool *t, const buffer *name, const buffer *d
     return FAIL_MEMORY(err);
 }
 
+static mach_status define_tool(chat_tool *t, const char *space, const char *name, const buffer *description,
+                               json_object *schema, mach_error *err) {
+    buffer whole = {0};
+    join_name(&whole, space, name);
+    *t = (chat_tool){.schema = schema, .prefix = *space ? strlen(space) + 1 : 0};
+    mach_status status = whole.failed ? FAIL_MEMORY(err) : write_definition(t, &whole, description, err);
+    buffer_free(&whole);
+    return status;
+}
+
 mach_status conversation_add_tool(conversation *c, const char *space, const char *name,
                                   const buffer *description, json_object *schema, chat_tool **out,
                                   mach_error *err) {
@@ -114,14 +125,29 @@ mach_status conversation_add_tool(conversation *c, const char *space, const char
     if (!array_reserve(&c->tools, &c->tool_capacity, c->tool_count + 1, sizeof *c->tools))
         return FAIL_MEMORY(err);
 
-    buffer whole = {0};
-    join_name(&whole, space, name);
     *out = &c->tools[c->tool_count];
-    **out = (chat_tool){.schema = schema, .prefix = *space ? strlen(space) + 1 : 0};
-    mach_status status = whole.failed ? FAIL_MEMORY(err) : define_tool(*out, &whole, description, err);
-    c->tool_count += status == MACH_OK;
-    buffer_free(&whole);
-    return status;
+    TRY(define_tool(*out, space, name, description, schema, err));
+    (*out)->first = json_object_get((*out)->definition);
+    c->tool_count++;
+    return MACH_OK;
+}
+
+mach_status conversation_add_late_tool(conversation *c, const char *space, const char *name,
+                                       const buffer *description, json_object *schema, chat_tool **out,
+                                       mach_error *err) {
+    chat_tool *known = conversation_find_tool(c, space, name), later;
+    if (!known) {
+        TRY(conversation_add_tool(c, space, name, description, schema, out, err));
+        (*out)->deferred = true;
+        return MACH_OK;
+    }
+    TRY(define_tool(&later, space, name, description, schema, err));
+    later.first = known->first;
+    later.deferred = known->deferred;
+    json_object_put(known->definition);
+    *known = later;
+    *out = known;
+    return MACH_OK;
 }
 
 mach_status conversation_set(conversation *c, const char *name, json_object *value, mach_error *err) {
@@ -160,7 +186,10 @@ void conversation_truncate(conversation *c, size_t count) {
 
 void conversation_free(conversation *c) {
     conversation_truncate(c, 0);
-    for (size_t i = 0; i < c->tool_count; i++) json_object_put(c->tools[i].definition);
+    for (size_t i = 0; i < c->tool_count; i++) {
+        json_object_put(c->tools[i].definition);
+        json_object_put(c->tools[i].first);
+    }
     free((void *)c->pictures);
     free(c->tools);
     free(c->messages);

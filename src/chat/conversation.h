@@ -29,6 +29,7 @@ typedef struct chat_tool {
     const char *name;        /* as the model knows it. It and `schema` belong to `definition` */
     json_object *schema;     /* NULL if it takes no arguments */
     json_object *definition; /* in the one shape that templates see, whatever the dialect */
+    json_object *first;      /* the definition that it began with, which the prompt's head keeps */
     size_t prefix;           /* the bytes of `name` that are a namespace and a dot */
     bool strict;             /* its schema must be enforced in full */
     bool deferred;           /* it is left out of the prompt's head */
@@ -68,6 +69,11 @@ mach_status message_add_call(chat_message *m, const char *id, const char *space,
 mach_status conversation_add_tool(conversation *c, const char *space, const char *name,
                                   const buffer *description, json_object *schema, chat_tool **out,
                                   mach_error *err);
+
+/* The same for a tool that a message defines. It is deferred, unless it replaces one of that name. */
+mach_status conversation_add_late_tool(conversation *c, const char *space, const char *name,
+                                       const buffer *description, json_object *schema, chat_tool **out,
+                                       mach_error *err);
 
 chat_tool *conversation_find_tool(const conversation *c, const char *space, const char *name); /* or NULL */
 

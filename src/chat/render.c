@@ -33,7 +33,7 @@ static void explain_tools(const conversation *c, buffer *out) {
     for (size_t i = 0; i < c->tool_count; i++) {
         if (c->tools[i].deferred) continue;
         if (!any) buffer_printf(out, "%sYou have these tools:\n", out->size ? "\n\n" : "");
-        json_write(out, json_member(c->tools[i].definition, "function"));
+        json_write(out, json_member(c->tools[i].first, "function"));
         buffer_puts(out, "\n");
         any = true;
     }
@@ -169,7 +169,7 @@ static bool put_tools(json_object *variables, const conversation *c) {
     for (size_t i = 0; ok && i < c->tool_count; i++) {
         if (c->tools[i].deferred) continue;
         ok = (json_member(variables, "tools") || json_put(variables, "tools", json_object_new_array())) &&
-             json_push(json_member(variables, "tools"), json_object_get(c->tools[i].definition));
+             json_push(json_member(variables, "tools"), json_object_get(c->tools[i].first));
     }
     return ok;
 }

@@ -70,6 +70,7 @@ static mach_status read_user(field content, const char *role, bool latest, conve
 /* Other blocks, such as redacted thinking or a hosted tool's, hold nothing that this model can use. */
 static mach_status read_assistant(field content, conversation *c) {
     TRY(continue_assistant(c, &content.error->cause));
+    if (!content.value) return MACH_OK;
     if (!field_is(content, json_type_array)) return read_content(content, SEPARATOR, false, c);
     buffer *reasoning = &conversation_last(c)->reasoning;
     for (size_t i = 0; i < field_count(content); i++) {
@@ -116,7 +117,8 @@ mach_status anthropic_read(exchange *x, field body) {
     TRY(conversation_set_thinking(&request->conversation, false, &x->error.cause));
     TRY(read_thinking(body, request));
 
-    TRY(read_tools(body, request));
+    TRY(read_tools(body, &request->conversation));
     TRY(read_system(field_member(body, "system"), &request->conversation));
-    return read_messages(field_member(body, "messages"), &request->conversation);
+    TRY(read_messages(field_member(body, "messages"), &request->conversation));
+    return read_tool_choice(body, request);
 }

@@ -48,6 +48,9 @@ mach_status read_part(field part, const char *separator, bool latest, conversati
     if (text.value || strstr(field_word(type), "text")) return append_text(text, &m->text);
     if (field_equals(type, "search_result"))
         return read_content(field_member(part, "content"), separator, false, c);
+    field source = field_member(part, "source");
+    if (field_equals(type, "document") && field_equals(field_member(source, "type"), "content"))
+        return read_content(field_member(source, "content"), separator, false, c);
 
     bool sees = c->model->album != NULL;
     if (sees && is_image(part)) return add_image(part, c);

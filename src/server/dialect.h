@@ -55,8 +55,11 @@ mach_status continue_message(field source, conversation *c);
 
 /* tools.c */
 
-/* Reads `tools`, `tool_choice` and `parallel_tool_calls`. */
-mach_status read_tools(field body, mach_request *request);
+mach_status read_tools(field body, conversation *c);
+
+/* Reads `tool_choice` and `parallel_tool_calls`. The messages must have been read, as they may define tools.
+ */
+mach_status read_tool_choice(field body, mach_request *request);
 
 /* Tools may come and go within a conversation. The last message tells the model of each change, so that the
  * prompt's head stays as it was. */

@@ -10,7 +10,9 @@ static mach_status read_calls(field message, conversation *c) {
     TRY(field_allow(calls, json_type_array));
     for (size_t i = 0; i < field_count(calls); i++) {
         field call = field_item(calls, i);
-        TRY(read_call(field_within(call, "function"), field_member(call, "id"), "arguments", c));
+        bool custom = field_equals(field_member(call, "type"), "custom");
+        TRY(read_call(field_within(call, custom ? "custom" : "function"), field_member(call, "id"),
+                      custom ? "input" : "arguments", c));
     }
     return MACH_OK;
 }
@@ -51,10 +53,11 @@ static mach_status read_continuation(field body, conversation *c) {
 mach_status openai_read_conversation(field body, mach_request *request) {
     field messages = field_member(body, "messages");
     TRY(read_thinking(body, request));
-    TRY(read_tools(body, request));
+    TRY(read_tools(body, &request->conversation));
     TRY(field_require(messages, json_type_array));
     for (size_t i = 0, count = field_count(messages); i < count; i++)
         TRY(read_message(field_item(messages, i), i + 1 == count, &request->conversation));
+    TRY(read_tool_choice(body, request));
     return read_continuation(body, &request->conversation);
 }
 

@@ -29,13 +29,14 @@ static mach_status check_include(field include) {
 }
 
 static mach_status read_message(field message, bool latest, conversation *c) {
-    field role = field_member(message, "role");
+    field role = field_member(message, "role"), content = field_member(message, "content");
     chat_message *m;
     if (field_equals(role, "assistant"))
         TRY(continue_assistant(c, &role.error->cause));
     else
         TRY(field_blame(role, conversation_add(c, field_word(role), &m, &role.error->cause)));
-    return read_content(field_member(message, "content"), SEPARATOR, latest, c);
+    if (!content.value && field_equals(role, "assistant")) return MACH_OK;
+    return read_content(content, SEPARATOR, latest, c);
 }
 
 /* Reasoning opens a turn, which the messages and calls after it join. */
@@ -103,7 +104,8 @@ mach_status responses_read(exchange *x, field body) {
     TRY(field_allow(text, json_type_object));
     TRY(read_format(x, field_member(text, "format"), false));
     TRY(read_thinking(body, x->request));
-    TRY(read_tools(body, x->request));
+    TRY(read_tools(body, &x->request->conversation));
     if (instructions.value) TRY(read_plain(instructions, "system", &x->request->conversation));
-    return read_input(field_member(body, "input"), &x->request->conversation);
+    TRY(read_input(field_member(body, "input"), &x->request->conversation));
+    return read_tool_choice(body, x->request);
 }

@@ -1,7 +1,26 @@
 /* The tools of a request and the choice among them, as OpenAI's two APIs and Anthropic's spell them. */
 #include "server/dialect.h"
 
-static mach_status add_function(field function, field space, buffer *description, conversation *c) {
+typedef mach_status tool_adder(conversation *c, const char *space, const char *name,
+                               const buffer *description, json_object *schema, chat_tool **out,
+                               mach_error *err);
+
+static buffer *begin_note(conversation *c) {
+    buffer *text = &conversation_last(c)->text;
+    if (text->size) buffer_puts(text, "\n\n");
+    return text;
+}
+
+static void reveal(chat_tool *tool, conversation *c) {
+    buffer *note = begin_note(c);
+    buffer_puts(note, "You can now call this tool:\n");
+    json_write(note, tool->definition);
+    tool->withheld = false;
+}
+
+/* A `late` tool is defined by the last message. */
+static mach_status add_function(field function, field space, buffer *description, bool late,
+                                conversation *c) {
     field name = field_member(function, "name"), words = field_member(function, "description");
     field schema = field_member(function, "input_schema");
     if (!schema.value) schema = field_member(function, "parameters");
@@ -11,11 +30,15 @@ static mach_status add_function(field function, field space, buffer *description
     if (words.value) TRY(append_text(words, description));
 
     chat_tool *tool;
+    tool_adder *add = late ? conversation_add_late_tool : conversation_add_tool;
     bool described = description->data || description->failed;
-    TRY(field_blame(name, conversation_add_tool(c, field_word(space), field_word(name),
-                                                described ? description : NULL, schema.value, &tool,
-                                                &name.error->cause)));
+    TRY(field_blame(name, add(c, field_word(space), field_word(name), described ? description : NULL,
+                              schema.value, &tool, &name.error->cause)));
     TRY(field_flag(field_member(function, "strict"), &tool->strict));
+    if (late) {
+        reveal(tool, c);
+        return MACH_OK;
+    }
     TRY(field_flag(field_member(function, "defer_loading"), &tool->deferred));
     tool->withheld = tool->deferred;
     return MACH_OK;
@@ -36,7 +59,7 @@ static bool is_clients_own(field tool) {
 
 /* `preface` is what its namespace says of itself, or absent. Tools that the vendor would host, such as a web
  * search, are not offered to the model. */
-static mach_status read_tool(field tool, field space, field preface, conversation *c) {
+static mach_status read_tool(field tool, field space, field preface, bool late, conversation *c) {
     TRY(field_require(tool, json_type_object));
     field type = field_member(tool, "type");
     bool function = !type.value || field_equals(type, "function") || json_member(tool.value, "input_schema");
@@ -46,31 +69,34 @@ static mach_status read_tool(field tool, field space, field preface, conversatio
 
     buffer description = {0};
     mach_status status = preface.value ? append_text(preface, &description) : MACH_OK;
-    if (status == MACH_OK) status = add_function(field_within(tool, "function"), space, &description, c);
+    if (status == MACH_OK)
+        status = add_function(field_within(tool, "function"), space, &description, late, c);
     buffer_free(&description);
     return status;
 }
 
-static mach_status read_namespace(field space, conversation *c) {
+static mach_status read_namespace(field space, bool late, conversation *c) {
     field name = field_member(space, "name"), members = field_member(space, "tools");
     TRY(field_require(name, json_type_string));
     TRY(field_require(members, json_type_array));
     for (size_t i = 0; i < field_count(members); i++)
-        TRY(read_tool(field_item(members, i), name, i ? (field){0} : field_member(space, "description"), c));
+        TRY(read_tool(field_item(members, i), name, i ? (field){0} : field_member(space, "description"), late,
+                      c));
     return MACH_OK;
 }
 
-static mach_status read_entry(field tool, conversation *c) {
-    if (field_equals(field_member(tool, "type"), "namespace")) return read_namespace(tool, c);
-    return read_tool(tool, (field){0}, (field){0}, c);
+static mach_status read_entry(field tool, bool late, conversation *c) {
+    if (field_equals(field_member(tool, "type"), "namespace")) return read_namespace(tool, late, c);
+    return read_tool(tool, (field){0}, (field){0}, late, c);
 }
 
 /* A tool search that the vendor would run is ignored, so nothing could find a deferred tool. */
-static mach_status read_entries(field tools, conversation *c) {
+mach_status read_tools(field body, conversation *c) {
+    field tools = field_member(body, "tools");
     TRY(field_allow(tools, json_type_array));
     bool searched = false;
     for (size_t i = 0; i < field_count(tools); i++) {
-        TRY(read_entry(field_item(tools, i), c));
+        TRY(read_entry(field_item(tools, i), false, c));
         searched |= is_of_kind(field_item(tools, i), "tool_search");
     }
     for (size_t i = 0; searched && i < c->tool_count; i++)
@@ -78,27 +104,8 @@ static mach_status read_entries(field tools, conversation *c) {
     return MACH_OK;
 }
 
-static buffer *begin_note(conversation *c) {
-    buffer *text = &conversation_last(c)->text;
-    if (text->size) buffer_puts(text, "\n\n");
-    return text;
-}
-
-static void reveal(chat_tool *tool, conversation *c) {
-    buffer *note = begin_note(c);
-    buffer_puts(note, "You can now call this tool:\n");
-    json_write(note, tool->definition);
-    tool->withheld = false;
-}
-
 mach_status read_late_tool(field tool, conversation *c) {
-    size_t first = c->tool_count;
-    TRY(read_entry(tool, c));
-    for (size_t i = first; i < c->tool_count; i++) {
-        c->tools[i].deferred = true;
-        reveal(&c->tools[i], c);
-    }
-    return MACH_OK;
+    return read_entry(tool, true, c);
 }
 
 bool changes_tools(field part) {
@@ -163,13 +170,11 @@ static mach_status read_choice(field choice, mach_request *request) {
     return choose(choice, request);
 }
 
-mach_status read_tools(field body, mach_request *request) {
-    conversation *c = &request->conversation;
+mach_status read_tool_choice(field body, mach_request *request) {
     field choice = field_member(body, "tool_choice");
-    TRY(read_entries(field_member(body, "tools"), c));
     TRY(field_flag(field_member(body, "parallel_tool_calls"), &request->parallel_calls));
     TRY(read_choice(choice, request));
-    if (request->calling == GRAMMAR_MUST_CALL && !c->tool_count)
+    if (request->calling == GRAMMAR_MUST_CALL && !request->conversation.tool_count)
         return REFUSE(choice, "asks for a call, but there is no function among the tools");
     return MACH_OK;
 }

@@ -153,6 +153,30 @@ def test_tools_come_and_go_within_a_conversation(script, scripted):
     assert called(RESPONSES, input=[*HELLO, late])
 
 
+def defining(dialect, description, key):
+    """A message that defines the tool `set`, whose one argument has this key."""
+    schema = {"properties": {key: {"const": 1}}, "required": [key]}
+    (defined,) = dialect.body(HELLO, tools=[tool("set", description, **schema)])["tools"]
+    if dialect is responses:
+        return {"type": "additional_tools", "role": "developer", "tools": [defined]}
+    return system([{"type": "tool_addition", "tool": {"type": "tool_definition", "definition": defined}}])
+
+
+@pytest.mark.parametrize("dialect", [messages, responses], ids=repr)
+@pytest.mark.parametrize("tools", [[], [tool("set", "The first.")]], ids=["late", "listed"])
+def test_a_tool_may_be_defined_again_and_chosen(script, scripted, prompt, dialect, tools):
+    history, before = [*HELLO], prompt(dialect, HELLO, tools=tools).split(OPENING)[0]
+    for description, key in ("The second.", "a"), ("The third.", "b"):
+        history.append(defining(dialect, description, key))
+        now = prompt(dialect, history, tools=tools).split(OPENING)[0]
+        assert now.startswith(before) and description in now[len(before) :]
+        before = now
+        script.say(xml_call("set", **{key: 1}), END)
+        for choice in "required", "set":
+            reply = dialect.ask(scripted, history, thinking=False, tools=tools, choice=choice)
+            assert reply.calls == [("set", {key: 1})]
+
+
 @pytest.mark.parametrize(
     ("dialect", "search"),
     [(messages, "tool_search_tool_regex_20251119"), (responses, "tool_search")],
@@ -184,6 +208,24 @@ def test_odd_histories_are_accepted(prompt, dialect):
     ):
         assert "<|im_start|>user\n<tool_response>\norphan" in prompt(dialect, history)
     assert "Again" in prompt(dialect, [*HELLO, ROUND[0], user("Again")])
+
+
+def test_turns_from_another_server_are_accepted(script, scripted):
+    history = [*HELLO, {"role": "assistant", "content": None}, *HELLO]
+    expected = script.prompt(scripted, CHAT, messages=history)
+    assert script.prompt(scripted, RESPONSES, input=history) == expected
+    assert script.prompt(scripted, MESSAGES, messages=history, thinking={"type": "adaptive"}) == expected
+    call = {"name": "patch", "input": "*** Begin"}
+    turn = {"role": "assistant", "tool_calls": [{"id": "1", "type": "custom", "custom": call}]}
+    expected = script.prompt(scripted, RESPONSES, input=[*HELLO, {"type": "custom_tool_call"} | call])
+    assert "*** Begin" in expected and script.prompt(scripted, CHAT, messages=[*HELLO, turn]) == expected
+
+
+def test_a_document_of_text_is_read(prompt):
+    blocks = [{"type": "text", "text": "A page."}]
+    for source in {"type": "text", "data": "A page."}, {"type": "content", "content": blocks}:
+        document = {"type": "document", "source": source}
+        assert prompt(messages, [user([document])]) == prompt(messages, [user("A page.")])
 
 
 @every_dialect
