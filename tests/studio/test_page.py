@@ -195,6 +195,37 @@ def test_a_reply_is_stopped_retried_and_kept_through_a_crash(scripted, script, p
     assert asked["content"] == "Go" and answered["content"].startswith("Once more the")
 
 
+def test_a_refused_message_does_not_end_its_chat(studio, page):
+    model = str(FIXTURES / "tiny-pack")
+    studio.call("settings", folders=[model], overrides={model: {"context": "64"}})
+    page.goto(studio.address)
+    press(page, "Start tiny-pack")
+    expect(page.get_by_placeholder("Write a message")).to_be_visible()
+    say(page, "Too long. " * 64)
+    expect(page.get_by_label("The model")).to_contain_text("Later turns leave this message out")
+    with page.expect_response(lambda r: r.url.endswith("/completions")) as answered:
+        say(page, "Hello")
+    assert answered.value.status == 200
+    assert answered.value.request.post_data_json["messages"] == [{"role": "user", "content": "Hello"}]
+
+
+def test_stop_holds_while_devices_are_probed(studio, page):
+    studio.call("settings", folders=[str(FIXTURES / "tiny-pack")])
+    with page.expect_response("**/api/devices"):
+        page.goto(studio.address)
+    probes = []
+    page.route("**/api/devices", lambda route: probes.append(route))
+    press(page, "Start tiny-pack")
+    for _ in range(2):
+        page.wait_for_event("response", lambda r: r.url.endswith("/api/state"))
+    assert page.locator(".status").inner_text() == "Loading…"
+    press(page, "Stop")
+    probes[0].fulfill(json={"devices": []})
+    expect(page.locator(".status")).to_have_text("Stopped")
+    page.wait_for_event("response", lambda r: r.url.endswith("/api/state"))
+    assert studio.call("state")["server"]["model"] == ""
+
+
 def test_an_image_and_a_draft_reach_the_server(studio, page):
     model = str(FIXTURES / "tiny-multimodal")
     overrides = {"context": "2048", "draft": str(FIXTURES / "tiny-draft")}

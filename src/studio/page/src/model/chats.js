@@ -70,9 +70,11 @@ function forServer({ role, content, images, reasoning }) {
   return { role, content: [...parts, { type: "text", text: content }] };
 }
 
-/** @param {Chat} chat */
+/** A message that was refused, as for its length, would have every later one refused too. @param {Chat} chat */
 function requestFor({ messages, system, temperature, thinking }) {
-  const said = messages.filter((each) => each.role === "user" || each.content).map(forServer);
+  const said = messages
+    .filter((each, index) => (each.role === "user" ? !messages[index + 1]?.refused : each.content))
+    .map(forServer);
   return {
     messages: system ? [{ role: "system", content: system }, ...said] : said,
     temperature,
@@ -96,6 +98,7 @@ async function* events(body) {
 /** @param {string} body @param {Message} reply @param {AbortSignal} signal */
 async function stream(body, reply, signal) {
   const response = await askServer("/v1/chat/completions", { method: "POST", body, signal });
+  if ([400, 413].includes(response.status)) reply.refused = true;
   if (!response.ok || !response.body) throw new Error((await response.json()).error.message);
   let began = 0;
   for await (const { error, choices, usage } of events(response.body)) {

@@ -97,18 +97,28 @@ export async function saveOverrides(id, overrides, port) {
   await saveSettings({ overrides: { ...stored.overrides, [id]: overrides }, port: port || null });
 }
 
+/** @type {object | null} */
+let preparing = null;
+
+/** Whether a start is still choosing its flags, so that the supervisor has not heard of it. */
+export const isPreparing = () => preparing !== null;
+
 /** Stops the model that runs, if any. @param {string} model */
 export async function start(model) {
   const facts =
     state.models?.find((each) => each.id === model)?.facts ?? (await call("models/check", { model }));
+  const mine = (preparing = {});
   update({ server: { ...state.server, state: "loading", model } });
   await refreshDevices().catch(report); // other programs, and the running model's cache, change what is free
+  if (preparing !== mine) return; // the user has stopped it, or started another
+  preparing = null;
   const flags = flagsFor(facts, overridesOf(model));
   await call("server/start", { model, flags }).finally(hurry);
   await saveSettings({ last: model });
 }
 
 export async function stop() {
+  preparing = null;
   update({ server: { ...state.server, state: "stopping" } });
   await call("server/stop").finally(hurry);
 }

@@ -97,6 +97,8 @@ export interface Message {
   rate?: number;
   finish?: string;
   error?: string;
+  /** The server would not take the message that this answers. */
+  refused?: boolean;
 }
 
 export interface ChatSummary {

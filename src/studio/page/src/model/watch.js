@@ -3,7 +3,7 @@
 /** @import { LogLine, Sample, Statistics } from "./types" */
 import { call, Refusal } from "./api.js";
 import { listChats } from "./chats.js";
-import { refreshDevices, refreshLibrary } from "./library.js";
+import { isPreparing, refreshDevices, refreshLibrary } from "./library.js";
 import { messageOf, state, update } from "./state.js";
 
 export const HISTORY_SECONDS = 120;
@@ -57,7 +57,7 @@ async function look() {
   const before = { ...state };
   /** @type {LogLine[]} */
   const lines = log.length ? [...(log[0].number >= next ? known : []), ...log].slice(-LOG_LINES) : known;
-  if (before.link === "quit") return;
+  if (before.link === "quit" || isPreparing()) return;
   if (before.link !== "up") await call("settings").then((settings) => update({ settings }), report);
   update({ ...now, log: lines, link: "up" });
 

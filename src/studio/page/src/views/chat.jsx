@@ -57,7 +57,7 @@ const Asked = ({ message }) => (
 
 /** @param {{ message: Message, last: boolean }} props */
 function Reply({ message, last }) {
-  const { content, reasoning, model, tokens, rate, finish, error } = message;
+  const { content, reasoning, model, tokens, rate, finish, error, refused } = message;
   const live = last && state.replies.has(state.chat);
   const thinking = live && !content;
   const facts = [
@@ -65,6 +65,7 @@ function Reply({ message, last }) {
     tokens && `${count(tokens)} tokens`,
     rate && `${count(rate)} tokens/s`,
     finish ? ENDINGS[finish] : !error && "Interrupted",
+    refused && "Later turns leave this message out",
   ];
   return (
     <article class="reply" aria-label="The model" aria-busy={live}>
