@@ -51,14 +51,15 @@ static mach_status download(const char *url, const conversation *c, buffer *out,
                 "is remote; send it as a data: URL, or start the server with --allow-remote-images");
 }
 
-/* Some clients put a whole data: URL where base64 belongs, and some bare base64 where a URL does. */
+/* Some clients put a whole data: URL where base64 belongs, and some bare base64 where a URL does. A dot
+ * tells a file's name from that. */
 static mach_status read_bytes(field source, const conversation *c, buffer *out, mach_error *err) {
     size_t size;
     const char *text = field_text(source, &size), *end = text + size;
     text += strspn(text, " \t\r\n");
     if (strncasecmp(text, "http://", 7) == 0 || strncasecmp(text, "https://", 8) == 0)
         return download(text, c, out, err);
-    if (!strchr(text, ':')) return decode_text(text, end, true, out, err);
+    if (!strpbrk(text, ":.")) return decode_text(text, end, true, out, err);
     const char *comma = strchr(text, ',');
     if (strncasecmp(text, "data:", 5) != 0 || !comma)
         return FAIL(err, MACH_ERR_ARGUMENT, "needs a URL of the form data:image/png;base64,...");

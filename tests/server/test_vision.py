@@ -207,6 +207,7 @@ def test_a_bad_image_is_refused_by_name_unless_a_tool_gave_it(seeing, prompt, di
         (b"", "is empty"),
         ("data:image/png;base64,a*b", "is not valid base64"),
         ("picture:1", "needs a URL of the form data:"),
+        ("shots/error.png", "needs a URL of the form data:"),
     ]:
         parts = [image(RED, dialect), image(source, dialect)]
         response = dialect.post(seeing, [user(parts)], tools=[tool("read")])
