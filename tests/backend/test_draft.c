@@ -151,6 +151,29 @@ static void a_draft_changes_nothing_in_the_target(void **state) {
     checkpoint_close(c);
 }
 
+/* A back end may put off making the draft's keys and values. */
+static void a_copy_has_the_context_of_the_latest_rows(void **state) {
+    const subject *s = subject_of(state);
+    enum { LENGTH = 5 };
+    static float logits[2][BLOCK * VOCAB];
+    int32_t text[CONTEXT];
+    random_text(text);
+    checkpoint *c = open_checkpoint(TINY_PACK);
+    draft_model *d = small_draft(checkpoint_weights(c), 2, 9);
+    for (int copied = 0; copied < 2; copied++) {
+        backend *b = open_drafting(s, checkpoint_weights(c), draft_model_weights(d), VOCAB);
+        if (copied) feed(b, text + 1, 0, LENGTH, GREEDY_OUTPUT, NULL, NULL); /* which is then replaced */
+        feed(b, text, 0, LENGTH, GREEDY_OUTPUT, NULL, NULL);
+        if (copied) MUST(b->ops->copy(b, BLOCK_PAGE, other_pages[0], own_pages[0], &err));
+        step_span block = {.rows = BLOCK, .position = LENGTH, .pages = copied ? other_pages : own_pages};
+        draft_blocks(b, text[LENGTH], &block, 1, logits[copied]);
+        b->ops->close(b);
+    }
+    assert_true(relative_error(logits[1], logits[0], (size_t)BLOCK * VOCAB) == 0);
+    draft_close(d);
+    checkpoint_close(c);
+}
+
 /* A target of plain matrices, whose taps a back end hardly rounds, and a draft for it. */
 enum { WINDOW = 11, DRAFT_LAYERS = 3, EARLY = 5, LATE = 2 * PAGE_TOKENS - 7, SHORT_BLOCK = 3 };
 typedef struct plain_pair {
@@ -255,6 +278,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rounds_are_the_expected_ones),
         cmocka_unit_test(a_draft_changes_nothing_in_the_target),
+        cmocka_unit_test(a_copy_has_the_context_of_the_latest_rows),
         cmocka_unit_test(masks_windows_and_yarn_agree_with_the_reference),
         cmocka_unit_test(that_tolerance_would_catch_a_wrong_mask),
     };

@@ -49,33 +49,36 @@ static void place_head(const cpu *c, float *x, const float *norm, int row) {
     turn_pairs(x, row_at(c->turns, row), c->config->rotary_dim / 2);
 }
 
-/* Puts a group's keys and values in their pages. */
+static void remember_row(const attention_pass *pass, int row, char *page, int position) {
+    const cpu *c = pass->c;
+    int dim = c->config->head_dim;
+    for (int h = 0; h < c->config->kv_heads; h++) {
+        float *key = row_at(pass->projected[KEY], row) + (size_t)h * dim;
+        const float *value = row_at(pass->projected[VALUE], row) + (size_t)h * dim;
+        place_head(c, key, pass->layer->attention.k_norm, row);
+        c->kernels->cache(page + part_offset(pass, h), position % PAGE_TOKENS, key, value, dim);
+    }
+}
+
 static void remember_task(void *context, int group, int thread) {
+    (void)thread;
+    const attention_pass *pass = context;
+    const tapped_row *tapped = pass->c->tapped;
+    const row_group *g = &pass->c->groups[group];
+    for (int row = g->first; row < g->first + g->rows; row++)
+        if (tapped[row].page) remember_row(pass, row, tapped[row].page, tapped[row].position);
+}
+
+/* Puts a group's keys and values in their pages, and its queries in `mixed`. */
+static void place_task(void *context, int group, int thread) {
     (void)thread;
     const attention_pass *pass = context;
     const cpu *c = pass->c;
     const row_group *g = &c->groups[group];
     int dim = c->config->head_dim;
-    for (int r = 0; r < g->rows; r++) {
-        int row = g->first + r, position = g->position + r;
-        char *page = c->stores[BLOCK_PAGE].blocks[g->span->pages[position / PAGE_TOKENS]];
-        for (int h = 0; h < c->config->kv_heads; h++) {
-            float *key = row_at(pass->projected[KEY], row) + (size_t)h * dim;
-            const float *value = row_at(pass->projected[VALUE], row) + (size_t)h * dim;
-            place_head(c, key, pass->layer->attention.k_norm, row);
-            c->kernels->cache(page + part_offset(pass, h), position % PAGE_TOKENS, key, value, dim);
-        }
-    }
-}
-
-/* The same, and puts its queries in `mixed`. */
-static void place_task(void *context, int group, int thread) {
-    const attention_pass *pass = context;
-    const cpu *c = pass->c;
-    const row_group *g = &c->groups[group];
-    int dim = c->config->head_dim;
     float scale = 1 / sqrtf((float)dim);
-    remember_task(context, group, thread);
+    for (int r = 0; r < g->rows; r++)
+        remember_row(pass, g->first + r, page_at(c, g->span, g->position + r), g->position + r);
     for (int row = g->first; row < g->first + g->rows; row++)
         for (int h = 0; h < c->config->heads; h++) {
             float *query = projected_query(pass, row, h), *out = row_at(c->mixed, row) + (size_t)h * dim;

@@ -110,6 +110,7 @@ static void lay_out(cpu *c, int context) {
     c->records = carve_rows(c, (size_t)config->deltanet_layers * c->base.max_trial_rows,
                             deltanet_record_floats(config));
     if (draft) c->taps = carve_rows(c, rows, draft->fuse.cols);
+    if (draft) c->tapped = carve(c, rows, sizeof *c->tapped);
 }
 
 static void cpu_close(backend *b) {
@@ -155,12 +156,14 @@ static mach_status cpu_reserve(backend *b, block_kind kind, int count, mach_erro
 
 static mach_status cpu_read(backend *b, block_kind kind, int32_t id, void *bytes, mach_error *err) {
     (void)err;
+    if (kind == BLOCK_PAGE) stream_inform_draft(cpu_of(b));
     if (b->block_bytes[kind] > 0) memcpy(bytes, cpu_of(b)->stores[kind].blocks[id], b->block_bytes[kind]);
     return MACH_OK;
 }
 
 static mach_status cpu_write(backend *b, block_kind kind, int32_t id, const void *bytes, mach_error *err) {
     (void)err;
+    if (kind == BLOCK_PAGE) stream_inform_draft(cpu_of(b));
     if (b->block_bytes[kind] > 0) memmove(cpu_of(b)->stores[kind].blocks[id], bytes, b->block_bytes[kind]);
     return MACH_OK;
 }

@@ -33,6 +33,12 @@ typedef struct trial {
     int first; /* of its rows in a layer's records */
 } trial;
 
+/* Where a row's keys and values for the draft belong. */
+typedef struct tapped_row {
+    char *page; /* NULL if a later row has taken its slot */
+    int position;
+} tapped_row;
+
 enum { MAX_PROJECTIONS = 4 }; /* matrices that read a sublayer's input */
 
 typedef struct cpu {
@@ -60,7 +66,10 @@ typedef struct cpu {
     float_rows mixed;                  /* what a mixer hands to its output matrix */
     float_rows turns;                  /* [rows][rotary_dim]: RoPE's cosines, then its sines */
 
-    float_rows taps; /* [rows][tap_count * hidden] */
+    /* These last until stream_inform_draft. */
+    float_rows taps;    /* [rows][tap_count * hidden] */
+    tapped_row *tapped; /* [rows] */
+    int tapped_count;
 
     /* These last until `keep`. */
     trial *trials;
@@ -85,6 +94,10 @@ static inline void *cpu_scratch(const cpu *c, int thread) {
     return c->multiplier.scratch + thread * c->multiplier.scratch_bytes;
 }
 
+static inline char *page_at(const cpu *c, const step_span *span, int position) {
+    return c->stores[BLOCK_PAGE].blocks[span->pages[position / PAGE_TOKENS]];
+}
+
 static inline void cpu_take_up(cpu *c, const weights *network) {
     c->network = network;
     c->config = &network->config;
@@ -96,6 +109,9 @@ void cpu_embed(backend *b);
 void cpu_tap(backend *b, int index);
 void cpu_inform(backend *b);
 void cpu_logits(backend *b);
+
+/* Gives the pages the draft's keys and values that they still lack. Not for the middle of a step's layers. */
+void stream_inform_draft(cpu *c);
 
 /* out = weight * x / sqrt(mean(x^2) + epsilon); `out` may be `x`. */
 void rms_norm(const cpu *c, float *out, const float *x, const float *weight, int n);
@@ -118,7 +134,7 @@ size_t attention_part_bytes(int head_dim, const kernels *k); /* of one head in o
 size_t attention_page_bytes(const weights *w, const kernels *k);
 void cpu_attention(backend *b, int layer);
 
-/* Makes a layer's keys and values from `normed`, and puts them in their pages. */
+/* Makes a draft layer's keys and values for the tapped rows from `normed`, and puts them in their pages. */
 void attention_remember(cpu *c, int layer);
 
 /* deltanet.c */

@@ -24,6 +24,7 @@ static void group_all_rows(cpu *c) {
 
 void cpu_begin(backend *b, const step *s) {
     cpu *c = cpu_of(b);
+    if (s->drafting || c->tapped_count + s->rows > b->max_rows) stream_inform_draft(c);
     c->step = s;
     cpu_take_up(c, s->drafting ? &b->draft->decoder : b->weights);
     group_all_rows(c);
@@ -129,7 +130,8 @@ void cpu_tap(backend *b, int index) {
     cpu *c = cpu_of(b);
     size_t hidden = c->config->hidden;
     for (int row = 0; row < c->step->rows; row++)
-        memcpy(row_at(c->taps, row) + index * hidden, row_at(c->stream, row), hidden * sizeof(float));
+        memcpy(row_at(c->taps, c->tapped_count + row) + index * hidden, row_at(c->stream, row),
+               hidden * sizeof(float));
 }
 
 static void context_task(void *context, int group, int thread) {
@@ -137,22 +139,48 @@ static void context_task(void *context, int group, int thread) {
     const stream_loop *loop = context;
     const cpu *c = loop->c;
     const row_group *g = &c->groups[group];
-    for (int r = 0, row = g->first; r < g->rows; r++, row++) {
+    for (int row = g->first; row < g->first + g->rows; row++) {
         rms_norm(c, row_at(c->normed, row), row_at(loop->change, row), loop->weight, c->config->hidden);
-        find_turns(c, row, g->position + r);
+        find_turns(c, row, c->tapped[row].position);
     }
 }
 
-void cpu_inform(backend *b) {
-    cpu *c = cpu_of(b);
-    const matrix *w = &b->draft->fuse;
-    cpu_take_up(c, &b->draft->decoder);
-    group_all_rows(c);
-    product p = {.w = w, .rows = c->step->rows, .x = c->taps, .y = {c->projected[0], product_stride(w)}};
+void stream_inform_draft(cpu *c) {
+    if (c->tapped_count == 0) return;
+    const draft_weights *draft = c->base.draft;
+    const step *last = c->step, tapped = {.rows = c->tapped_count};
+    c->step = &tapped;
+    cpu_take_up(c, &draft->decoder);
+    c->group_count = 0;
+    for (int row = 0; row < tapped.rows; row += ROW_GROUP)
+        c->groups[c->group_count++] = (row_group){.first = row, .rows = MIN(ROW_GROUP, tapped.rows - row)};
+
+    const matrix *w = &draft->fuse;
+    product p = {.w = w, .rows = tapped.rows, .x = c->taps, .y = {c->projected[0], product_stride(w)}};
     products_run(&c->multiplier, &p, 1);
-    pool_run(c->pool, c->group_count, context_task, &(stream_loop){c, b->draft->context_norm, p.y});
+    pool_run(c->pool, c->group_count, context_task, &(stream_loop){c, draft->context_norm, p.y});
     for (int layer = 0; layer < c->config->layers; layer++) attention_remember(c, layer);
-    cpu_take_up(c, b->weights);
+    cpu_take_up(c, c->base.weights);
+    c->step = last;
+    c->tapped_count = 0;
+}
+
+/* The matrices take as long to read for one row as for several, and a draft may lie idle. So rows wait until
+ * there are enough, or until the pages are looked at. */
+void cpu_inform(backend *b) {
+    enum { ENOUGH_ROWS = 16 };
+    cpu *c = cpu_of(b);
+    const step *s = c->step;
+    tapped_row *earlier_end = c->tapped + c->tapped_count;
+    for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
+        for (int position = span->position; position < span->position + span->rows; position++) {
+            char *page = page_at(c, span, position);
+            for (tapped_row *t = c->tapped; t < earlier_end; t++)
+                if (t->page == page && t->position % PAGE_TOKENS == position % PAGE_TOKENS) t->page = NULL;
+            c->tapped[c->tapped_count++] = (tapped_row){page, position};
+        }
+    }
+    if (c->tapped_count >= ENOUGH_ROWS) stream_inform_draft(c);
 }
 
 void cpu_logits(backend *b) {
