@@ -213,3 +213,9 @@ void platform_trim(void) {
     malloc_trim(0);
 #endif
 }
+
+void platform_share_heap(void) {
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 1);
+#endif
+}

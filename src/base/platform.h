@@ -29,6 +29,9 @@ void platform_evict(const void *mapped, size_t size);
 /* Hands freed heap memory back to the system, where the C library would keep it. */
 void platform_trim(void);
 
+/* Makes threads that start later share one heap. glibc would give each its own, whose end no trim reaches. */
+void platform_share_heap(void);
+
 #ifdef __aarch64__
 /* Arm has no instruction by which a program may ask for these. */
 typedef struct arm_features {

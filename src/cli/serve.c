@@ -71,8 +71,7 @@ static void log_model(const mach_model *m, double seconds) {
     if (!m->format.compiled) log_warning("%s", m->format.unusable.message);
 }
 
-/* The C library gives connections' threads heaps of their own, and each would keep the most that it ever
- * held. */
+/* The heap would keep the most that it ever held. */
 static void trim_once_idle(engine *e, uint64_t *requests_seen) {
     engine_stats now = engine_statistics(e);
     if (now.running || now.requests == *requests_seen) return;
@@ -99,6 +98,7 @@ static mach_status serve(server *s, mach_model *model, const char *id, const ser
 
 mach_status serve_model(const cli_options *options, const serve_owner *owner, mach_error *err) {
     signal(SIGPIPE, SIG_IGN); /* whoever reads the log may leave */
+    platform_share_heap();
     path id;
     TRY(serve_choose_id(options, &id, err));
     server_options wanted = {
