@@ -51,8 +51,9 @@ lint: .venv/has-lint
 format: .venv/has-lint
 	@scripts/lint --fix
 
+# zsh and fish leave the ~ in PREFIX=~/.local as it is.
 install: all
-	cmake --install $(BUILD) $(if $(PREFIX),--prefix "$(PREFIX)")
+	cmake --install $(BUILD) $(if $(PREFIX),--prefix "$(PREFIX:~/%=$(HOME)/%)")
 
 clean:
 	rm -rf build build-*/ .venv

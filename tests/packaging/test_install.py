@@ -111,6 +111,12 @@ def prefix(build, tmp_path_factory):
     return folder
 
 
+def test_make_expands_a_prefix_that_the_shell_did_not():
+    variables = {"PATH": os.environ["PATH"], "HOME": "/my home"}
+    commands = run("make", "--dry-run", "install", "PREFIX=~/.local", cwd=ROOT, env=variables)
+    assert shlex.split(commands.splitlines()[-1])[-2:] == ["--prefix", "/my home/.local"]
+
+
 def test_the_example_builds_with_pkg_config(prefix, tmp_path):
     (description,) = prefix.rglob("mach.pc")
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", description))
