@@ -93,14 +93,6 @@ if(MACH_SANITIZE)
   elseif(MACH_SANITIZE MATCHES fuzzer) # which runs no kernel at all
     set(unwatched ${PROJECT_SOURCE_DIR}/src/checkpoint/codebook.c)
     target_compile_options(mach_backend PRIVATE -fno-sanitize=all -O0)
-  else()
-    # The address sanitizer sees each access of a fast kernel. Checks of its pointers and scopes would also keep
-    # its vectors out of registers. Only the kernels that run whole models repay the time that -O2 takes.
-    file(GLOB kernels src/backend/cpu/kernels/*.c)
-    set_property(SOURCE ${kernels} TARGET_DIRECTORY mach_backend APPEND PROPERTY
-      COMPILE_OPTIONS -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope)
-    list(FILTER kernels EXCLUDE REGEX "portable\\.c$")
-    set_property(SOURCE ${kernels} TARGET_DIRECTORY mach_backend APPEND PROPERTY COMPILE_OPTIONS -O2)
   endif()
   set_property(SOURCE ${unwatched} TARGET_DIRECTORY mach_backend mach_checkpoint
     APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all -O2)
