@@ -1,5 +1,4 @@
-/* Each back end against what transformers computes on the tiny pack. --brief takes one greedy reply, for
- * emulators. */
+/* Each back end against what transformers computes on the tiny pack. */
 #include <stdlib.h>
 
 #include "backend/harness.h"
@@ -53,8 +52,7 @@ static void greedy_tokens_are_the_expected_ones(void **state) {
     checkpoint *c = open_checkpoint(TINY_PACK);
     backend *b = open_backend(s, checkpoint_weights(c), options);
     int agreed = 0, total = 0;
-    size_t count = s->is_brief ? 1 : json_object_array_length(examples);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < json_object_array_length(examples); i++) {
         int32_t tokens[MAX_TOKENS];
         int prompt = read_tokens(json_object_array_get_idx(examples, i), "prompt", tokens);
         int length = prompt + read_tokens(json_object_array_get_idx(examples, i), "greedy", tokens + prompt);
@@ -69,7 +67,7 @@ static void greedy_tokens_are_the_expected_ones(void **state) {
     checkpoint_close(c);
     json_object_put(examples);
     print_message("%d of %d greedy tokens agree\n", agreed, total);
-    assert_int_equal(total, s->is_brief ? 32 : 128);
+    assert_int_equal(total, 128);
     assert_in_range(agreed, subject_is(s, "reference") ? total : total * 9 / 10, total);
 }
 

@@ -6,11 +6,11 @@ target_link_options(test_memory PRIVATE LINKER:--wrap=cudaMalloc,--wrap=cudaMemG
 
 # The emulator also takes the quicker of the tests that every back end must pass.
 if(MACH_CUDA_EMULATOR)
-  foreach(name sampling tower)
+  foreach(name fixture sampling tower)
     add_test(NAME emulated_${name} COMMAND test_${name} cuda WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(emulated_${name} PROPERTIES LABELS cuda)
   endforeach()
-  foreach(name draft fixture trials)
+  foreach(name draft trials)
     add_test(NAME emulated_${name} COMMAND test_${name} cuda --brief WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(emulated_${name} PROPERTIES LABELS cuda)
   endforeach()
