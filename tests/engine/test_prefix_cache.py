@@ -12,14 +12,16 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from server.dialects import assistant, result
 from server.serving import CHAT, COMPLETIONS, HELLO, PACK, PATIENCE, Server, pack_with, read_until, refusal
 from support import tiny_pack_config, write_pack
 
 # Like Qwen's: unless told to preserve them, it drops the think blocks before the last question.
 FORGETFUL_TEMPLATE = """
+{{- tools | tojson if tools }}
 {%- set last = namespace(question=0) %}
 {%- for m in messages %}
-    {%- if m.role == 'user' and not m.content.startswith('result') %}
+    {%- if m.role == 'user' %}
         {%- set last.question = loop.index0 %}
     {%- endif %}
 {%- endfor %}
@@ -28,7 +30,11 @@ FORGETFUL_TEMPLATE = """
     {%- if m.role == 'assistant' and (preserve_thinking or loop.index0 > last.question) %}
         {{- '<think>\\n' + (m.reasoning_content or '') + '\\n</think>\\n\\n' }}
     {%- endif %}
-    {{- m.content + '<|im_end|>\\n' }}
+    {{- m.content }}
+    {%- for call in m.tool_calls %}
+        {{- '\\n<tool_call>\\n<function=' + call.function.name + '>\\n</function>\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
 {%- endfor %}
 {{- '<|im_start|>assistant\\n<think>\\n' + ('\\n</think>\\n\\n' if enable_thinking is false else '') }}
 """
@@ -118,17 +124,21 @@ def test_an_edited_turn_resumes_near_the_edit(warm, cold):
     assert max(100, prompts[1] - (answer.prompt - prompts[1]) // 2) <= edited.cached < prompts[2]
 
 
-@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize(("thinking", "sent_back"), [(True, True), (True, False), (False, False)])
 @pytest.mark.parametrize("preserved", [True, False])
-def test_a_template_that_rewrites_history_costs_only_what_it_rewrites(build, tmp_path, thinking, preserved):
+def test_a_template_that_rewrites_history_costs_only_what_it_rewrites(
+    build, tmp_path, thinking, sent_back, preserved
+):
+    """A question, three tool rounds, the answer, and a second question."""
     switches = {"chat_template_kwargs": {"enable_thinking": thinking, "preserve_thinking": preserved}}
     model = pack_with(tmp_path / "forgetful", {"chat_template.jinja": FORGETFUL_TEMPLATE})
     with serve(build, model=model) as server:
         messages = chat_with(50)
         question = last = Answer(server, messages, **switches)
-        for turn in range(4):
-            thought = {"reasoning_content": words(turn, 10)} if thinking and turn % 2 else {}
-            messages += [say("assistant", "Looking.", **thought), say("user", f"result {words(turn, 40)}")]
+        for turn in "abc":
+            thought = words(turn, 10) if sent_back else ""
+            messages += [assistant("Looking.", (turn, "read", "{}"), reasoning=thought)]
+            messages += [result(turn, words(turn, 40))]
             before, last = last, Answer(server, messages, **switches)
             assert last.cached >= before.prompt - 1
         messages += [say("assistant", "Red."), say("user", "Why?")]

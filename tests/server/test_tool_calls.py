@@ -61,6 +61,17 @@ def test_a_calls_first_delta_and_its_streamed_arguments(script, form):
     assert server.post(CHAT, messages=HELLO, tools=TOOLS)["choices"][0]["message"]["content"] is None
 
 
+@every_dialect
+def test_a_call_that_writes_20_kb_streams_as_it_is_made(script, dialect):
+    lines = 1000
+    text = "the line of the file\n" * lines
+    script.say(*THOUGHT, xml_call("write", path="a", text=text), END)
+    with script.serve("--context", "32768") as server:
+        assert dialect.ask(server, tools=TOOLS).calls == [("write", {"path": "a", "text": text})]
+        events = dialect.post(server, tools=TOOLS, stream=True).data.split(b"\n\n")
+    assert sum(b"\\\\n" in event for event in events) >= lines
+
+
 def test_an_array_streams_too(script, scripted):
     edits = [{"old": f"line {i}"} for i in range(20)]
     script.say(*THOUGHT, xml_call("edit", edits=json.dumps(edits)), END)
