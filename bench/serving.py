@@ -11,6 +11,7 @@ import argparse
 import http.client
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -168,7 +169,7 @@ def time_stall(server: Server, tokens: int) -> None:
     body = {"prompt": rng.choices(PLAIN_TOKENS, k=tokens), "max_tokens": 1}
     with ThreadPoolExecutor(1) as pool, stream.connection:
         start, prefill = time.perf_counter(), pool.submit(server.request, "/v1/completions", body)
-        while not prefill.done():
+        while not prefill.done() or len(stream.times) == 8:
             if not stream.read():
                 sys.exit("the stream filled the context before the prefill ended; raise --context")
         prefill.result()
@@ -181,8 +182,8 @@ def time_stall(server: Server, tokens: int) -> None:
     )
 
 
-def time_streams(server: Server, count: int, prompt: int, tokens: int) -> float:
-    """Tokens a second of all streams together, from when each has its first, as `mach bench` counts."""
+def run_streams(server: Server, count: int, prompt: int, tokens: int) -> list[list[float]]:
+    """When each stream's tokens came."""
     streams = [Stream.open(server, prompt, 1 + tokens) for _ in range(count)]
     with selectors.DefaultSelector() as selector:
         for stream in streams:
@@ -192,8 +193,16 @@ def time_streams(server: Server, count: int, prompt: int, tokens: int) -> float:
                 if not key.data.read():
                     selector.unregister(key.fileobj)
                     key.data.connection.close()
-    start, end = max(stream.times[0] for stream in streams), max(stream.times[-1] for stream in streams)
-    return sum(moment > start for stream in streams for moment in stream.times) / (end - start)
+    return [stream.times for stream in streams]
+
+
+def rate(streams: list[list[float]]) -> float:
+    """Tokens a second of all streams together, from when each has its first, as `mach bench` counts."""
+    start, end = max(times[0] for times in streams), max(times[-1] for times in streams)
+    if end == start:
+        print("the last stream came in one piece, so it has no rate; raise --generate", file=sys.stderr)
+        return math.nan
+    return sum(moment > start for times in streams for moment in times) / (end - start)
 
 
 def leave_page_cache(folder: Path) -> None:
@@ -223,8 +232,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [str(o.server.resolve()), o.model, *o.flags, "--disk-kv-dir", folder]
         with serving(command) as server:
-            time_streams(server, o.streams, o.prompt, 8)
-            served = time_streams(server, o.streams, o.prompt, o.generate)
+            run_streams(server, o.streams, o.prompt, 8)
+            served = rate(run_streams(server, o.streams, o.prompt, o.generate))
             print(f"{o.streams} streams over HTTP: {served:.1f} tokens/s", flush=True)
             time_stall(server, o.prefill)
             chats = [time_turns(server, o.cached) for _ in range(2)]

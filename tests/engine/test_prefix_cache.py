@@ -1,8 +1,10 @@
 """The prefix cache, its disk tier and its statistics, as a client of the server meets them."""
 
 import json
+import math
 import random
 import re
+import runpy
 import subprocess
 import sys
 import time
@@ -38,6 +40,7 @@ FORGETFUL_TEMPLATE = """
 {%- endfor %}
 {{- '<|im_start|>assistant\\n<think>\\n' + ('\\n</think>\\n\\n' if enable_thinking is false else '') }}
 """
+BENCHMARK = str(Path(__file__).resolve().parents[2] / "bench" / "serving.py")
 EXACT = {"max_tokens": 6, "seed": 1, "logprobs": True, "top_logprobs": 2, "return_token_ids": True}
 
 
@@ -294,12 +297,17 @@ def test_a_full_queue_is_refused_at_once_with_a_time_to_retry(build):
         assert get(server, "/v1/stats")["queue"]["refusals"] == 1
 
 
+def test_the_serving_benchmark_gives_no_rate_to_a_stream_that_came_in_one_piece():
+    rate = runpy.run_path(BENCHMARK)["rate"]
+    assert rate([[1, 2, 3, 4], [2, 3, 4]]) == 2
+    assert math.isnan(rate([[1, 2], [3, 3]]))
+
+
 @pytest.mark.heavy
 def test_the_serving_benchmark_runs(build):
-    script = Path(__file__).resolve().parents[2] / "bench" / "serving.py"
     sizes = ["--cached=300", "--prefill=600", "--streams=2", "--prompt=8", "--generate=20"]
-    command = [sys.executable, script, build / "mach-serve", PACK, *sizes, "--", "--threads=1"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    command = [sys.executable, BENCHMARK, build / "mach-serve", PACK, *sizes, "--", "--threads=1"]
+    output = subprocess.check_output(command, text=True)
     restored = re.findall(r"from disk, .* with (\d+) of", output)
     assert restored
     assert all(int(tokens) > 300 for tokens in restored)
