@@ -5,7 +5,7 @@
 
 #include "backend/harness.h"
 
-enum { TOKENS = 210, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS), PROBE_EVERY = 7, PROBES = TOKENS / PROBE_EVERY };
+enum { TOKENS = 266, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS), PROBE_EVERY = 7, PROBES = TOKENS / PROBE_EVERY };
 static const double TOLERANCE = 4e-3; /* two or three products' worth */
 
 typedef enum { DELTANET, ATTENTION, FEED_FORWARD, EVERY_SUBLAYER } sublayer;
@@ -13,7 +13,7 @@ typedef enum { DELTANET, ATTENTION, FEED_FORWARD, EVERY_SUBLAYER } sublayer;
 /* A step through the embedding, one sublayer or all of them, and the head. Keeps the logits of the probes
  * among its rows. */
 static void run_step(backend *b, sublayer kind, int layer, int position, int rows, float *logits) {
-    static const int32_t pages[PAGES] = {2, 0, 3, 1};
+    static const int32_t pages[PAGES] = {2, 0, 4, 3, 1};
     const backend_ops *ops = b->ops;
     const model_config *c = &b->weights->config;
     int32_t tokens[TOKENS];
@@ -118,9 +118,10 @@ static void lone_rows_give_the_same_bits(void **state) {
     checkpoint_close(c);
 }
 
-/* With enough streams, DeltaNet convolves apart from its heads. On a real GPU that takes --long. */
+/* More streams take wider products, and more blocks than can run at once. */
 static void a_crowd_gives_the_same_bits(void **state) {
     enum { STREAMS = 32, STEPS = 3, FIRST = 14 }; /* across the end of a window */
+    static const int crowds[STEPS] = {STREAMS - 1, 23, 15};
     const subject *s = subject_of(state);
     checkpoint *c = open_model(s);
     const weights *w = checkpoint_weights(c);
@@ -145,10 +146,10 @@ static void a_crowd_gives_the_same_bits(void **state) {
             spans[i - 1] = (step_span){.rows = 1, .position = position, .state = i, .pages = &ids[i]};
             tokens[i - 1] = text[position];
         }
-        step_greedily(
-            b, (step){.tokens = tokens, .spans = spans, .rows = STREAMS - 1, .span_count = STREAMS - 1}, NULL,
-            crowded);
-        for (int i = 0; i < STREAMS - 1; i++)
+        const int crowd = crowds[position - FIRST];
+        step_greedily(b, (step){.tokens = tokens, .spans = spans, .rows = crowd, .span_count = crowd}, NULL,
+                      crowded);
+        for (int i = 0; i < crowd; i++)
             assert_memory_equal(crowded + i * vocab, alone + (position - FIRST) * vocab,
                                 vocab * sizeof *alone);
     }

@@ -70,7 +70,7 @@ void launch_attention_merge(const device_queue *q, int rows, const attention_arg
     const int heads = a->shape.heads, dim = a->shape.head_dim;
     if (rows <= 4)
         launch<merge<WARP>>(q, dim3(rows, heads, CEIL_DIV(dim, WARP)), THREADS, 0, *a);
-    else if (rows <= 16)
+    else if (rows <= 8)
         launch<merge<64>>(q, dim3(rows, heads, CEIL_DIV(dim, 64)), THREADS, 0, *a);
     else
         launch<merge<MAX_HEAD_DIM>>(q, dim3(rows, heads), THREADS, 0, *a);

@@ -66,7 +66,7 @@ template <int DIM> struct Queries {
     const int group = warp_index() / GROUP_WARPS, warp = warp_index() % GROUP_WARPS, lane = lane_index();
     uint4 operands[DIM / 16];
     Softmax softmax[2];
-    float scores[HALF_PAGE / 8][4], split[PANELS][QUAD / 8][4] = {}, total[PANELS][QUAD / 8][4] = {};
+    float scores[HALF_PAGE / 8][4] = {}, split[PANELS][QUAD / 8][4] = {}, total[PANELS][QUAD / 8][4] = {};
 
     DEVICE int query(int i) const {
         return warp * 16 + i * 8 + lane / 4;
@@ -85,10 +85,9 @@ template <int DIM> struct Queries {
 
     /* Leaves the greatest of each query's scores in `tops`. */
     DEVICE void score(const Task &task, int key, const Panel *keys, float2 (&tops)[2][GROUP_WARPS][WARP]) {
-        UNROLL for (int e = 0; e < HALF_PAGE / 2; e++) scores[e / 4][e % 4] = settled(0.0F);
         warpgroup_fence();
         UNROLL for (int d = 0; d < DIM / QUAD; d++)
-            multiply_by_rows(scores, operands + d * 4, keys[d] + group * HALF_PAGE);
+            multiply_by_rows(scores, operands + d * 4, keys[d] + group * HALF_PAGE, d > 0);
         warpgroup_commit();
         warpgroup_wait<0>();
 

@@ -162,10 +162,11 @@ constexpr uint32_t pair_of(uint32_t half) {
 constexpr uint32_t ONE_16TH = pair_of(0x2C00), ONE_32ND = pair_of(0x2800);
 constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8010);
 
-/* With a lattice, an even entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. */
-template <int TABLE_AT> struct LatticeAt : ExpertRings {
+/* With a lattice, an even entry is eight nibbles z + 8, pair i in bits 4i and 16 + 4i. A SIGNED table is
+ * twice the size: its second half has the first weight negated, which saves two instructions in a step. */
+template <int TABLE_AT, bool SIGNED = false> struct LatticeAt : ExpertRings {
     DEVICE static void fill_table(const device_matrix &w) {
-        UNROLL_BY(2) for (int i = 0; i < TABLE_BYTES / 16; i += TABLE_THREADS) {
+        UNROLL_BY(2) for (int i = 0; i < (1 + SIGNED) * TABLE_BYTES / 16; i += TABLE_THREADS) {
             copy_async((uint4 *)(shared_memory() + TABLE_AT) + i + threadIdx.x,
                        (const uint4 *)w.table + i + threadIdx.x);
         }
@@ -176,9 +177,10 @@ template <int TABLE_AT> struct LatticeAt : ExpertRings {
         const uint32_t offset = pair_spread(pair_multiply(both, MINUS_8_UNITS), q % 2);
         Fragment f;
         UNROLL for (int i = 0; i < 4; i++) {
-            const uint32_t h = hash(raw, q, pair * 4 + i), entry = table_word(TABLE_AT + (h * 2 & 0xFFFC));
+            const uint32_t h = hash(raw, q, pair * 4 + i);
+            const uint32_t entry = table_word(TABLE_AT + (SIGNED ? low_half_times<2>(h) : h * 2 & 0xFFFC));
             uint32_t *pairs = f.row[i / 2].at + i % 2 * 4;
-            pairs[0] = pair_fma(entry & 0x000F000F, gamma, offset) ^ (h & 0x8000);
+            pairs[0] = pair_fma(entry & 0x000F000F, gamma, offset) ^ (SIGNED ? 0 : h & 0x8000);
             pairs[1] = pair_fma(entry & 0x00F000F0, gamma_high, offset);
             pairs[2] = pair_fma(entry >> 8 & 0x000F000F, gamma, offset);
             pairs[3] = pair_fma(entry >> 8 & 0x00F000F0, gamma_high, offset);
@@ -188,6 +190,7 @@ template <int TABLE_AT> struct LatticeAt : ExpertRings {
 };
 
 using Lattice = LatticeAt<0>;
+using SignedLattice = LatticeAt<0, true>;
 
 /* Without one: the even entries in FP16, too many for shared memory. */
 struct Expert : ExpertRings {

@@ -1,9 +1,9 @@
-/* Gated DeltaNet: the short convolution, and each head's way through its windows.
+/* Gated DeltaNet: each head's way through its windows.
  *
  * A sequence's state holds, for each head, the matrix as of the last full window and the inputs since. So a
  * decoded token reads half of the matrix's bits, and only every sixteenth needs the rest and writes it. A
  * trial writes nothing there: its inputs are recorded, and those that are kept take the same way again. */
-#include "backend/cuda/transform.cuh"
+#include "backend/cuda/convolution.cuh"
 #include "backend/cuda/window.cuh"
 
 namespace {
@@ -11,113 +11,21 @@ namespace {
 constexpr int THREADS = WINDOW * HEAD_PIECES;
 static_assert(THREADS == SLICE_THREADS && sizeof(Window) - offsetof(Window, k) == OPEN_WINDOW_BYTES);
 
-/* Where a span's rows start in `convolved` and `rates`. */
-DEVICE int first_input(const deltanet_args &a, const device_span &span) {
-    return span.record < 0 ? span.first_row : a.first_record + span.record;
-}
+/* Number 16r + p is piece p of row r of a window. */
+struct Cell {
+    int r, p, slot;
 
-/* A span's last inputs to the convolution, which its state keeps by position % 4. */
-struct History {
-    const deltanet_args &a;
-    const int piece;
-    uint4 *const history;
-
-    DEVICE History(const deltanet_args &a, const device_span &span, int piece)
-        : a(a), piece(piece),
-          history((uint4 *)(span.state + a.state_offset + a.value_heads * head_state_bytes(a.value_dim)) +
-                  piece) {}
-    DEVICE uint4 *remembered(int position) const {
-        return history + position % CONV_TAPS * (a.channels / PIECE);
-    }
+    DEVICE Cell(unsigned number = threadIdx.x)
+        : r(number / HEAD_PIECES), p(number % HEAD_PIECES), slot(p ^ r % 8) {}
 };
 
-DEVICE uint4 *recorded(const deltanet_args &a, const device_span &span, int row, int piece) {
-    return (uint4 *)(a.unconvolved + (size_t)(span.record + row) * a.channels) + piece;
-}
-
-/* A piece of the channels, its taps, and its last inputs. */
-struct Convolution : History {
-    uint4 taps[CONV_TAPS], past[CONV_TAPS - 1] = {};
-
-    DEVICE Convolution(const deltanet_args &a, const device_span &span, int piece) : History(a, span, piece) {
-        UNROLL for (int i = 0; i < CONV_TAPS; i++) taps[i] = load_halves(a.conv, i, a.channels, piece);
-    }
-
-    DEVICE bool present() const {
-        return piece * PIECE < a.channels;
-    }
-    /* Here and below, the last `skipped` inputs are left out. */
-    DEVICE void recall(int position, int skipped = 0) {
-        UNROLL for (int i = 1; i < CONV_TAPS; i++) {
-            if (present() && position >= i && i > skipped)
-                past[CONV_TAPS - 1 - i] = __ldcg(remembered(position - i));
-        }
-    }
-    DEVICE void push(uint4 x) {
-        past[0] = past[1], past[1] = past[2], past[2] = x;
-    }
-
-    DEVICE uint4 add_tap(uint4 sum, int i, uint4 x) const {
-        return {pair_fma(taps[i].x, x.x, sum.x), pair_fma(taps[i].y, x.y, sum.y),
-                pair_fma(taps[i].z, x.z, sum.z), pair_fma(taps[i].w, x.w, sum.w)};
-    }
-    /* What the last inputs add to the next output. */
-    DEVICE uint4 echo(int skipped = 0) const {
-        uint4 sum = {};
-        UNROLL for (int i = 0; i < CONV_TAPS - 1; i++) {
-            if (i + skipped < CONV_TAPS - 1) sum = add_tap(sum, i, past[i]);
-        }
-        return sum;
-    }
-
-    /* Each head of the queries and keys gets unit length. */
-    DEVICE uint4 apply(uint4 echo, uint4 x) const {
-        Piece y = Piece::from_halves(add_tap(echo, CONV_TAPS - 1, x));
-        UNROLL for (float &value : y.v) value = silu(value);
-        const float unit = rsqrtf(y.squares(a.key_dim / PIECE) + 1e-6F);
-        y *= piece * PIECE < 2 * a.key_heads * a.key_dim ? unit : 1.0F;
-        return y.halves();
-    }
-    DEVICE void store(int row, uint4 echo, uint4 x) const {
-        const uint4 y = apply(echo, x);
-        if (present()) ((uint4 *)(a.convolved + (size_t)row * a.channels))[piece] = y;
-    }
-};
-
-/* log(1 + e), for e below 0.02. */
-DEVICE float small_softplus(float e) {
-    return e * fmaf(e, fmaf(e, 1.0F / 3, -0.5F), 1.0F);
-}
-
-struct Rates {
-    const deltanet_args &a;
-    const int head;
-
-    struct Constants {
-        float decay, bias;
-    };
-    DEVICE Constants constants() const {
-        return {__ldg(a.decay + head), __ldg(a.dt_bias + head)};
-    }
-    DEVICE float2 fetch(int row) const {
-        const float *ab = (const float *)a.ab.values + (size_t)row * a.ab.m + head;
-        return {__ldcg(ab), __ldcg(ab + a.value_heads)};
-    }
-    DEVICE static float4 derive(Constants c, float2 ab) {
-        const float x = ab.x + c.bias;
-        const float softplus = x > 20 ? x : x < -4 ? small_softplus(__expf(x)) : __logf(1 + __expf(x));
-        return {fmaxf(c.decay * softplus, -100.0F), sigmoid(ab.y), 0, 0};
-    }
-};
-
-/* One head of one span. Thread 16r + p looks after piece p of row r of each window. */
+/* One head of one span. */
 struct Head {
     const deltanet_args &a;
     const device_span span;
-    const int index = blockIdx.x, key_head = settled(index / (a.value_heads / a.key_heads)),
-              warp = warp_index();
+    const int warp = warp_index(); /* which sixteen of the values are the warp's */
+    const int index = blockIdx.x, key_head = settled(index / (a.value_heads / a.key_heads));
     const int end = span.position + span.rows, width = a.value_heads * a.value_dim;
-    const int r = threadIdx.x / HEAD_PIECES, p = threadIdx.x % HEAD_PIECES, slot = p ^ r % 8;
     uint8_t *const memory = span.state + a.state_offset + index * head_state_bytes(a.value_dim);
     const bool has_values = warp * 16 < a.value_dim;
 
@@ -160,8 +68,10 @@ struct Head {
                PIECE;
     }
 
-    /* Starts loading the window at `first`: from the state, from `convolved` up to `known`, then zeros. */
-    DEVICE void load(Window &w, int first, int known) const {
+    /* Starts loading a cell of the window at `first`: from the state, from `convolved` up to `known`, then
+     * zeros. */
+    DEVICE void load(Window &w, int first, int known, Cell cell = {}) const {
+        const auto [r, p, slot] = cell;
         if (first + r < span.position) {
             w.q[r][slot] = {};
             copy_async(&w.k[r][slot], kept(w, &w.k[r][slot]));
@@ -179,8 +89,9 @@ struct Head {
         if (p == 0) copy_async(&w.rates[r], (const float4 *)a.rates + (row * a.value_heads + index), fresh);
     }
 
-    /* Saves the span's rows of a window that it leaves open. */
-    DEVICE void keep(const Window &w, int first) const {
+    /* Saves a cell of a window that the span leaves open, if it is in one of its rows. */
+    DEVICE void keep(const Window &w, int first, Cell cell = {}) const {
+        const auto [r, p, slot] = cell;
         if (first + WINDOW <= end || first + r < span.position || first + r >= end) return;
         *kept(w, &w.k[r][slot]) = w.k[r][slot];
         *kept(w, &w.v[r][slot]) = w.v[r][slot];
@@ -223,8 +134,10 @@ SHARED_INLINE int relay_pieces(const deltanet_args &a) {
 }
 
 /* Puts a head's new row in its window. Three warps convolve the chunks that hold its query, key and value;
- * the others stand by with none. */
-DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, int slots) {
+ * the others stand by with none. The state is sent for last, and has until the end to come. */
+template <class Send>
+DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, int slots,
+                          Send send_for_state) {
     const int row = blockIdx.y, position = head.span.position, r = position % WINDOW;
     const int which = head.warp,
               first_piece = which < 3 ? head.first_piece(which) : ROUND_UP(a.channels, CHUNK) / PIECE;
@@ -234,13 +147,16 @@ DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, i
     const Rates rates = {a, head.index};
     __shared__ Rates::Constants constants; /* there are no registers to spare */
     if (threadIdx.x == 3 * WARP) constants = rates.constants();
-    const Unrotation from(a.qkv, piece, slots);
-    const uint4 sv = from.signs(0);
     Convolution convolution(a, head.span, piece);
     convolution.recall(position);
+    head.load(w, position - r, position);
+    copy_commit();
+    send_for_state();
+    copy_commit();
     const uint4 echo = settled(convolution.echo());
+    const Unrotation from(a.qkv, piece, slots);
+    const uint4 sv = from.signs(0);
     const WideStage stage(from, row, 0, slots);
-    copy_wait<0>();
     await_previous_kernel(a);
 
     const float2 ab = which == 3 ? rates.fetch(row) : float2{};
@@ -248,6 +164,7 @@ DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, i
     ROLLED for (int first = WideStage::PIECES; first * PIECE < a.qkv.m; first += WideStage::PIECES) {
         WideStage(from, row, first, slots).run();
     }
+    copy_wait<1>();
     __syncthreads();
     if (which < 3) {
         const uint4 x = from.finish(relay_at(0), row, sv).halves(), y = convolution.apply(echo, x);
@@ -258,33 +175,25 @@ DEVICE void convolve_head(const deltanet_args &a, const Head &head, Window &w, i
 }
 
 /* Grid: heads, spans. The state waits in FP16. */
-template <bool CONVOLVED>
 __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args) a) {
     __shared__ Window w;
     __shared__ Coupling coupling;
     admit_next_kernel();
     const Head head = {a, a.spans[blockIdx.y]};
-    const int position = head.span.position, r = position % WINDOW, slots = CONVOLVED ? 0 : relay_pieces(a);
-    if (!CONVOLVED || head.r != r) head.load(w, position - r, position);
+    const int position = head.span.position, r = position % WINDOW, slots = relay_pieces(a);
     uint4 *const state = &relay_at(0)[slots + threadIdx.x];
-    UNROLL for (int i = 0; i < KEY_SQUARES; i++)
-        copy_async(&state[i * THREADS], head.rounded(i), head.has_matrix());
-    copy_commit();
-    if (head.has_matrix() && head.fills_window())
-        warp_prefetch(head.remainders(0) - lane_index(), KEY_SQUARES * WARP * sizeof(uint4));
-    if (CONVOLVED) {
-        await_previous_kernel(a);
-        if (head.r == r) head.load(w, position - r, head.end);
-        copy_commit();
-        copy_wait<0>();
-    } else {
-        convolve_head(a, head, w, slots);
-    }
+    convolve_head(a, head, w, slots, [&] {
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++)
+            copy_async(&state[i * THREADS], head.rounded(i), head.has_matrix());
+        if (head.has_matrix() && head.fills_window())
+            warp_prefetch(head.remainders(0) - lane_index(), KEY_SQUARES * WARP * sizeof(uint4));
+    });
     __syncthreads();
 
+    if (head.warp < Coupling::PARTS) coupling.derive(w, head.warp);
+    copy_wait<0>();
     Passage passage = {w};
-    if (head.warp == 0) coupling.derive(w);
-    UNROLL_BY(2) for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i * THREADS]);
+    UNROLL for (int i = 0; i < KEY_SQUARES; i++) passage.read(i, state[i * THREADS]);
     __syncthreads();
     head.keep(w, position - r);
     if (!head.has_values) return;
@@ -304,130 +213,68 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
 
 /* ---- Longer spans ---- */
 
-constexpr int HISTORY = CONV_TAPS - 1;
-
-/* Derives the rates of some of a span's rows. */
-DEVICE void store_rates(const deltanet_args &a, const device_span &span, int first, int count) {
-    for (int k = threadIdx.x; blockIdx.y == 0 && k < count * a.value_heads; k += blockDim.x) {
-        const Rates rates = {a, k % a.value_heads};
-        ((float4 *)a.rates)[(first_input(a, span) + first) * a.value_heads + k] =
-            Rates::derive(rates.constants(), rates.fetch(blockIdx.x + k / a.value_heads));
-    }
-}
-
-/* Every eighth row of a span convolves eight, after the three before them. The first alone touches the
- * history, so it also goes through the span's last three. */
-DEVICE void convolve_run(const deltanet_args &a, const device_span &span, int first) {
-    constexpr int RUN = 8;
-    const int end = min(first + RUN, span.rows), piece = own_piece(blockIdx.y);
-    if (first % RUN) return;
-    const Unrotation from(a.qkv, piece);
-    const uint4 sv = from.signs(0);
-    Convolution convolution(a, span, piece);
-    if (first == 0) convolution.recall(span.position);
-    await_previous_kernel();
-
-    int i = max(first - HISTORY, 0);
-    uint4 fetched = from.fetch(from.source(span.first_row + i));
-    store_rates(a, span, first, end - first);
-    admit_next_kernel(); /* no sooner, or those loads would wait behind the states' */
-    ROLLED for (int turn = 0, next; i < span.rows; i = next, turn ^= 1) {
-        next = i + 1 < end ? i + 1 : first > 0 ? span.rows : max(i + 1, span.rows - HISTORY);
-        from.stage(relay_at(turn), fetched);
-        if (next < span.rows) fetched = from.fetch(from.source(span.first_row + next));
-        __syncthreads();
-        const uint4 x = from.finish(relay_at(turn), span.first_row + i, sv).halves();
-        if (i >= first && i < end) convolution.store(span.first_row + i, convolution.echo(), x);
-        if (first == 0 && i >= span.rows - HISTORY && convolution.present())
-            *convolution.remembered(span.position + i) = x;
-        convolution.push(x);
-    }
-}
-
-/* A trial leaves the history alone, so each of its rows can have a block, which takes the rows before it all
- * at once. A span of one row is that with none before it. */
-DEVICE void convolve_row(const deltanet_args &a, const device_span &span, int own) {
-    if (span.record >= 0) admit_next_kernel();
-    const int piece = own_piece(blockIdx.y), earlier = min(own, HISTORY);
-    const Unrotation from(a.qkv, piece);
-    const uint4 sv = from.signs(0), *const source = from.source(blockIdx.x);
-    Convolution convolution(a, span, piece);
-    convolution.recall(span.position + own, earlier);
-    uint4 echo = settled(convolution.echo(earlier));
-    await_previous_kernel(a);
-
-    ROLLED for (int i = 0; i <= earlier; i++) {
-        copy_async(&relay_at(i)[from.across_slot], source ? source - i * (a.qkv.m / PIECE) : a.qkv.values,
-                   source);
-    }
-    copy_commit();
-    store_rates(a, span, own, 1);
-    copy_wait<0>();
-    admit_next_kernel();
-    ROLLED for (int i = 0; i <= earlier; i++) from.stage(relay_at(i), relay_at(i)[from.across_slot]);
-    __syncthreads();
-    UNROLL for (int i = HISTORY; i > 0; i--) {
-        if (i <= earlier)
-            echo =
-                convolution.add_tap(echo, HISTORY - i, from.finish(relay_at(i), blockIdx.x - i, sv).halves());
-    }
-    const uint4 x = from.finish(relay_at(0), blockIdx.x, sv).halves();
-    convolution.store(first_input(a, span) + own, echo, x);
-    if (convolution.present())
-        *(span.record < 0 ? convolution.remembered(span.position) : recorded(a, span, own, piece)) = x;
-}
-
-/* Grid: rows, slices. */
-__global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve(ARGUMENTS(deltanet_args) a) {
-    const device_span span = a.spans[a.rows[blockIdx.x].span];
-    if (span.record < 0 && span.rows > 1)
-        convolve_run(a, span, blockIdx.x - span.first_row);
-    else
-        convolve_row(a, span, blockIdx.x - span.first_row);
-}
-
-/* Windows that are coupled at once, each by a warp, while as many more are loading. */
-constexpr int BATCH = 3;
-
-struct Batches {
-    Window windows[2][BATCH];
-    Coupling couplings[BATCH];
+/* A window that is ready for the warps that hold the state. */
+struct alignas(128) Prepared {
+    Window window;
+    Coupling coupling;
 };
+constexpr int VALUE_WARPS = THREADS / WARP, SCAN_WARPS = 12;
 
-/* Grid: heads, spans. */
-__global__ void __launch_bounds__(THREADS, 1) delta_scan(ARGUMENTS(deltanet_args) a) {
-    Batches &shared = *(Batches *)shared_memory();
+/* Grid: heads, spans, and one or two parts of the values. Windows go by batches. While the warps that hold
+ * the state pass through one, the others prepare the next, a window each. */
+__global__ void __launch_bounds__(SCAN_WARPS *WARP, 1) delta_scan(ARGUMENTS(deltanet_args) a) {
+    __shared__ bool keeps;
+    Prepared *const prepared = (Prepared *)shared_memory();
     admit_next_kernel();
-    const Head head = {a, a.spans[blockIdx.y]};
+    const int holders = VALUE_WARPS / gridDim.z, batch = blockDim.x / WARP - holders,
+              helper = warp_index() - holders;
+    const Head head = {a, a.spans[blockIdx.y], (int)blockIdx.z * holders + warp_index()};
+    const int start = head.span.position & -WINDOW;
+    if (helper >= 0) {
+        await_previous_kernel();
+        ROLLED for (int first = start, stage = 0; first < head.end; first += batch * WINDOW, stage ^= batch) {
+            Prepared &own = prepared[stage + helper];
+            if (first + helper * WINDOW < head.end) {
+                UNROLL_BY(2) for (int cell = lane_index(); cell < THREADS; cell += WARP) {
+                    head.load(own.window, first + helper * WINDOW, head.end, cell);
+                }
+                copy_commit();
+                copy_wait<0>();
+                __syncwarp();
+                UNROLL for (int part = 0; part < Coupling::PARTS; part++)
+                    own.coupling.derive(own.window, part);
+            }
+            meet();
+        }
+        return meet();
+    }
+
     float *const outputs = head.outputs();
-    const bool trial = head.span.record >= 0;
     Square state[KEY_SQUARES];
     UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.fetch_square(i).joined();
-    auto load = [&](int stage, int first) {
-        ROLLED for (int i = 0; i < BATCH && first + i * WINDOW < head.end; i++) {
-            head.load(shared.windows[stage][i], first + i * WINDOW, head.end);
-        }
-        copy_commit();
-    };
     await_previous_kernel();
-
-    int first = head.span.position & -WINDOW;
-    load(0, first);
-    for (int stage = 0; first < head.end; first += BATCH * WINDOW, stage ^= 1) {
-        const int count = min(CEIL_DIV(head.end - first, WINDOW), BATCH);
-        copy_wait<0>();
-        __syncthreads();
-        load(stage ^ 1, first + BATCH * WINDOW);
-        if (head.warp < count) shared.couplings[head.warp].derive(shared.windows[stage][head.warp]);
-        __syncthreads();
-        if (!trial) head.keep(shared.windows[stage][count - 1], first + (count - 1) * WINDOW);
-        ROLLED for (int i = 0; head.has_values && i < count; i++) {
-            Square out = head.pass(shared.windows[stage][i], shared.couplings[i], state, first + i * WINDOW);
-            head.store(outputs, out, first + i * WINDOW);
+    const Prepared *now = nullptr;
+    int first = start;
+    ROLLED for (int stage = 0; first < head.end; stage ^= batch) {
+        meet();
+        ROLLED for (int i = 0; i < batch && first < head.end; i++, first += WINDOW) {
+            now = &prepared[stage + i];
+            if (!head.has_values) continue;
+            Square out = head.pass(now->window, now->coupling, state, first);
+            head.store(outputs, out, first);
         }
     }
-    if (!trial && head.has_values && head.fills_window()) {
+    if (head.span.record >= 0) return meet();
+    if (head.has_values && head.fills_window()) {
         UNROLL for (int i = 0; i < KEY_SQUARES; i++) head.store_square(i, state[i]);
+    }
+
+    /* Both parts begin by reading the open window, so it is for the later one to write it. */
+    if (threadIdx.x == 0)
+        keeps = gridDim.z == 1 || atomicAdd(a.tickets + blockIdx.y * gridDim.x + blockIdx.x, 1U) % 2;
+    meet();
+    ROLLED for (int cell = threadIdx.x; keeps && cell < THREADS; cell += holders * WARP) {
+        head.keep(now->window, first - WINDOW, cell);
     }
 }
 
@@ -462,7 +309,7 @@ __global__ void __launch_bounds__(THREADS, 2) delta_keep(ARGUMENTS(keep_args) al
         UNROLL for (int i = 0; i < KEY_SQUARES; i++) state[i] = head.fetch_square(i);
         copy_wait<0>();
         __syncthreads();
-        if (head.warp == 0) coupling.derive(w);
+        if (head.warp < Coupling::PARTS) coupling.derive(w, head.warp);
         __syncthreads();
         if (head.has_values) {
             Passage passage = {w};
@@ -489,15 +336,17 @@ void launch_keep(const device_queue *q, int spans, int layers, const keep_args *
 
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a) {
     const dim3 heads(a->value_heads, spans);
-    const int state_bytes = KEY_SQUARES * THREADS * sizeof(uint4),
-              threads = slice_threads(a->qkv.m, a->qkv.sv);
-    /* For a head to convolve its own channels saves a kernel, but each must then rotate them all. */
-    if (rows == spans && spans * a->value_heads <= 3 * q->processors)
-        return launch<delta_step<false>>(q, heads, THREADS, relay_pieces(*a) * sizeof(uint4) + state_bytes,
-                                         *a);
-    launch_slices<convolve>(q, dim3(rows, CEIL_DIV(a->channels, threads * PIECE)), threads, CONV_TAPS, *a);
-    if (rows == spans)
-        launch<delta_step<true>>(q, heads, THREADS, state_bytes, *a);
-    else
-        launch<delta_scan>(q, heads, THREADS, sizeof(Batches), *a);
+    const int state_bytes = KEY_SQUARES * THREADS * sizeof(uint4);
+    if (rows == spans) {
+        const int shared = relay_pieces(*a) * sizeof(uint4) + state_bytes;
+        return launch<delta_step>(q, heads, THREADS, shared, *a);
+    }
+    launch_convolve(q, rows, spans, a);
+    /* Two blocks share a head if the longest span would otherwise outlast all the rest. */
+    const int parts =
+        a->longest > 2 * WINDOW && a->longest * q->processors >= 2 * rows * a->value_heads ? 2 : 1;
+    const int holders = VALUE_WARPS / parts;
+    const int helpers = MIN((q->shared_limit - 1024) / (2 * (int)sizeof(Prepared)), SCAN_WARPS - holders);
+    launch<delta_scan>(q, dim3(a->value_heads, spans, parts), (holders + helpers) * WARP,
+                       2 * helpers * sizeof(Prepared), *a);
 }

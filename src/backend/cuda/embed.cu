@@ -41,9 +41,15 @@ DEVICE float embedding_value(const device_embedding &e, int token, int column, i
     return low + (float)(at % 2 ? codes & 15 : codes >> 4) * (fmaxf(high - low, 1e-8F) / 15);
 }
 
-/* Grid: rows. The first kernel of a step, so it has nothing to wait for. */
+constexpr int MAILBOX_BLOCKS = MAILBOX_BYTES / (THREADS * sizeof(uint4));
+
+/* Grid: rows; one, and more for a mailbox. The first kernel of a step, so it has nothing to wait for. */
 __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
     admit_next_kernel();
+    if (blockIdx.y) {
+        ((uint4 *)a.mailbox)[(blockIdx.y - 1) * THREADS + threadIdx.x] = {~0U, ~0U, ~0U, ~0U};
+        return;
+    }
     const device_embedding &e = a.table;
     const int token = a.rows[blockIdx.x].token;
     float *out = a.stream + (size_t)blockIdx.x * a.hidden;
@@ -77,5 +83,5 @@ int kernels_architecture() {
 void launch_embed(const device_queue *q, int rows, const embed_args *a) {
     device_queue alone = *q;
     alone.overlap = false;
-    launch<embed>(&alone, rows, THREADS, 0, *a);
+    launch<embed>(&alone, dim3(rows, a->mailbox ? 1 + MAILBOX_BLOCKS : 1), THREADS, 0, *a);
 }

@@ -14,8 +14,9 @@ DEVICE void record(const routing &r, int pair, Choice choice) {
 }
 
 /* Grid: rows, and blocks that share a row's operands: even ones the gates', odd ones the ups'. The last
- * records the choice. Every warp routes the row for itself. */
+ * records the choice. Every block routes the row for itself. */
 template <int PIECES> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route(ARGUMENTS(route_args) a) {
+    __shared__ int chosen[MAX_ACTIVE_EXPERTS];
     admit_next_kernel();
     const routing &r = a.route;
     const operand &to = blockIdx.y % 2 ? a.up : a.gate;
@@ -29,18 +30,24 @@ template <int PIECES> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route
     await_previous_kernel(a);
 
     const Piece x = Piece::load(a.normed + (size_t)row * a.hidden, a.hidden, threadIdx.x);
-    Piece own[PIECES];
-    UNROLL for (int i = 0; i < PIECES; i++) own[i] = Piece::load(logits, r.experts, i * WARP + lane_index());
-    const Choice choice = choose(own, r.experts, r.active);
-    uint4 next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, min(first, r.active - 1)));
+    Choice choice = {};
+    if (warp_index() == 0) {
+        Piece own[PIECES];
+        UNROLL for (int i = 0; i < PIECES; i++) own[i] =
+            Piece::load(logits, r.experts, i * WARP + lane_index());
+        choice = choose(own, r.experts, r.active);
+        if (lane_index() < r.active) chosen[lane_index()] = choice.expert;
+    }
+    __syncthreads();
+    uint4 next = inlet.signs(chosen[min(first, r.active - 1)]);
     ROLLED for (int i = first, relay = 0; first < spread && i < r.active; i += spread, relay ^= 1) {
         const uint4 su = next;
-        if (i + spread < r.active) next = inlet.signs(__shfl_sync(ALL_LANES, choice.expert, i + spread));
+        if (i + spread < r.active) next = inlet.signs(chosen[i + spread]);
         inlet.store(relay_at(relay), inlet.target(row * r.active + i), x, su);
     }
     if (blockIdx.y < gridDim.y - 1) return;
-    if (threadIdx.x == 0) a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
     if ((int)threadIdx.x < r.active) record(r, row * r.active + threadIdx.x, choice);
+    if (threadIdx.x == blockDim.x - 1) a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
 }
 
 /* Grid: rows; the chosen experts and then the dense MLP; slices. */
@@ -74,13 +81,13 @@ int middle_threads(const mlp_middle &m) {
 } // namespace
 
 void launch_route(const device_queue *q, int rows, const route_args *a) {
-    const int spread = MIN(a->route.active, (q->processors / rows - 1) / 2);
-    const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * MAX(spread, MIN(a->route.active, 4)) + 1 : 2);
+    const int apart = (q->processors / rows - 1) / 2, spread = MIN(a->route.active, apart > 1 ? apart : 4);
+    const dim3 grid(rows, rows <= SPREAD_ROWS ? 2 * spread + 1 : 2);
     const int threads = slice_threads(MAX(a->gate.width, a->up.width));
     if (a->route.experts <= CHUNK)
-        launch_slices<route<1>>(q, grid, threads, 2, *a);
+        launch_apart<route<1>>(q, grid, threads, 2, *a);
     else
-        launch_slices<route<MAX_EXPERTS / CHUNK>>(q, grid, threads, 2, *a);
+        launch_apart<route<MAX_EXPERTS / CHUNK>>(q, grid, threads, 2, *a);
 }
 
 void launch_activate(const device_queue *q, int rows, const activate_args *a) {

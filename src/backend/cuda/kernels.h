@@ -40,6 +40,11 @@ SHARED_INLINE int strip_rows(codec_kind codec) {
     return codec == CODEC_LATTICE || codec == CODEC_EXPERT ? 2 * TILE : TILE;
 }
 
+/* A product is FP16 if it has yet to be rotated back, and else FP32. */
+SHARED_INLINE size_t product_value_bytes(codec_kind codec) {
+    return codec == CODEC_PLAIN || codec == CODEC_INT5 ? sizeof(float) : sizeof(f16);
+}
+
 /* One matrix, or a stack of experts: each array then has one part for each. See codec.cuh for the layouts. */
 typedef struct device_matrix {
     const uint8_t *data;
@@ -147,6 +152,7 @@ typedef struct matmul_job {
     const f16 *in; /* [inputs][w.width], in operand order */
     void *out;     /* [inputs][w.m], as in `product` */
     job_kind kind;
+    bool many; /* it is for launch_matmul_many */
 } matmul_job;
 
 typedef struct matmul_args {
@@ -183,7 +189,8 @@ typedef struct operand {
 typedef struct embed_args {
     device_embedding table;
     const device_row *rows;
-    float *stream; /* [rows][hidden] */
+    float *stream;    /* [rows][hidden] */
+    uint8_t *mailbox; /* to empty for the solo kernel, or NULL */
     int hidden;
 } embed_args;
 void launch_embed(const device_queue *q, int rows, const embed_args *a);
@@ -283,7 +290,7 @@ typedef struct solo_args {
  * not suit it. */
 bool launch_solo(const device_queue *q, const solo_args *a);
 
-/* ---- DeltaNet (deltanet.cu) ---- */
+/* ---- DeltaNet (convolve.cu, deltanet.cu) ---- */
 
 enum { STATE_KEYS = 128 };        /* a head's keys, and its values in a window, are padded to this many */
 enum { MAX_CHANNELS = 2 * 8192 }; /* they must fit in shared memory */
@@ -302,14 +309,17 @@ typedef struct deltanet_args {
     const float *decay, *dt_bias;
     f16 *convolved;      /* [rows and records][channels] */
     float *rates;        /* [rows and records][value_heads][4] */
+    uint32_t *tickets;   /* [spans][value_heads]: even between kernels */
     f16 *unconvolved;    /* [records][channels], from this layer's first on */
     int first_record;    /* this layer's, in the two above it */
     float *mixed;        /* [rows][value_heads * value_dim] */
     size_t state_offset; /* to this layer's heads, which FP16 [CONV_TAPS][channels] follows */
     int key_heads, value_heads, key_dim, value_dim, channels;
     float query_scale;
+    int longest; /* as in `plan` */
 } deltanet_args;
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a);
+void launch_convolve(const device_queue *q, int rows, int spans, const deltanet_args *a); /* its first part */
 
 enum { MAX_RECORDS = 192 }; /* of one layer */
 

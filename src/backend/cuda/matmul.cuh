@@ -21,10 +21,11 @@ struct Group {
     int expert, first, count;
     const int32_t *members; /* NULL if they are consecutive */
 
-    /* Past the group's end, this repeats its last input. */
+    /* Past the group's end, this repeats its first input. The loads do not wait for `count`. */
     DEVICE int input(int i) const {
-        i = first + min(i, count - 1);
-        return members ? __ldcg(members + i) : i;
+        const int own = members ? __ldcg(members + first + i) : first + i,
+                  spare = members ? __ldcg(members + first) : first;
+        return i < count ? own : spare;
     }
 };
 
@@ -46,15 +47,20 @@ DEVICE Group routed_group(const routing &r, int index) {
 template <class Codec> constexpr bool CODED = !std::is_base_of_v<Plain, Codec>;
 template <class Codec> constexpr bool ROTATED = CODED<Codec> && !std::is_same_v<Int5, Codec>;
 
-/* Where a row's result lies among those for its input. */
-template <class Codec> DEVICE int place_of(const device_matrix &w, int row) {
-    return ROTATED<Codec> ? stored_piece(row / 8, run_bits(w.m)) * 8 + row % 8 : row;
+/* Whether one table and one loop serve both. */
+SHARED_INLINE bool alike(const device_matrix &a, const device_matrix &b) {
+    return a.codec == b.codec && a.table == b.table && a.width == b.width;
+}
+
+/* Where a row's result lies among the `m` for its input. */
+template <class Codec> DEVICE int place_of(int m, int row) {
+    return ROTATED<Codec> ? stored_piece(row / 8, run_bits(m)) * 8 + row % 8 : row;
 }
 
 /* Writes two rows' results for one input: in FP16 if they have yet to be rotated back. */
-template <class Codec> DEVICE void store_rows(const matmul_job &job, unsigned at, float x, float y) {
+template <class Codec> DEVICE void store_rows(void *out, unsigned at, float x, float y) {
     if (!ROTATED<Codec>)
-        *(float2 *)((float *)job.out + at) = {x, y};
+        __stcg((float2 *)((float *)out + at), float2{x, y});
     else
-        *(uint32_t *)((f16 *)job.out + at) = pair_from_floats(x, y);
+        __stcg((uint32_t *)((f16 *)out + at), pair_from_floats(x, y));
 }

@@ -8,10 +8,11 @@ struct Shape {
     int inputs, warps, registers, blocks; /* the last on each processor */
 };
 
-/* A short product leaves a quarter of the registers, so that the small kernels on either side can overlap it.
- * A long one has two blocks, so that one can decode while the other adds up. */
-enum { SHORT, LONG, WIDE, WIDEST };
-constexpr Shape SHAPES[] = {{8, 16, 96, 1}, {8, 8, 128, 2}, {16, 16, 128, 1}, {32, 8, 255, 1}};
+/* NARROW leaves a quarter of the registers, so that the small kernels on either side can overlap it. A long
+ * product has a PAIR of blocks on each processor, so that one can decode while the other adds up. */
+enum { NARROW, WIDE, WIDER, WIDEST, NARROW_PAIR, WIDE_PAIR };
+constexpr Shape SHAPES[] = {{8, 16, 96, 1},  {16, 16, 128, 1}, {24, 8, 255, 1},
+                            {32, 8, 255, 1}, {8, 8, 128, 2},   {16, 8, 128, 2}};
 constexpr int LONG_CYCLES = 30000;
 
 struct Args {
@@ -30,41 +31,45 @@ template <int SHAPE> __global__ void __maxnreg__(SHAPES[SHAPE].registers) matmul
                                                                                          a.shares[j], a.rows);
 }
 
+/* The room for segments' sums. A block that has all of a processor's registers may have its memory too. */
+int room_of(Shape shape, const device_queue *q) {
+    return shape.inputs > 8 && shape.blocks == 1 ? q->shared_limit - TABLE_BYTES : LEAST_ROOM;
+}
+
 /* Gives each job the blocks that let all finish soonest. Returns when: never, with too few warps. */
 int share_out(Args *a, int jobs, Shape shape, const device_queue *q) {
-    const int inputs = shape.inputs, processors = q->processors * shape.blocks;
-    int strips[MAX_JOBS] = {}, times[MAX_JOBS] = {}, blocks = 0;
-    auto give = [&](int j, int count) {
-        blocks += count - a->shares[j].blocks;
-        a->shares[j].blocks = count;
-        times[j] = cycles(a->jobs[j].w, CEIL_DIV(strips[j], count), inputs);
-    };
+    const int inputs = shape.inputs, groups = CEIL_DIV(a->rows, inputs);
+    int spare = q->processors * shape.blocks - jobs;
     for (int j = 0; j < jobs; j++) {
         const device_matrix &w = a->jobs[j].w;
-        Share &share = a->shares[j] = {};
-        if (!share.fit(w, inputs, shape.warps, partial_bytes(q, shape.blocks), RUN_BYTES / shape.blocks))
+        if (!a->shares[j].fit(w, inputs, shape.warps, room_of(shape, q), RUN_BYTES / shape.blocks))
             return INT32_MAX;
-        strips[j] = CEIL_DIV(a->rows, inputs) * w.strips;
-        give(j, 1);
+        a->shares[j].deal(w, groups, groups * w.strips);
     }
-    for (;;) {
-        int slowest = 0;
-        for (int j = 1; j < jobs; j++) slowest = times[j] > times[slowest] ? j : slowest;
-        const int quota = CEIL_DIV(strips[slowest], a->shares[slowest].blocks);
-        const int wanted = CEIL_DIV(strips[slowest], MAX(quota - 1, 1));
-        if (quota == 1 || blocks + wanted - a->shares[slowest].blocks > processors) {
-            for (int j = 1; j < MAX_JOBS; j++)
-                a->shares[j].first_block = a->shares[j - 1].first_block + a->shares[j - 1].blocks;
-            return times[slowest];
-        }
-        give(slowest, wanted);
+    auto time = [&](int j) { return cycles(a->jobs[j].w, a->shares[j].quota, inputs); };
+    int longest = 0;
+    bool settled[MAX_JOBS] = {};
+    for (int left = jobs; left > 0;) {
+        int slowest = -1;
+        for (int j = 0; j < jobs; j++)
+            slowest = !settled[j] && (slowest < 0 || time(j) > time(slowest)) ? j : slowest;
+        const device_matrix &w = a->jobs[slowest].w;
+        Share &share = a->shares[slowest], faster = share;
+        faster.deal(w, groups, share.smaller_quota(w, groups));
+        if (share.quota > 1 && faster.blocks - share.blocks <= spare)
+            spare -= faster.blocks - share.blocks, share = faster;
+        else
+            settled[slowest] = true, left--, longest = MAX(longest, time(slowest));
     }
+    for (int j = 1; j < MAX_JOBS; j++)
+        a->shares[j].first_block = a->shares[j - 1].first_block + a->shares[j - 1].blocks;
+    return longest;
 }
 
 template <int SHAPE> void launch_as(const device_queue *q, const Args &a) {
     constexpr Shape shape = SHAPES[SHAPE];
     const int blocks = a.shares[MAX_JOBS - 1].first_block + a.shares[MAX_JOBS - 1].blocks;
-    launch<matmul_few<SHAPE>>(q, blocks, shape.warps * WARP, TABLE_BYTES + partial_bytes(q, shape.blocks), a);
+    launch<matmul_few<SHAPE>>(q, blocks, shape.warps * WARP, TABLE_BYTES + room_of(shape, q), a);
 }
 
 } // namespace
@@ -73,15 +78,16 @@ void launch_matmul_few(const device_queue *q, const matmul_args *a) {
     Args best = {{}, {}, a->rows, a->admits_early};
     memcpy(best.jobs, a->jobs, sizeof best.jobs);
     Args other = best;
-    int shape = SHORT, time = share_out(&best, a->job_count, SHAPES[shape], q);
-    for (int wider = WIDE; wider <= WIDEST && SHAPES[wider].inputs / 2 < a->rows; wider++) {
+    int shape = NARROW, time = share_out(&best, a->job_count, SHAPES[shape], q);
+    for (int wider = WIDE; wider <= WIDEST && SHAPES[wider - 1].inputs < a->rows; wider++) {
         const int other_time = share_out(&other, a->job_count, SHAPES[wider], q);
         if (other_time < time) best = other, shape = wider, time = other_time;
     }
-    if (shape == SHORT && time > LONG_CYCLES && q->shared_limit > 2 * (TABLE_BYTES + (36 << 10)) &&
-        share_out(&other, a->job_count, SHAPES[LONG], q) < INT32_MAX)
-        best = other, shape = LONG;
+    if (shape <= WIDE && time > LONG_CYCLES && q->shared_limit > 2 * (TABLE_BYTES + LEAST_ROOM + 4096) &&
+        share_out(&other, a->job_count, SHAPES[shape + NARROW_PAIR], q) < INT32_MAX)
+        best = other, shape += NARROW_PAIR;
     static void (*const launchers[])(const device_queue *, const Args &) = {
-        launch_as<SHORT>, launch_as<LONG>, launch_as<WIDE>, launch_as<WIDEST>};
+        launch_as<NARROW>, launch_as<WIDE>,        launch_as<WIDER>,
+        launch_as<WIDEST>, launch_as<NARROW_PAIR>, launch_as<WIDE_PAIR>};
     launchers[shape](q, best);
 }

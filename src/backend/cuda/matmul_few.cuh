@@ -10,6 +10,7 @@
 namespace {
 
 constexpr int RUN_BYTES = 100 << 10; /* every processor's first run must fit in L2 */
+constexpr int LEAST_ROOM = 32 << 10; /* for the segments' sums */
 
 /* A whole chunk of plain weights would not fit beside the inputs, so the second half is loaded when it is
  * used. */
@@ -27,12 +28,24 @@ struct HalfPlain : Plain {
     }
 };
 
-/* How a job is dealt out. Its strips are numbered through its groups of inputs. */
+/* How a job is dealt out. Its strips are numbered through its groups of inputs, `stride` to a group. */
 struct Share {
     int first_block, blocks;
+    int quota, stride;    /* the first is a block's strips */
     int chunks, segments; /* of a segment; of a row */
     int segment_bits;     /* a strip takes 2^segment_bits warps */
     int run;              /* the most strips in a run */
+
+    /* For a dense job. A block with few strips keeps to one group, since a second would double its time. */
+    void deal(const device_matrix &w, int groups, int strips_each) {
+        quota = strips_each;
+        stride = quota * 4 <= w.strips ? ROUND_UP(w.strips, quota) : w.strips;
+        blocks = CEIL_DIV(groups * stride, quota);
+    }
+    /* The next quota down, for which some more blocks are needed. */
+    int smaller_quota(const device_matrix &w, int groups) const {
+        return CEIL_DIV(groups * w.strips, CEIL_DIV(groups * w.strips, MAX(quota - 1, 1)));
+    }
 
     void cut(const device_matrix &w) {
         chunks = segment_chunks(w.width);
@@ -49,15 +62,10 @@ struct Share {
     }
 };
 
-/* The room for segments' sums, when so many blocks share a processor. */
-inline int partial_bytes(const device_queue *q, int blocks) {
-    return q->shared_limit / blocks >= TABLE_BYTES + (80 << 10) ? 64 << 10 : 32 << 10;
-}
-
 /* Roughly the cycles that a block takes over some strips: decoding and multiplying, then reading inputs. */
 inline int cycles(const device_matrix &w, int strips, int inputs) {
     const int chunks = w.width / CHUNK, pairs = strip_rows(w.codec) / TILE;
-    const int decoding = w.codec == CODEC_SPINE ? 140 : w.codec == CODEC_PLAIN ? 400 : 90 * pairs;
+    const int decoding = w.codec == CODEC_SPINE ? 140 : w.codec == CODEC_PLAIN ? 200 : 90 * pairs;
     return strips * chunks * (decoding + inputs * pairs * 2) +
            CEIL_DIV(strips, w.strips) * chunks * inputs * 20;
 }
@@ -194,15 +202,15 @@ template <class Codec, int INPUTS, int WARPS> struct DenseWorker {
     /* A warp adds up the segments of one fragment of sums after another. */
     DEVICE void write(Run run, float scale) const {
         const int i = warp % SUMS, input = run.group * INPUTS + i / Codec::PAIRS * 8 + lane_index() % 4 * 2;
-        if (input >= rows) return;
+        if (input >= rows || warp >= WARPS / SUMS * SUMS) return;
         ROLLED for (int strip = warp / SUMS; strip < run.count; strip += WARPS / SUMS) {
             const float4 sum = add_segments(partials(strip, 0) + i * WARP, SUMS * WARP, share.segments);
             const int row =
                 (((run.first + strip) * 8 + lane_index() / 4) * Codec::PAIRS + i % Codec::PAIRS) * 2;
             if (row >= job.w.m) return;
-            const unsigned at = input * job.w.m + place_of<Codec>(job.w, row);
-            store_rows<Codec>(job, at, sum.x * scale, sum.z * scale);
-            if (input + 1 < rows) store_rows<Codec>(job, at + job.w.m, sum.y * scale, sum.w * scale);
+            const unsigned at = input * job.w.m + place_of<Codec>(job.w.m, row);
+            store_rows<Codec>(job.out, at, sum.x * scale, sum.z * scale);
+            if (input + 1 < rows) store_rows<Codec>(job.out, at + job.w.m, sum.y * scale, sum.w * scale);
         }
     }
 };
@@ -210,10 +218,10 @@ template <class Codec, int INPUTS, int WARPS> struct DenseWorker {
 template <class Codec, int INPUTS, int WARPS>
 DEVICE void serve_dense_as(const matmul_job &job, const Share &share, int rows) {
     const device_matrix &w = job.w;
-    const unsigned total = CEIL_DIV(rows, INPUTS) * w.strips, quota = CEIL_DIV(total, share.blocks);
-    const unsigned begin = min((blockIdx.x - share.first_block) * quota, total);
-    int left = min(quota, total - begin);
-    if (left == 0) return;
+    const unsigned begin = (blockIdx.x - share.first_block) * share.quota, first_group = begin / share.stride,
+                   first_strip = begin - first_group * share.stride;
+    const int groups = share.stride == w.strips ? CEIL_DIV(rows, INPUTS) - first_group : 1;
+    int left = min(share.quota, groups * w.strips - (int)first_strip);
     auto take_run = [&](int group, int first) {
         const Run run = {group, first, min(min(left, w.strips - first), share.run)};
         left -= run.count;
@@ -221,7 +229,7 @@ DEVICE void serve_dense_as(const matmul_job &job, const Share &share, int rows) 
     };
 
     DenseWorker<Codec, INPUTS, WARPS> worker(job, share, rows);
-    Run run = take_run(begin / w.strips, begin % w.strips);
+    Run run = take_run(first_group, first_strip);
     auto now = worker.start_of(run, 0);
     const float scale = __ldg(w.scale);
     if (now.exists) fetch_chunk<Codec>(worker.raw, now.weights);

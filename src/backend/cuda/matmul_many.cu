@@ -1,33 +1,39 @@
 /* Products with many inputs, where the time goes to the tensor cores.
  *
- * A band is 256 rows of a matrix, and a task is a few bands against one group of up to 64 inputs. The inputs
- * stream through shared memory, and each warp decodes 32 rows once for all of them. */
+ * A task is a band of 256 rows against one group of up to 64 inputs. The inputs stream through shared memory,
+ * and each warp decodes 16 rows once for all of them. A block lists its tasks first, so that inputs and
+ * weights flow from one into the next without a pause. */
 #include "backend/cuda/matmul.cuh"
 #include "backend/cuda/warpgroup.cuh"
 
 namespace {
 
-constexpr int THREADS = TABLE_THREADS, WARPS = THREADS / WARP;
-constexpr int WARP_PAIRS = 2, BAND = WARPS * WARP_PAIRS * TILE;
-constexpr int TASK_CHUNKS = 8; /* shorter rows than this make a task of several bands */
+constexpr int WARPS = 16, THREADS = WARPS * WARP, BAND = WARPS * TILE;
+constexpr int STAGES = 4; /* one in use, two on their way, and one that a slow warp may still need */
+static_assert(THREADS == MANY_GROUP * 8);
 
-/* The quads of input between two barriers. As many more are on their way. */
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr int BATCH = CHUNK_QUADS;
-#else
-constexpr int BATCH = CHUNK_QUADS / 2;
-#endif
-
-using Stage = Panel; /* a quad of each input */
-
-template <int QUADS> struct SharedFor {
-    uint8_t table[TABLE_BYTES];
-    Stage stages[2][QUADS];
-    int outputs[MANY_GROUP]; /* where each input's results start, or -1 */
+struct alignas(16) Task {
+    Cursor weights; /* the start of the matrix */
+    const f16 *in;
+    void *out;
+    float scale;
+    int m, band, count;
+    uint16_t inputs[MANY_GROUP];
 };
 
-DEVICE SharedFor<BATCH> &shared() {
-    return *(SharedFor<BATCH> *)shared_memory();
+template <int STAGE_QUADS, int LISTED_TASKS> struct SharedFor {
+    static constexpr int QUADS = STAGE_QUADS, TASKS = LISTED_TASKS;
+    uint8_t table[TABLE_BYTES];
+    Panel stages[STAGES][QUADS];
+    Task tasks[TASKS];
+    SplitBarrier barrier;
+};
+using Roomy = SharedFor<CHUNK_QUADS, 4 * WARPS>;
+using Tight = SharedFor<1, WARPS>;
+using Shared = std::conditional_t<HAS_WARPGROUPS, Roomy, Tight>;
+
+DEVICE Shared &shared() {
+    return *(Shared *)shared_memory();
 }
 
 struct Args {
@@ -35,187 +41,205 @@ struct Args {
     int dense_group;
 };
 
-template <int PARTS> using Sums = float[WARP_PAIRS][PARTS][4];
+/* ---- Tasks ---- */
 
-/* Starts sums += f x stage. */
-template <int PARTS> DEVICE void multiply(float (&sums)[PARTS][4], const Fragment &f, const Stage &stage) {
-    uint4 operands[4];
-    UNROLL for (int k = 0; k < 4; k++) operands[k] = settled(f.operand(k));
-    warpgroup_fence();
-    multiply_by_rows(sums, operands, stage);
-    warpgroup_commit();
+SHARED_INLINE int bands_of(const device_matrix &w) {
+    return CEIL_DIV(w.m, BAND);
 }
 
-/* A group's inputs on their way through shared memory, round and round. */
-template <int PARTS> struct Feeder {
-    static constexpr int COPIES = CEIL_DIV(PARTS * 8 * 8, THREADS);
-    const uint4 *sources[COPIES];
-    const int count, quads;
-    int quad = 0, half = 1; /* the next to send; the stages in use */
+DEVICE int tasks_of(const Args &a, const matmul_job &job) {
+    const int rows = a.matmul.rows;
+    return bands_of(job.w) *
+           (job.kind == JOB_DENSE ? CEIL_DIV(rows, a.dense_group) : routed_groups(a.matmul.route, rows));
+}
 
-    DEVICE Feeder(const matmul_job &job, const Group &group) : count(group.count), quads(job.w.width / QUAD) {
-        UNROLL for (int c = 0; c < COPIES; c++) {
-            const int i = (c * THREADS + threadIdx.x) / 8, input = group.input(i);
-            if (threadIdx.x % 8 == 0) shared().outputs[i] = i < count ? input * job.w.m : -1;
-            sources[c] = (const uint4 *)(job.in + (size_t)input * job.w.width) + threadIdx.x % 8;
-        }
-        send();
+/* A warp describes a task. They are numbered through `job` and those after it. */
+DEVICE void list_task(Task &task, const Args &a, const matmul_job *job, int index) {
+    ROLLED for (int tasks; index >= (tasks = tasks_of(a, *job)); job++) index -= tasks;
+    const device_matrix &w = job->w;
+    const int group_index = index / bands_of(w);
+    const size_t first = job->kind == JOB_DENSE ? group_index * a.dense_group : 0;
+    const Group group = job->kind == JOB_DENSE
+                            ? Group{0, 0, min(a.dense_group, a.matmul.rows - (int)first), nullptr}
+                            : routed_group(a.matmul.route, group_index);
+    const float scale = __ldg(w.scale + group.expert);
+    UNROLL for (int i = 0; i < MANY_GROUP; i += WARP) {
+        task.inputs[i + lane_index()] = group.input(i + lane_index());
+    }
+    if (lane_index()) return;
+    task.weights = start_of_matrix(w, group.expert);
+    task.in = job->in + first * w.width;
+    task.out = (uint8_t *)job->out + first * w.m * product_value_bytes(w.codec);
+    task.scale = scale, task.m = w.m, task.band = index % bands_of(w), task.count = group.count;
+}
+
+/* ---- Inputs ---- */
+
+/* The inputs of one task after another, on their way through the stages. */
+struct Feeder {
+    int turn = 0; /* counts the stages that have been used */
+    int quads, tasks;
+    int task, quad;      /* the next to send */
+    const uint4 *source; /* the thread's piece of that task's first quad, if it has an input */
+
+    /* The whole block calls it, once the tasks are listed. */
+    DEVICE void start(int width, int listed) {
+        quads = width / QUAD, tasks = listed, task = -1, quad = quads;
+        ROLLED for (int i = 0; i < 2; i++) send(turn + i);
+        copy_wait<1>();
+        publish_shared();
+        meet();
     }
 
-    DEVICE void send() {
-        UNROLL for (int k = 0; k < COPIES * BATCH; k++) {
-            const int c = k / BATCH, q = k % BATCH, i = (c * THREADS + threadIdx.x) / 8;
-            if (i < PARTS * 8)
-                copy_async(&shared().stages[half ^ 1][q][i][(threadIdx.x ^ i) % 8],
-                           sources[c] + (quad + q) * 8, i < count);
+    DEVICE void send(int for_turn) {
+        const int input = threadIdx.x / 8, piece = threadIdx.x % 8;
+        if (quad == quads) {
+            const Task &next = shared().tasks[min(++task, tasks - 1)];
+            source = (const uint4 *)next.in + (unsigned)(next.inputs[input] * quads * 8 + piece);
+            if (task >= tasks || input >= next.count) source = nullptr;
+            quad = 0;
+        }
+        UNROLL for (int q = 0; q < Shared::QUADS; q++) {
+            if (source)
+                copy_async(&shared().stages[for_turn % STAGES][q][input][piece ^ input % 8],
+                           source + (quad + q) * 8);
         }
         copy_commit();
-        quad = quad + BATCH == quads ? 0 : quad + BATCH;
+        quad += Shared::QUADS;
     }
 
-    /* At the start of a batch, this warp's products with the last one must have ended. */
-    DEVICE const Stage &next(int q) {
-        if (q % BATCH == 0) {
-            copy_wait<0>();
+    /* At the start of a stage, the warp's products with the last one must have ended. It tells the others so,
+     * and that its part of the next stage has come, and it hears from them only a stage later. */
+    DEVICE const Panel &next(int q) {
+        if (q % Shared::QUADS == 0) {
+            shared().barrier.wait(turn - 1);
+            send(turn++ + 2);
+            copy_wait<1>();
             publish_shared();
-            __syncthreads();
-            half ^= 1;
-            send();
+            shared().barrier.arrive();
         }
-        return shared().stages[half][q % BATCH];
+        return shared().stages[(unsigned)(turn - 1) % STAGES][q % Shared::QUADS];
     }
 };
 
-template <class Codec, int PARTS>
-DEVICE void store_band(const matmul_job &job, int first_row, float scale, const Sums<PARTS> &sums) {
-    const int g = lane_index() / 4, t = lane_index() % 4;
-    int places[WARP_PAIRS]; /* negative for rows past the last */
-    UNROLL for (int p = 0; p < WARP_PAIRS; p++) {
-        const int row = first_row + (Codec::PAIRS == 1 ? p * TILE + g * 2 : g * 4 + p * 2);
-        places[p] = row < job.w.m ? place_of<Codec>(job.w, row) : -1;
-    }
-    UNROLL for (int i = 0; i < PARTS * 2; i++) {
-        const int output = shared().outputs[i / 2 * 8 + t * 2 + i % 2];
-        auto result = [&](int p, int r) { return sums[p][i / 2][r * 2 + i % 2] * scale; };
-        if (Codec::PAIRS == 2) {
-            const uint2 rows = {pair_from_floats(result(0, 0), result(0, 1)),
-                                pair_from_floats(result(1, 0), result(1, 1))};
-            if ((output | places[0]) >= 0) *(uint2 *)((f16 *)job.out + (unsigned)(output + places[0])) = rows;
-        } else {
-            UNROLL for (int p = 0; p < WARP_PAIRS; p++) {
-                if ((output | places[p]) >= 0)
-                    store_rows<Codec>(job, output + places[p], result(p, 0), result(p, 1));
-            }
-        }
-    }
-}
+/* ---- Products ---- */
 
-template <class Codec, int PARTS>
-DEVICE void run_task(const matmul_job &job, const Group &group, int first_band, int bands) {
-    constexpr int STRIPS = WARP_PAIRS / Codec::PAIRS;
-    constexpr bool PLAIN = std::is_same_v<Codec, Plain>;
-    const device_matrix &w = job.w;
-    const int chunks = w.width / CHUNK, segment = segment_chunks(w.width), warp = warp_index();
-    const float scale = __ldg(w.scale + group.expert);
-    Cursor at[STRIPS];
-    auto aim = [&](int band) {
-        UNROLL for (int s = 0; s < STRIPS; s++) {
-            const int strip = (band * WARPS + warp) * STRIPS + s;
-            at[s] = cursor_at<Codec>(w, group.expert, min(strip, w.strips - 1), 0);
-        }
-    };
-
+/* A warp's way through the tasks. Where a strip has two pairs of rows for each lane, two warps share it. */
+template <class Codec, int PAIR> struct Worker {
     /* A whole chunk of plain weights would not fit in the registers, so they keep only one quad ahead. */
-    typename Codec::Raw raw[STRIPS];
-    aim(first_band);
-    UNROLL for (int s = 0; s < STRIPS; s++) PLAIN ? Codec::fetch(raw[s], at[s], 0)
-                                                  : fetch_chunk<Codec>(raw[s], at[s]);
-    Feeder<PARTS> feeder(job, group);
+    static constexpr bool PLAIN = !CODED<Codec>;
+    static constexpr int STRIPS = WARPS / Codec::PAIRS, STRIP_ROWS = BAND / STRIPS;
+    const device_matrix &w; /* any of the tasks', since they are alike */
+    Feeder &feeder;
+    const int own_strip = warp_index() % STRIPS;
+    Cursor at;
+    typename Codec::Raw raw;
 
-    for (int band = first_band; band < first_band + bands; band++) {
-        Sums<PARTS> totals = {};
-        for (int chunk = 0; chunk < chunks;) {
-            Sums<PARTS> sums = {};
-            for (const int end = min(chunk + segment, chunks); chunk < end; chunk++) {
-                UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
-                    if (q == (PLAIN ? CHUNK_QUADS - 1 : 0)) {
-                        UNROLL for (Cursor &strip : at) strip.move<Codec>(w, 0, 1);
-                        if (chunk + 1 == chunks) aim(min(band + 1, first_band + bands - 1));
-                    }
-                    const Fragment upper = Codec::decode(w.table, raw[0], q, 0);
-                    const Stage &stage = feeder.next(q);
-                    const typename Codec::Raw rest = raw[STRIPS - 1];
-                    UNROLL for (int s = 0; s < STRIPS; s++)
-                        Codec::fetch(raw[s], at[s], (q + PLAIN) % CHUNK_QUADS);
-                    multiply(sums[0], upper, stage);
-                    warpgroup_wait<1>();
-                    multiply(sums[1], Codec::decode(w.table, rest, q, Codec::PAIRS - 1), stage);
-                    warpgroup_wait<1>();
+    DEVICE void aim(const Task &task) {
+        const int strip = min(task.band * STRIPS + own_strip, (task.m - 1) / STRIP_ROWS);
+        at = task.weights.of_lane<Codec>(w, strip, 0);
+    }
+
+    template <int PARTS> DEVICE void store(const Task &task, const float (&sums)[PARTS][4]) const {
+        const int g = lane_index() / 4, t = lane_index() % 4, m = task.m;
+        const int row = (task.band * STRIPS + own_strip) * STRIP_ROWS + (g * Codec::PAIRS + PAIR) * 2;
+        const int place = place_of<Codec>(m, row), count = row < m ? task.count - t * 2 : 0;
+        void *const out = task.out;
+        const float scale = task.scale;
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            const uint32_t inputs = ((const uint32_t *)task.inputs)[part * 4 + t];
+            UNROLL for (int i = 0; i < 2; i++) {
+                if (part * 8 + i < count)
+                    store_rows<Codec>(out, (i ? inputs >> 16 : inputs & 0xFFFF) * m + place,
+                                      sums[part][i] * scale, sums[part][2 + i] * scale);
+            }
+        }
+    }
+
+    template <int PARTS> DEVICE void run(const Task &task, const Task &next) {
+        const int chunks = w.width / CHUNK, segment = segment_chunks(w.width);
+        float totals[PARTS][4] = {}, sums[PARTS][4] = {};
+        ROLLED for (int chunk = 0, left = segment; chunk < chunks; chunk++) {
+            UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
+                if (q == (PLAIN ? CHUNK_QUADS - 1 : 0)) {
+                    at.move<Codec>(w, 0, 1);
+                    if (chunk + 1 == chunks) aim(next);
                 }
-                warpgroup_wait<0>();
+                const Fragment f = Codec::decode(w.table, raw, q, PAIR);
+                uint4 operands[4];
+                UNROLL for (int k = 0; k < 4; k++) operands[k] = settled(f.operand(k));
+                Codec::fetch(raw, at, (q + PLAIN) % CHUNK_QUADS);
+                const Panel &inputs = feeder.next(q);
+                warpgroup_fence();
+                multiply_by_rows(sums, operands, inputs, q > 0 || left < segment);
+                warpgroup_commit();
+                warpgroup_wait<(PARTS <= 4 && !PLAIN)>();
             }
-            UNROLL for (int i = 0; i < WARP_PAIRS * PARTS * 4; i++) {
-                totals[i / 4 / PARTS][i / 4 % PARTS][i % 4] +=
-                    settled(sums[i / 4 / PARTS][i / 4 % PARTS][i % 4]);
-            }
+            warpgroup_wait<0>();
+            if (--left > 0 && chunk + 1 < chunks) continue;
+            UNROLL for (int i = 0; i < PARTS * 4; i++) totals[i / 4][i % 4] += settled(sums[i / 4][i % 4]);
+            left = segment;
         }
-        store_band<Codec>(job, band * BAND + warp * WARP_PAIRS * TILE, scale, totals);
+        store(task, totals);
     }
-    copy_wait<0>();
-    __syncthreads();
-}
 
-SHARED_INLINE int task_bands(const device_matrix &w) {
-    return CEIL_DIV(TASK_CHUNKS * CHUNK, w.width);
-}
-
-SHARED_INLINE int group_tasks(const device_matrix &w) {
-    return CEIL_DIV(w.m, BAND * task_bands(w));
-}
-
-DEVICE int group_count(const Args &a, const matmul_job &job) {
-    return job.kind == JOB_DENSE ? CEIL_DIV(a.matmul.rows, a.dense_group)
-                                 : routed_groups(a.matmul.route, a.matmul.rows);
-}
-
-DEVICE Group group_at(const Args &a, const matmul_job &job, int index) {
-    const int first = index * a.dense_group;
-    return job.kind == JOB_DENSE ? Group{0, first, min(a.dense_group, a.matmul.rows - first), nullptr}
-                                 : routed_group(a.matmul.route, index);
-}
-
-/* Runs tasks `task`, `task + gridDim.x`, ... of a job. Returns where that series goes on in the next job. */
-template <class Codec> DEVICE int run_job(const Args &a, const matmul_job &job, int task) {
-    const int per_group = group_tasks(job.w), tasks = group_count(a, job) * per_group;
-    if (task < tasks) Codec::fill_table(job.w), copy_commit(), copy_wait<0>(), __syncthreads();
-    for (; task < tasks; task += gridDim.x) {
-        const Group group = group_at(a, job, task / per_group);
-        const int first = task % per_group * task_bands(job.w);
-        const int bands = min(task_bands(job.w), CEIL_DIV(job.w.m, BAND) - first);
-        if (job.kind != JOB_DENSE) { /* no other block will have brought these weights near */
-            const int per_band = BAND / strip_rows(job.w.codec),
-                      strips = min(bands * per_band, job.w.strips - first * per_band);
-            prefetch(strip_data(job.w, group.expert, first * per_band), strips * job.w.strip_bytes);
+    DEVICE void run(int count) {
+        const Task *const tasks = shared().tasks;
+        aim(tasks[0]);
+        PLAIN ? Codec::fetch(raw, at, 0) : fetch_chunk<Codec>(raw, at);
+        feeder.start(w.width, count);
+        ROLLED for (int i = 0; i < count; i++) {
+            const Task &next = tasks[min(i + 1, count - 1)];
+            if (__shfl_sync(ALL_LANES, tasks[i].count, 0) <= MANY_GROUP / 2)
+                run<MANY_GROUP / 16>(tasks[i], next);
+            else
+                run<MANY_GROUP / 8>(tasks[i], next);
         }
-        if (group.count <= 32)
-            run_task<Codec, 4>(job, group, first, bands);
+    }
+};
+
+/* Runs tasks `index`, `index + gridDim.x`, ... of some jobs that are alike, and leaves `index` where that
+ * series goes on in the jobs after them. */
+template <class Codec>
+DEVICE void run_jobs(const Args &a, const matmul_job *first, const matmul_job *end, int &index,
+                     Feeder &feeder) {
+    if (threadIdx.x < TABLE_THREADS) Codec::fill_table(first->w);
+    await_previous_kernel();
+    admit_next_kernel();
+    int total = 0;
+    ROLLED for (const matmul_job *job = first; job < end; job++) total += tasks_of(a, *job);
+    total = __shfl_sync(ALL_LANES, total, 0);
+    ROLLED while (index < total) {
+        const int count = min(CEIL_DIV(total - index, (int)gridDim.x), Shared::TASKS);
+        ROLLED for (int i = warp_index(); i < count; i += WARPS) {
+            list_task(shared().tasks[i], a, first, index + i * gridDim.x);
+        }
+        meet();
+        if (Codec::PAIRS == 1 || warp_index() < WARPS / 2)
+            Worker<Codec, 0>{first->w, feeder}.run(count);
         else
-            run_task<Codec, 8>(job, group, first, bands);
+            Worker<Codec, Codec::PAIRS - 1>{first->w, feeder}.run(count);
+        index += count * gridDim.x;
+        if (index < total) meet();
     }
-    return task - tasks;
+    index -= total;
+    copy_commit();
+    copy_wait<0>();
+    meet();
 }
 
 __global__ void __launch_bounds__(THREADS, 1) matmul_many(ARGUMENTS(Args) a) {
-    await_previous_kernel();
-    admit_next_kernel();
-    int task = blockIdx.x;
-    for (int j = 0; j < a.matmul.job_count; j++) {
-        const matmul_job &job = a.matmul.jobs[j];
-        switch (job.w.codec) {
-        case CODEC_PLAIN: task = run_job<Plain>(a, job, task); break;
-        case CODEC_SPINE: task = run_job<Spine>(a, job, task); break;
-        case CODEC_LATTICE: task = run_job<Lattice>(a, job, task); break;
-        case CODEC_EXPERT: task = run_job<Expert>(a, job, task); break;
+    if (threadIdx.x == 0) shared().barrier.open(WARPS);
+    Feeder feeder;
+    int index = blockIdx.x;
+    const matmul_job *const last = a.matmul.jobs + a.matmul.job_count;
+    ROLLED for (const matmul_job *first = a.matmul.jobs, *end = first; first < last; first = end) {
+        while (end < last && alike(end->w, first->w)) end++;
+        switch (first->w.codec) {
+        case CODEC_PLAIN: run_jobs<Plain>(a, first, end, index, feeder); break;
+        case CODEC_SPINE: run_jobs<Spine>(a, first, end, index, feeder); break;
+        case CODEC_LATTICE: run_jobs<Lattice>(a, first, end, index, feeder); break;
+        case CODEC_EXPERT: run_jobs<Expert>(a, first, end, index, feeder); break;
         case CODEC_INT5: __trap(); /* the head only ever sees a step's few outputs */
         }
     }
@@ -226,8 +250,8 @@ __global__ void __launch_bounds__(THREADS, 1) matmul_many(ARGUMENTS(Args) a) {
 void launch_matmul_many(const device_queue *q, const matmul_args *a) {
     int tasks = 0;
     for (int j = 0; j < a->job_count; j++)
-        tasks += group_tasks(a->jobs[j].w) * CEIL_DIV(a->rows, MANY_GROUP / 2);
+        tasks += bands_of(a->jobs[j].w) * CEIL_DIV(a->rows, MANY_GROUP / 2);
     const Args args = {*a, tasks <= q->processors ? MANY_GROUP / 2 : MANY_GROUP};
-    const int roomy = sizeof(SharedFor<CHUNK_QUADS>), tight = sizeof(SharedFor<CHUNK_QUADS / 2>);
-    launch<matmul_many>(q, q->processors, THREADS, roomy <= q->shared_limit ? roomy : tight, args);
+    const int shared = (int)sizeof(Roomy) <= q->shared_limit ? sizeof(Roomy) : sizeof(Tight);
+    launch<matmul_many>(q, q->processors, THREADS, shared, args);
 }

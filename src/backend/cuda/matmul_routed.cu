@@ -9,20 +9,22 @@ namespace {
 
 constexpr int WARPS = MAX_SEGMENTS, THREADS = WARPS * WARP;
 constexpr int MAX_VISITS = WARP; /* of one block */
+constexpr int ROOM = 88 << 10;   /* for sums, on Hopper: all that leaves enough for `activate` */
 
 struct Args {
     matmul_job jobs[2], dense; /* the first two are alike in all but their weights and buffers */
     routing route;
     Share share, dense_share; /* the first's `run` is for two inputs to an expert */
     int job_bits, rows;
+    bool signs_in_table;
 };
 
 /* One job's matrix for one group. */
 struct alignas(16) Visit {
     Cursor weights; /* their start */
     const f16 *in;
-    const float *scale;
     uint16_t inputs[ROUTED_GROUP];
+    float scale;
     int job, count;
 };
 
@@ -56,12 +58,11 @@ DEVICE void list_visits(const Args &a, const Stretch &all) {
     const Cursor weights = start_of_matrix(w, group.expert);
     ROLLED for (int line = i; line * 16 < w.diagonals; line += ROUTED_GROUP)
         prefetch_line(weights.gamma + line * 16);
-    prefetch_line(w.scale + group.expert);
     Visit &visit = visits()[own];
     visit.inputs[i] = group.input(i);
-    if (i == 0)
-        visit.weights = weights, visit.in = a.jobs[j].in, visit.scale = w.scale + group.expert, visit.job = j,
-        visit.count = group.count;
+    if (i) return;
+    visit.weights = weights, visit.in = a.jobs[j].in, visit.job = j, visit.count = group.count;
+    copy_word_async(&visit.scale, w.scale + group.expert);
 }
 
 /* A strip among the block's. */
@@ -90,9 +91,11 @@ template <class Codec> struct Sums {
         return Codec::PAIRS * 8 << bits;
     }
 
+    DEVICE static float4 *all() {
+        return partial_sums() + std::is_same_v<Codec, SignedLattice> * TABLE_BYTES / sizeof(float4);
+    }
     DEVICE float4 *of_lane(int segment, int strip) const {
-        return partial_sums() +
-               ((segment * run + strip) * per_strip() + lane_index() % 4 * 8 + lane_index() / 4);
+        return all() + ((segment * run + strip) * per_strip() + lane_index() % 4 * 8 + lane_index() / 4);
     }
 
     /* A thread adds up two rows for two inputs. */
@@ -104,13 +107,14 @@ template <class Codec> struct Sums {
             const Visit &visit = visits()[spot.visit];
             const int row = ((spot.strip * 8 + i % 8) * Codec::PAIRS + pair % Codec::PAIRS) * 2;
             if (input >= visit.count || row >= w.m) continue;
-            const float scale = __ldg(visit.scale);
-            const float4 sum = add_segments(partial_sums() + i, run * per_strip(), a.share.segments);
+            const float scale = visit.scale;
+            const float4 sum = add_segments(all() + i, run * per_strip(), a.share.segments);
             const matmul_job &job = a.jobs[visit.job];
-            const int place = place_of<Codec>(w, row);
-            store_rows<Codec>(job, visit.inputs[input] * w.m + place, sum.x * scale, sum.z * scale);
+            const int place = place_of<Codec>(w.m, row);
+            store_rows<Codec>(job.out, visit.inputs[input] * w.m + place, sum.x * scale, sum.z * scale);
             if (input + 1 < visit.count)
-                store_rows<Codec>(job, visit.inputs[input + 1] * w.m + place, sum.y * scale, sum.w * scale);
+                store_rows<Codec>(job.out, visit.inputs[input + 1] * w.m + place, sum.y * scale,
+                                  sum.w * scale);
         }
     }
 };
@@ -197,9 +201,10 @@ template <class Codec> DEVICE void serve_routed(const Args &a) {
     if (all.count == 0) return copy_wait<0>();
     worker.start(a, all);
     list_visits(a, all);
+    copy_commit();
     if (early) await_previous_kernel();
     admit_next_kernel();
-    copy_wait<0>();
+    copy_wait<1>();
     __syncthreads();
 
     const Sums<Codec> sums(a.share, all.visits);
@@ -207,6 +212,7 @@ template <class Codec> DEVICE void serve_routed(const Args &a) {
         const int end = min(first + sums.run, all.count);
         if (first) __syncthreads();
         ROLLED while (worker.index < end) worker.multiply(sums, first, end, all.count);
+        copy_wait<0>();
         __syncthreads();
         sums.write(a, all.skipped + first, end - first);
     }
@@ -220,49 +226,54 @@ __global__ void __maxnreg__(112) matmul_routed(ARGUMENTS(Args) a) {
     switch (a.jobs[0].w.codec) {
     case CODEC_PLAIN: return serve_routed<HalfPlain>(a);
     case CODEC_SPINE: return serve_routed<Spine>(a);
-    case CODEC_LATTICE: return serve_routed<Lattice>(a);
+    case CODEC_LATTICE: return a.signs_in_table ? serve_routed<SignedLattice>(a) : serve_routed<Lattice>(a);
     case CODEC_EXPERT: return serve_routed<Expert>(a);
     case CODEC_INT5: __trap(); /* only a head has that code */
     }
 }
 
-bool alike(const device_matrix &a, const device_matrix &b) {
-    return a.codec == b.codec && a.table == b.table && a.m == b.m && a.width == b.width;
-}
-
-/* The blocks for the dense job with which both kinds finish soonest, given `groups`. */
-int dense_blocks(const Args &a, int groups, int processors) {
-    const device_matrix &w = a.jobs[0].w;
-    const int dense = CEIL_DIV(a.rows, ROUTED_GROUP) * a.dense.w.strips,
-              routed = (groups << a.job_bits) * w.strips;
-    int blocks = 1;
-    while (blocks + 1 < processors && cycles(a.dense.w, CEIL_DIV(dense, blocks), ROUTED_GROUP) * 3 / 2 >
-                                          cycles(w, CEIL_DIV(routed, processors - blocks), ROUTED_GROUP))
-        blocks++;
-    return blocks;
+/* Gives the dense job the blocks with which both kinds finish soonest, if the other has so many `groups`. */
+void deal_dense(Args *a, int groups, int processors) {
+    const device_matrix &w = a->jobs[0].w, &dense = a->dense.w;
+    const int dense_groups = CEIL_DIV(a->rows, ROUTED_GROUP), routed = (groups << a->job_bits) * w.strips;
+    Share &share = a->dense_share;
+    share.deal(dense, dense_groups, dense_groups * dense.strips);
+    while (share.quota > 1 && cycles(dense, share.quota, ROUTED_GROUP) * 3 / 2 >
+                                  cycles(w, CEIL_DIV(routed, processors - share.blocks), ROUTED_GROUP)) {
+        Share faster = share;
+        faster.deal(dense, dense_groups, share.smaller_quota(dense, dense_groups));
+        if (faster.blocks >= processors) break;
+        share = faster;
+    }
+    a->share.first_block = share.blocks;
 }
 
 } // namespace
 
 void launch_matmul_routed(const device_queue *q, const matmul_args *m) {
     const matmul_job &first = m->jobs[0], &second = m->jobs[1];
-    const bool has_dense = second.kind == JOB_DENSE, together = !has_dense && alike(first.w, second.w);
-    const int room = partial_bytes(q, 1), pairs = m->rows * m->route.active, experts = m->route.experts;
+    const bool has_dense = second.kind == JOB_DENSE;
+    const bool together = !has_dense && alike(first.w, second.w) && first.w.m == second.w.m;
+    const int pairs = m->rows * m->route.active, experts = m->route.experts;
     const bool grouped = m->route.group_size > 1;
     const int most = grouped ? MIN(pairs, experts + pairs / ROUTED_GROUP) : pairs;
     const int likely =
         grouped ? MAX((int)(experts * (1 - expf(-(float)pairs / experts))), pairs / ROUTED_GROUP) : pairs;
 
     for (int j = 0; j < (has_dense || together ? 1 : 2); j++) {
-        Args a = {{m->jobs[j], second}, second, m->route, {}, {}, together, m->rows};
         const device_matrix &w = m->jobs[j].w;
+        const bool roomy = q->shared_limit > 2 * TABLE_BYTES + ROOM,
+                   signs = roomy && w.codec == CODEC_LATTICE;
+        const int room = roomy ? ROOM : LEAST_ROOM;
+        Args a = {{m->jobs[j], second}, second, m->route, {}, {}, together, m->rows, signs};
         a.share.cut(w);
         a.share.run = room / (2 * strip_rows(w.codec) * (int)sizeof(float)) >> a.share.segment_bits;
         if (has_dense) {
             a.dense_share.fit(second.w, ROUTED_GROUP, WARPS, room, RUN_BYTES);
-            a.share.first_block = a.dense_share.blocks = dense_blocks(a, likely, q->processors);
+            deal_dense(&a, likely, q->processors);
         }
         a.share.blocks = MAX(q->processors - a.share.first_block, CEIL_DIV(most << together, MAX_VISITS - 1));
-        launch<matmul_routed>(q, a.share.first_block + a.share.blocks, THREADS, TABLE_BYTES + room, a);
+        launch<matmul_routed>(q, a.share.first_block + a.share.blocks, THREADS,
+                              (1 + signs) * TABLE_BYTES + room, a);
     }
 }

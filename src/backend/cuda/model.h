@@ -53,6 +53,7 @@ typedef struct workspace {
     f16 *joined_taps;
     job_buffers dense[BUFFERS], routed[BUFFERS];
     float *gates, *mixed, *rates;
+    uint32_t *tickets;
     f16 *convolved, *unconvolved, *queries;
     float *partial_sums, *partial_norms;
     int partial_slots;

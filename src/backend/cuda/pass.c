@@ -2,18 +2,28 @@
  * The number of rows chooses among kernels here, but never what they compute. */
 #include "backend/cuda/pass.h"
 
-enum { FEW_ROWS = 192 }; /* up to here, splitting rows among warps beats sharing weights among inputs */
+/* The results for each processor past which sharing weights among inputs beats splitting rows among warps. */
+enum { MANY_RESULTS = 4800 };
 
 static const model_config *config_of(const pass *p) {
     return &p->plan->decoder->weights->config;
 }
 
 static matmul_job job_of(const device_matrix *w, const job_buffers *buffers, job_kind kind) {
-    return (matmul_job){*w, buffers->in, buffers->out, kind};
+    return (matmul_job){*w, buffers->in, buffers->out, kind, false};
 }
 
-static bool has_many_rows(const pass *p) {
-    return p->plan->shape.rows > FEW_ROWS;
+/* Settles which kernel will take some jobs together. Experts must also have more than a small group each. */
+static void choose_kernel(const pass *p, matmul_job *jobs, int count) {
+    const routing *r = &p->model->work.route;
+    const bool routed = jobs->kind != JOB_DENSE;
+    const int64_t inputs = (int64_t)p->plan->shape.rows * (routed ? r->active : 1);
+    int64_t results = 0;
+    for (int i = 0; i < count; i++) results += inputs * jobs[i].w.m;
+    const bool many = p->plan->shape.rows > SPREAD_ROWS &&
+                      results > (int64_t)MANY_RESULTS * p->queue->processors &&
+                      (!routed || inputs > (int64_t)ROUTED_GROUP * r->experts);
+    for (int i = 0; i < count; i++) jobs[i].many = many;
 }
 
 /* Only as a graph does the solo kernel have the GPU to itself. */
@@ -21,45 +31,38 @@ static bool is_solo(const pass *p) {
     return p->plan->shape.replayable && p->plan->shape.rows == 1;
 }
 
-static operand input_of(const matmul_job *job, bool many) {
-    return (operand){(f16 *)job->in, job->w.su, job->w.n, job->w.width, many};
+static operand input_of(const matmul_job *job) {
+    return (operand){(f16 *)job->in, job->w.su, job->w.n, job->w.width, job->many};
 }
 
 static product output_of(const matmul_job *job) {
     return (product){job->out, job->w.sv, job->w.m};
 }
 
-static routing routing_of(const pass *p) {
-    const int rows = p->plan->shape.rows;
-    routing r = p->model->work.route;
-    r.group_size = rows <= 4 ? 1 : has_many_rows(p) ? MANY_GROUP : ROUTED_GROUP;
-    return r;
-}
-
 static void multiply(const pass *p, const matmul_job *jobs, int count, bool admits_early) {
-    matmul_args a = {.route = routing_of(p), .job_count = count, .rows = p->plan->shape.rows};
+    matmul_args a = {.route = p->route, .job_count = count, .rows = p->plan->shape.rows};
     a.admits_early = admits_early;
     memcpy(a.jobs, jobs, count * sizeof *jobs);
-    if (has_many_rows(p))
+    if (jobs->many)
         launch_matmul_many(p->queue, &a);
     else
         (jobs->kind == JOB_DENSE ? launch_matmul_few : launch_matmul_routed)(p->queue, &a);
 }
 
-static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count, bool many) {
+static enter_args entry_to(const pass *p, const float *norm, const matmul_job *jobs, int count) {
     const device_model *m = p->model;
     enter_args a = {
         .stream = p->stream,
         .pending = p->pending,
         .routed = p->pending_routed,
         .pending_weight = m->work.shared_weight,
-        .route = routing_of(p),
+        .route = p->route,
         .norm = norm,
         .target_count = count,
         .hidden = m->config->hidden,
         .eps = config_of(p)->norm_eps,
     };
-    for (int i = 0; i < count; i++) a.targets[i] = input_of(&jobs[i], many);
+    for (int i = 0; i < count; i++) a.targets[i] = input_of(&jobs[i]);
     return a;
 }
 
@@ -75,8 +78,9 @@ static void move_stream(pass *p) {
 }
 
 /* Starts a sublayer, as far as its first products. */
-static void enter(pass *p, const float *norm, const matmul_job *jobs, int count, float *normed) {
-    enter_args a = entry_to(p, norm, jobs, count, has_many_rows(p));
+static void enter(pass *p, const float *norm, matmul_job *jobs, int count, float *normed) {
+    choose_kernel(p, jobs, count);
+    enter_args a = entry_to(p, norm, jobs, count);
     a.next_stream = next_stream(p);
     a.normed = normed;
     move_stream(p);
@@ -93,9 +97,9 @@ static void leave(pass *p, const matmul_job *job) {
 
 void pass_embed(pass *p) {
     const device_model *m = p->model;
-    embed_args a = {m->embedding, p->plan->rows, m->work.stream[0], m->config->hidden};
+    embed_args a = {m->embedding, p->plan->rows, m->work.stream[0],
+                    is_solo(p) ? m->work.mailboxes[p->mailbox] : NULL, m->config->hidden};
     p->stream = a.stream;
-    if (is_solo(p)) cudaMemsetAsync(m->work.mailboxes[p->mailbox], 0xFF, MAILBOX_BYTES, p->queue->stream);
     launch_embed(p->queue, p->plan->shape.rows, &a);
 }
 
@@ -111,39 +115,41 @@ static mlp_jobs jobs_of(const device_mlp *mlp, const job_buffers buffers[BUFFERS
                       job_of(&mlp->down, &buffers[BUFFER_DOWN], routed ? JOB_ROUTED_AGAIN : JOB_DENSE)};
 }
 
-static mlp_middle middle_of(const pass *p, const mlp_jobs *jobs) {
-    return (mlp_middle){output_of(&jobs->gate), output_of(&jobs->up),
-                        input_of(&jobs->down, has_many_rows(p))};
+static mlp_middle middle_of(const mlp_jobs *jobs) {
+    return (mlp_middle){output_of(&jobs->gate), output_of(&jobs->up), input_of(&jobs->down)};
 }
 
 static void run_mlp(pass *p, const device_layer *l) {
-    const mlp_jobs mlp = jobs_of(&l->dense, p->model->work.dense, false);
+    mlp_jobs mlp = jobs_of(&l->dense, p->model->work.dense, false);
+    choose_kernel(p, &mlp.down, 1);
     enter(p, l->mlp_norm, (matmul_job[]){mlp.gate, mlp.up}, 2, NULL);
-    launch_activate(p->queue, p->plan->shape.rows, &(activate_args){.dense = middle_of(p, &mlp)});
+    launch_activate(p->queue, p->plan->shape.rows, &(activate_args){.dense = middle_of(&mlp)});
     leave(p, &mlp.down);
 }
 
 static void run_experts(pass *p, const device_layer *l) {
     const workspace *w = &p->model->work;
     const int rows = p->plan->shape.rows, hidden = p->model->config->hidden;
-    const routing route = routing_of(p);
     const matmul_job router = job_of(&l->router, &w->dense[BUFFER_ROUTER], JOB_DENSE);
-    const mlp_jobs shared = jobs_of(&l->dense, w->dense, false),
-                   routed = jobs_of(&l->routed, w->routed, true);
+    mlp_jobs shared = jobs_of(&l->dense, w->dense, false), routed = jobs_of(&l->routed, w->routed, true);
+    choose_kernel(p, &routed.down, 1); /* the others must follow, since they have the same groups */
+    routed.gate.many = routed.up.many = shared.down.many = routed.down.many;
+    p->route = w->route;
+    p->route.group_size = routed.down.many ? MANY_GROUP : rows > 4 ? ROUTED_GROUP : 1;
 
     enter(p, l->mlp_norm, (matmul_job[]){router, shared.gate, shared.up}, 3, w->normed);
     const route_args choice = {
-        .route = route,
+        .route = p->route,
         .logits = output_of(&router),
         .normed = w->normed,
-        .gate = input_of(&routed.gate, has_many_rows(p)),
-        .up = input_of(&routed.up, has_many_rows(p)),
+        .gate = input_of(&routed.gate),
+        .up = input_of(&routed.up),
         .shared_weight = w->shared_weight,
         .hidden = hidden,
     };
     launch_route(p->queue, rows, &choice);
     multiply(p, (matmul_job[]){routed.gate, routed.up}, 2, false);
-    launch_activate(p->queue, rows, &(activate_args){route, middle_of(p, &shared), middle_of(p, &routed)});
+    launch_activate(p->queue, rows, &(activate_args){p->route, middle_of(&shared), middle_of(&routed)});
     multiply(p, (matmul_job[]){routed.down, shared.down}, 2, false);
     p->pending = output_of(&shared.down);
     p->pending_routed = output_of(&routed.down);
@@ -152,7 +158,9 @@ static void run_experts(pass *p, const device_layer *l) {
 /* ---- What is put off ---- */
 
 static matmul_job out_job(const pass *p, const device_layer *l) {
-    return job_of(&l->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
+    matmul_job job = job_of(&l->out, &p->model->work.dense[BUFFER_DOWN], JOB_DENSE);
+    choose_kernel(p, &job, 1);
+    return job;
 }
 
 static void catch_up(pass *p) {
@@ -223,7 +231,7 @@ static void enter_mixer(pass *p, const device_layer *l, product products[3]) {
 static void leave_mixer(pass *p, const device_layer *l, gate_args gate) {
     const matmul_job out = out_job(p, l);
     gate.mixed = p->model->work.mixed;
-    gate.target = input_of(&out, has_many_rows(p));
+    gate.target = input_of(&out);
     gate.eps = config_of(p)->norm_eps;
     p->gate = gate;
     p->mixer_put_off = l;
@@ -240,6 +248,7 @@ static deltanet_args deltanet_of(const pass *p, int mixer_index) {
         .spans = p->plan->spans,
         .convolved = w->convolved,
         .rates = w->rates,
+        .tickets = w->tickets,
         .unconvolved = w->unconvolved + (size_t)records * m->channels,
         .first_record = STEP_ROWS + records,
         .mixed = w->mixed,
@@ -250,6 +259,7 @@ static deltanet_args deltanet_of(const pass *p, int mixer_index) {
         .value_dim = c->value_dim,
         .channels = m->channels,
         .query_scale = 1 / sqrtf((float)c->key_dim),
+        .longest = p->plan->longest,
     };
 }
 
@@ -344,7 +354,7 @@ void pass_tap(pass *p, int index) {
 static void settle_tap(pass *p) {
     catch_up(p);
     const matmul_job unused = job_of(&p->model->draft.keys, &p->model->work.dense[BUFFER_GATE], JOB_DENSE);
-    enter_args a = entry_to(p, p->model->draft.context_norm, &unused, 1, false);
+    enter_args a = entry_to(p, p->model->draft.context_norm, &unused, 1);
     a.next_stream = p->tap;
     launch_enter(p->queue, p->plan->shape.rows, &a);
 }
@@ -354,19 +364,19 @@ void pass_inform(pass *p) {
     const device_draft *d = &p->model->draft;
     const model_config *c = &d->weights->decoder.config;
     const int rows = p->plan->shape.rows;
-    const bool many = has_many_rows(p);
-    const matmul_job fuse = {d->fuse, w->joined_taps, w->dense[BUFFER_DOWN].out, JOB_DENSE};
-    launch_join_taps(
-        p->queue, rows,
-        &(taps_args){w->taps, input_of(&fuse, many), d->weights->tap_count, STEP_ROWS, c->hidden});
+    matmul_job fuse = {d->fuse, w->joined_taps, w->dense[BUFFER_DOWN].out, JOB_DENSE, false};
+    choose_kernel(p, &fuse, 1);
+    launch_join_taps(p->queue, rows,
+                     &(taps_args){w->taps, input_of(&fuse), d->weights->tap_count, STEP_ROWS, c->hidden});
     multiply(p, &fuse, 1, false);
 
-    const matmul_job jobs[] = {job_of(&d->keys, &w->dense[BUFFER_GATE], JOB_DENSE),
-                               job_of(&d->values, &w->dense[BUFFER_UP], JOB_DENSE)};
+    matmul_job jobs[] = {job_of(&d->keys, &w->dense[BUFFER_GATE], JOB_DENSE),
+                         job_of(&d->values, &w->dense[BUFFER_UP], JOB_DENSE)};
+    choose_kernel(p, jobs, 2);
     const enter_args norm = {
         .stream = fuse.out,
         .norm = d->context_norm,
-        .targets = {input_of(&jobs[0], many), input_of(&jobs[1], many)},
+        .targets = {input_of(&jobs[0]), input_of(&jobs[1])},
         .target_count = 2,
         .hidden = c->hidden,
         .eps = c->norm_eps * TAP_GAIN * TAP_GAIN,
@@ -391,7 +401,7 @@ void pass_logits(pass *p) {
     if (p->tap) settle_tap(p);
     if (heads.rows == 0) return; /* so what was put off is not needed */
     catch_up(p);
-    enter_args a = entry_to(p, p->plan->decoder->final_norm, heads.jobs, 1, false);
+    enter_args a = entry_to(p, p->plan->decoder->final_norm, heads.jobs, 1);
     a.outputs = p->plan->outputs;
     launch_enter(p->queue, heads.rows, &a);
     launch_matmul_few(p->queue, &heads);

@@ -10,6 +10,7 @@ typedef struct pass {
 
     /* A sublayer leaves its result for the next one's first kernel to add, which saves a kernel. */
     product pending, pending_routed;
+    routing route; /* of the last experts */
     const float *stream;
     float *tap; /* where the next sublayer must leave the stream that it starts from; or NULL */
 

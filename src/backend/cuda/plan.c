@@ -84,6 +84,7 @@ static void place_spans(plan *p, const step *s, const device_model *m, const blo
         spans[i] = (device_span){.first_row = first_row, .rows = span->rows, .position = span->position};
         spans[i].record = span->trial && span->rows > 1 ? p->records : -1;
         if (spans[i].record >= 0) p->records += span->rows;
+        if (!span->trial) p->longest = MAX(p->longest, span->rows);
         if (p->decoder->weights->config.deltanet_layers) spans[i].state = blocks[BLOCK_STATE].at[span->state];
         uint8_t **pages = claim(p, span_pages(span), sizeof *pages, (void *)&spans[i].pages);
         for (int k = 0; blocks[BLOCK_PAGE].count && k < span_pages(span); k++)
@@ -148,7 +149,7 @@ mach_status plan_step(plan *p, const step *s, const device_model *m, const block
     const model_config *c = &decoder->weights->config;
     TRY(reserve(p, size_bound(s, m, c), err));
     p->size = 0;
-    p->records = 0;
+    p->records = p->longest = 0;
     p->decoder = decoder;
     p->shape =
         (step_shape){s->rows, s->span_count, s->output_count, s->drafting, .replayable = is_replayable(s)};

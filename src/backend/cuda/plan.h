@@ -30,6 +30,7 @@ typedef struct plan {
     const attention_tasks *lists;
     int tasks[ATTEND_WIDTHS];
     bool splits; /* some row's attention is left in partial sums */
+    int longest; /* the most rows in a span that is not a trial */
     int records; /* the rows of its trials */
 } plan;
 

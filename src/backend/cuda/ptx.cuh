@@ -121,10 +121,45 @@ template <int PENDING> DEVICE void copy_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+/* A barrier in shared memory at which warps arrive, and wait only later. Its phases count from 0. */
+struct SplitBarrier {
+    uint64_t word;
+
+    DEVICE void open(int warps) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&word)), "r"(warps)
+                     : "memory");
+    }
+    DEVICE void arrive() {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0)
+            asm volatile(
+                "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(&word))
+                : "memory");
+    }
+    /* For the phase at which this warp last arrived; or for -1, which is over from the start. */
+    DEVICE void wait(int phase) {
+#if __CUDA_ARCH__ >= 900
+#define LOOK "try_wait"
+#else
+#define LOOK "test_wait"
+#endif
+        asm volatile("{ .reg .pred over; again: mbarrier." LOOK ".parity.shared.b64 over, [%0], %1; "
+                     "@!over bra again; }" ::"r"(shared_address(&word)),
+                     "r"(phase & 1)
+                     : "memory");
+#undef LOOK
+    }
+};
+
 /* x & mask | bits, as the one instruction that the compiler does not always find. */
 DEVICE uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
     asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(bits));
     return x;
+}
+
+/* (x & 0xFFFF) * FACTOR, in one instruction. */
+template <uint8_t FACTOR> DEVICE uint32_t low_half_times(uint32_t x) {
+    return __dp2a_lo(x, (uint32_t)FACTOR, 0U);
 }
 
 /* ---- Pairs of FP16, the first in the low bits ---- */

@@ -147,10 +147,12 @@ __global__ void __launch_bounds__(SLICE_THREADS) join_taps(ARGUMENTS(taps_args) 
     inlet.store(relay_at(0), target, x, {});
 }
 
+/* The experts leave no room to start early. The next product then starts at the same time, and would slow it.
+ */
 template <class Terms>
 void launch_enter_with(const device_queue *q, int rows, int threads, int relays, const enter_args &a) {
     if (rows <= SPREAD_ROWS)
-        launch_slices<enter<Terms, true>>(q, dim3(rows, a.target_count), threads, relays, a);
+        launch_apart<enter<Terms, true>>(q, dim3(rows, a.target_count), threads, relays, a, a.routed.m > 0);
     else
         launch_slices<enter<Terms, false>>(q, rows, threads, relays, a);
 }

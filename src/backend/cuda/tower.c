@@ -53,7 +53,8 @@ static void normalize(const cuda_tower *t, int patch, int rows, int joined, laye
 
 static tower_result multiply(const cuda_tower *t, const device_affine *a, const f16 *in, int rows) {
     launch_matmul_many(
-        &t->queue, &(matmul_args){.jobs = {{a->w, in, t->product, JOB_DENSE}}, .job_count = 1, .rows = rows});
+        &t->queue,
+        &(matmul_args){.jobs = {{a->w, in, t->product, JOB_DENSE, true}}, .job_count = 1, .rows = rows});
     return (tower_result){t->product, a->bias, a->w.m, a->rows};
 }
 

@@ -19,6 +19,17 @@ void launch_slices(const device_queue *q, dim3 grid, int threads, int relays, co
     launch<KERNEL>(q, grid, threads, relays * threads * (int)sizeof(uint4), a);
 }
 
+/* The same, but if there are enough processors, no two blocks share one. Blocks that start early would crowd
+ * on the first that are free, and run at half the speed. To ask for half of the shared memory keeps them
+ * apart, and to ask for nearly all keeps the next product away too, which leaves them `alone`. */
+template <auto KERNEL, class Args>
+void launch_apart(const device_queue *q, dim3 grid, int threads, int relays, const Args &a,
+                  bool alone = false) {
+    const bool apart = q->overlap && (int)(grid.x * grid.y) <= q->processors;
+    const int least = !apart ? 0 : alone ? q->shared_limit * 7 / 8 : q->shared_limit / 2;
+    launch<KERNEL>(q, grid, threads, MAX(relays * threads * (int)sizeof(uint4), least), a);
+}
+
 /* A lane's pair of entries in the first 8 x 8 of a product's matrix. The product mixes `bits`, some of the
  * three that tell lanes or the halves of a word apart, and perhaps a `fourth` that tells words apart. The
  * matrix is orthonormal to FP16's precision, so no value grows on the way. */
@@ -135,7 +146,8 @@ struct Unrotation : Rotation {
     }
 };
 
-/* For a block of SLICE_THREADS that finishes only some chunks: stages MAX_TRANSFORM values in relay 0. */
+/* For a block of SLICE_THREADS that finishes only some chunks: stages MAX_TRANSFORM values, in TURNS relays.
+ */
 struct WideStage {
     static constexpr int PIECES = MAX_SLICE_THREADS, TURNS = PIECES / SLICE_THREADS;
     const Unrotation &from;
@@ -149,10 +161,13 @@ struct WideStage {
             slots[i] = settled(from.slot(piece, relay_slots));
         }
     }
-    DEVICE void run() const {
+    /* Takes a row that is some `later` than the first. Through L1, since two warps may share a sector. */
+    DEVICE void run(uint4 *relay = relay_at(0), int later = 0) const {
         uint4 fetched[TURNS];
-        UNROLL for (int i = 0; i < TURNS; i++) fetched[i] = from.fetch(sources[i]);
-        UNROLL for (int i = 0; i < TURNS; i++) relay_at(0)[slots[i]] = from.pass_across(fetched[i]);
+        UNROLL for (int i = 0; i < TURNS; i++) fetched[i] =
+            sources[i] ? __ldca(sources[i] + later * (from.p.m / PIECE)) : uint4{};
+        keep_order();
+        UNROLL for (int i = 0; i < TURNS; i++) relay[slots[i]] = from.pass_across(fetched[i]);
     }
 };
 

@@ -192,15 +192,18 @@ static const void *upload_table(uploader *u, const codebook *book) {
     const int slot = codec != CODEC_SPINE;
     if (u->tables[slot].book == book) return u->tables[slot].table;
 
-    /* The experts' hash is even, so their odd entries are left out. */
-    const size_t skip = codec == CODEC_SPINE ? 1 : 2, entries = book->entries / skip, width = book->width;
-    const size_t entry_halves = codec == CODEC_LATTICE ? 2 : width;
+    /* The experts' hash is even, so their odd entries are left out. A lattice's come twice: the second time
+     * with the first weight negated. */
+    const bool lattice = codec == CODEC_LATTICE;
+    const size_t skip = codec == CODEC_SPINE ? 1 : 2, stored = book->entries / skip, width = book->width;
+    const size_t entries = lattice ? 2 * stored : stored, entry_halves = lattice ? 2 : width;
     void *table = device_carve(u->arena, entries * entry_halves, sizeof(f16));
     uint16_t *staging = device_staging(u->arena, entries * entry_halves, sizeof(f16));
     for (size_t i = 0; staging && i < entries * width; i++) {
-        size_t entry = i / width, k = i % width, from = entry * skip * width + k;
-        if (codec == CODEC_LATTICE)
-            staging[entry * 2 + k % 2] |= (uint16_t)((book->lattice[from] + 8) << k / 2 * 4);
+        const size_t entry = i / width, k = i % width, from = entry % stored * skip * width + k;
+        const int sign = entry >= stored && k == 0 ? -1 : 1;
+        if (lattice)
+            staging[entry * 2 + k % 2] |= (uint16_t)((sign * book->lattice[from] + 8) << k / 2 * 4);
         else
             staging[i] = f16_from_float(book->values[from]);
     }

@@ -85,55 +85,67 @@ struct SplitSquare {
     }
 };
 
-/* How a window's rows act on each other. It does not depend on the state, so one warp works it out ahead. */
+constexpr int KEY_SQUARES = STATE_KEYS / 16;
+
+/* How a window's rows act on each other. It does not depend on the state. A warp works out a part of it from
+ * the overlaps of the keys: with the keys for SOLVE, and with the queries for ATTEND. */
 struct Coupling {
-    uint4 solve[WARP], attend[WARP];       /* operands: u from its first two terms, and o from u */
+    enum { SOLVE, ATTEND, PARTS };
+    uint4 operands[PARTS][WARP];           /* u from its first two terms, and o from u */
     float so_far[WINDOW], to_come[WINDOW]; /* d(i), and d(15, i) */
-    alignas(16) float lower[WINDOW][WINDOW + 4];
 
-    DEVICE void derive(const Window &w) {
+    DEVICE void derive(const Window &w, int part) {
         const int lane = lane_index(), own = lane % WINDOW;
-        Square kk, qk;
-        UNROLL_BY(2) for (int i = 0; i < HEAD_PIECES / 2; i++) {
-            const uint4 k = load_matrices(square_of<false>(w.k, i));
-            kk.add_product(load_matrices(square_of<true>(w.k, i)), k);
-            qk.add_product(load_matrices(square_of<true>(w.q, i)), k);
+        Square overlaps;
+        UNROLL for (int i = 0; i < KEY_SQUARES; i++) {
+            overlaps.add_product(load_matrices(square_of<true>(part == SOLVE ? w.k : w.q, i)),
+                                 load_matrices(square_of<false>(w.k, i)));
         }
-
         float logarithm = w.rates[own].x;
         UNROLL for (int distance = 1; distance < WINDOW; distance *= 2) {
             const float earlier = __shfl_up_sync(ALL_LANES, logarithm, distance);
             if (own >= distance) logarithm += earlier;
         }
-        const float whole = __shfl_sync(ALL_LANES, logarithm, WINDOW - 1);
-        if (lane < WINDOW) so_far[own] = __expf(logarithm), to_come[own] = __expf(whole - logarithm);
+        float of_row[2], of_column[4];
+        UNROLL for (int i = 0; i < 2; i++) of_row[i] = __shfl_sync(ALL_LANES, logarithm, Square::row(i * 2));
+        UNROLL for (int i = 0; i < 4; i++) {
+            of_column[i] = __shfl_sync(ALL_LANES, logarithm, Square::column(i / 2 * 4 + i % 2));
+        }
         UNROLL for (int e = 0; e < 8; e++) {
-            const int i = Square::row(e), j = Square::column(e);
-            const float gap = __shfl_sync(ALL_LANES, logarithm, i) - __shfl_sync(ALL_LANES, logarithm, j);
-            const float decay = j <= i ? __expf(gap) : 0.0F;
-            lower[i][j] = -w.rates[i].y * decay * kk[e];
-            qk[e] *= decay;
+            const float gap = of_row[e / 2 % 2] - of_column[e / 4 * 2 + e % 2];
+            overlaps[e] *= Square::column(e) <= Square::row(e) ? __expf(gap) : 0.0F;
         }
-        attend[lane] = qk.right();
-        __syncwarp();
+        if (part == SOLVE) {
+            overlaps = inverse(w, overlaps);
+        } else {
+            const float whole = __shfl_sync(ALL_LANES, logarithm, WINDOW - 1);
+            if (lane < WINDOW) so_far[own] = __expf(logarithm), to_come[own] = __expf(whole - logarithm);
+        }
+        operands[part][lane] = overlaps.right();
+    }
 
-        /* Forward substitution: a lane finds what its own row adds to each u. */
-        float share[WINDOW];
-        UNROLL for (int i = 0; i < WINDOW; i++) {
-            share[i] = i == own ? w.rates[own].y : 0.0F;
-            UNROLL for (int j = 0; j < i; j++) share[i] = fmaf(lower[i][j], share[j], share[i]);
+  private:
+    /* Of the triangle that has 1 / beta on its diagonal, and `lower` under that. Given the inverse T of its
+     * diagonal blocks, T - T M T is that of blocks twice the size, where M holds what joins each two. So
+     * every value on the way is one of the result's, and none is large. */
+    DEVICE static Square inverse(const Window &w, Square lower) {
+        Square t;
+        UNROLL for (int e = 0; e < 8; e++) {
+            t[e] = Square::row(e) == Square::column(e) ? w.rates[Square::row(e)].y : 0.0F;
         }
-        __syncwarp();
-        UNROLL for (int i = 0; i < WINDOW; i++) {
-            if (lane < WINDOW) lower[i][own] = share[i];
+        Square transposed = t;
+        UNROLL for (int level = 0; 1 << level < WINDOW; level++) {
+            Square joins, half_way; /* -M, and -(M T)' */
+            UNROLL for (int e = 0; e < 8; e++) {
+                joins[e] = (Square::row(e) ^ Square::column(e)) >> level == 1 ? -lower[e] : 0.0F;
+            }
+            half_way.add_product(transposed.left(), joins.right());
+            transposed.add_product(half_way.left(), t.right());
+            t.add_product(t.left(), half_way.right());
         }
-        __syncwarp();
-        UNROLL for (int e = 0; e < 8; e++) kk[e] = lower[Square::row(e)][Square::column(e)];
-        solve[lane] = kk.right();
+        return t;
     }
 };
-
-constexpr int KEY_SQUARES = STATE_KEYS / 16;
 
 /* A warp's way through a window, for 16 of a head's values. Squares of the state are by value and key, and
  * others by value and position. */
@@ -154,8 +166,8 @@ struct Passage {
             recalled[e] = fmaf(-decay, recalled[e], values.v[e]);
             out[e] *= decay;
         }
-        u.add_product(recalled.left(), c.solve[lane_index()]);
-        out.add_product(u.left(), c.attend[lane_index()]);
+        u.add_product(recalled.left(), c.operands[Coupling::SOLVE][lane_index()]);
+        out.add_product(u.left(), c.operands[Coupling::ATTEND][lane_index()]);
     }
 };
 

@@ -10,8 +10,7 @@ typedef struct extent {
 
 static void widen(extent *e, const device_matrix *w) {
     e->in = MAX(e->in, w->width * sizeof(f16));
-    e->out =
-        MAX(e->out, w->m * (w->codec == CODEC_PLAIN || w->codec == CODEC_INT5 ? sizeof(float) : sizeof(f16)));
+    e->out = MAX(e->out, w->m * product_value_bytes(w->codec));
 }
 
 static void widen_mlp(extent extents[BUFFERS], const device_mlp *mlp) {
@@ -122,6 +121,7 @@ void workspace_carve(device_model *m, device_arena *arena) {
     w->convolved = device_carve(arena, (rows + records) * m->channels, sizeof(f16));
     w->unconvolved = device_carve(arena, records * m->channels, sizeof(f16));
     w->rates = carve_floats(arena, (rows + records) * c->value_heads * 4);
+    w->tickets = device_carve(arena, rows * c->value_heads, sizeof *w->tickets);
     for (int i = 0; i < 2; i++) w->mailboxes[i] = device_carve(arena, MAILBOX_BYTES, 1);
     carve_routing(m, arena);
     carve_overlays(m, &n, arena);

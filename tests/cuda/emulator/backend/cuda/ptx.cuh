@@ -30,6 +30,21 @@ inline void warp_prefetch(const void *, int) {}
 void let_others_run();
 constexpr auto meet = __syncthreads;
 
+struct SplitBarrier {
+    int warps, arrivals;
+
+    void open(int count) {
+        *this = {count, 0};
+    }
+    void arrive() {
+        __syncwarp();
+        arrivals += threadIdx.x % 32 == 0;
+    }
+    void wait(int phase) const {
+        while (arrivals / warps <= phase) let_others_run();
+    }
+};
+
 inline void store_live(uint32_t *to, uint32_t x) {
     *to = x;
 }
@@ -48,6 +63,10 @@ template <class T> T settled(T x) {
 
 inline uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
     return (x & mask) | bits;
+}
+
+template <uint8_t FACTOR> uint32_t low_half_times(uint32_t x) {
+    return (x & 0xFFFF) * FACTOR;
 }
 
 inline uint32_t pair_from_floats(float first, float second) {
