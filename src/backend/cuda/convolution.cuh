@@ -38,11 +38,14 @@ struct Convolution : History {
     }
 
     /* The taps can wait in CONV_TAPS relays, when there are no registers for them. */
+    DEVICE static uint4 &parked(int relay, int i) {
+        return relay_at(relay)[(threadIdx.x / WARP * CONV_TAPS + i) * WARP + lane_index()];
+    }
     DEVICE void park(int relay) const {
-        UNROLL for (int i = 0; i < CONV_TAPS; i++) relay_at(relay + i)[threadIdx.x] = taps[i];
+        UNROLL for (int i = 0; i < CONV_TAPS; i++) parked(relay, i) = taps[i];
     }
     DEVICE void unpark(int relay) {
-        UNROLL for (int i = 0; i < CONV_TAPS; i++) taps[i] = relay_at(relay + i)[threadIdx.x];
+        UNROLL for (int i = 0; i < CONV_TAPS; i++) taps[i] = parked(relay, i);
     }
 
     DEVICE bool present() const {

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve_runs(ARGUMENTS(Run
     const int end = min(first + args.run, span.rows), piece = own_piece(blockIdx.y);
     const bool remembers = first == 0 && span.record < 0;
     const Unrotation from(a.qkv, piece);
-    const uint4 *const source = from.source(span.first_row);
+    const uint4 sv = from.signs(0), *const source = from.source(span.first_row);
     Convolution convolution(a, span, piece);
     if (first == 0) convolution.recall(span.position);
     convolution.park(2);
@@ -83,14 +83,13 @@ __global__ void __launch_bounds__(MAX_SLICE_THREADS) convolve_runs(ARGUMENTS(Run
         uint4 *const relay = relay_at(turn % 2);
         from.stage(relay, fetched);
         fetched = fetch(turn + 1);
-        const uint4 sv = from.signs(0); /* each time, since registers are short */
         __syncthreads();
         const uint4 x = from.finish(relay, span.first_row + i, sv).halves();
         if (i >= first && i < end) {
             convolution.unpark(2);
             convolution.store(first_input(a, span) + i, convolution.echo(), x);
+            if (span.record >= 0 && convolution.present()) *recorded(a, span, i, piece) = x;
         }
-        if (i >= first && span.record >= 0 && convolution.present()) *recorded(a, span, i, piece) = x;
         convolution.push(x);
     }
     if (remembers) convolution.remember(span.position + span.rows);

@@ -3,6 +3,8 @@
 
 namespace {
 
+constexpr int SPREAD_ROWS = 32; /* with this few, a row's transforms are spread over more blocks */
+
 DEVICE void record(const routing &r, int pair, Choice choice) {
     r.chosen[pair] = choice.expert;
     r.weight[pair] = choice.weight;

@@ -205,9 +205,6 @@ typedef struct taps_args {
 } taps_args;
 void launch_join_taps(const device_queue *q, int rows, const taps_args *a);
 
-/* With this few rows, a row's transforms are spread over several blocks. */
-enum { SPREAD_ROWS = 32 };
-
 /* Ends one sublayer and starts the next: adds its result to the stream, normalises, makes operands. */
 typedef struct enter_args {
     const float *stream;

@@ -13,7 +13,7 @@ struct Shape {
 enum { NARROW, WIDE, WIDER, WIDEST, NARROW_PAIR, WIDE_PAIR };
 constexpr Shape SHAPES[] = {{8, 16, 96, 1},  {16, 16, 128, 1}, {24, 8, 255, 1},
                             {32, 8, 255, 1}, {8, 8, 128, 2},   {16, 8, 128, 2}};
-constexpr int LONG_CYCLES = 30000;
+constexpr int NARROW_ROWS = 24, LONG_CYCLES = 30000;
 
 struct Args {
     matmul_job jobs[MAX_JOBS];
@@ -46,24 +46,26 @@ int share_out(Args *a, int jobs, Shape shape, const device_queue *q) {
             return INT32_MAX;
         a->shares[j].deal(w, groups, groups * w.strips);
     }
-    auto time = [&](int j) { return cycles(a->jobs[j].w, a->shares[j].quota, inputs); };
-    int longest = 0;
-    bool settled[MAX_JOBS] = {};
-    for (int left = jobs; left > 0;) {
-        int slowest = -1;
-        for (int j = 0; j < jobs; j++)
-            slowest = !settled[j] && (slowest < 0 || time(j) > time(slowest)) ? j : slowest;
-        const device_matrix &w = a->jobs[slowest].w;
-        Share &share = a->shares[slowest], faster = share;
-        faster.deal(w, groups, share.smaller_quota(w, groups));
-        if (share.quota > 1 && faster.blocks - share.blocks <= spare)
-            spare -= faster.blocks - share.blocks, share = faster;
-        else
-            settled[slowest] = true, left--, longest = MAX(longest, time(slowest));
+    auto time = [&](int j) { /* a round with idle warps is not much shorter than a full one */
+                             const Share &share = a->shares[j];
+                             const int whole = ROUND_UP(share.quota, shape.warps >> share.segment_bits);
+                             return (cycles(a->jobs[j].w, share.quota, inputs) +
+                                     cycles(a->jobs[j].w, whole, inputs)) /
+                                    2;
+    };
+    for (;;) {
+        int slowest = 0;
+        for (int j = 1; j < jobs; j++) slowest = time(j) > time(slowest) ? j : slowest;
+        Share &share = a->shares[slowest];
+        const Share faster = share.faster(a->jobs[slowest].w, groups);
+        spare -= faster.blocks - share.blocks;
+        if (share.quota == 1 || spare < 0) {
+            for (int j = 1; j < MAX_JOBS; j++)
+                a->shares[j].first_block = a->shares[j - 1].first_block + a->shares[j - 1].blocks;
+            return time(slowest);
+        }
+        share = faster;
     }
-    for (int j = 1; j < MAX_JOBS; j++)
-        a->shares[j].first_block = a->shares[j - 1].first_block + a->shares[j - 1].blocks;
-    return longest;
 }
 
 template <int SHAPE> void launch_as(const device_queue *q, const Args &a) {
@@ -78,8 +80,9 @@ void launch_matmul_few(const device_queue *q, const matmul_args *a) {
     Args best = {{}, {}, a->rows, a->admits_early};
     memcpy(best.jobs, a->jobs, sizeof best.jobs);
     Args other = best;
-    int shape = NARROW, time = share_out(&best, a->job_count, SHAPES[shape], q);
-    for (int wider = WIDE; wider <= WIDEST && SHAPES[wider - 1].inputs < a->rows; wider++) {
+    int shape = a->rows <= NARROW_ROWS ? NARROW : WIDE,
+        time = share_out(&best, a->job_count, SHAPES[shape], q);
+    for (int wider = shape + 1; wider <= WIDEST && SHAPES[wider - 1].inputs < a->rows; wider++) {
         const int other_time = share_out(&other, a->job_count, SHAPES[wider], q);
         if (other_time < time) best = other, shape = wider, time = other_time;
     }

@@ -42,9 +42,11 @@ struct Share {
         stride = quota * 4 <= w.strips ? ROUND_UP(w.strips, quota) : w.strips;
         blocks = CEIL_DIV(groups * stride, quota);
     }
-    /* The next quota down, for which some more blocks are needed. */
-    int smaller_quota(const device_matrix &w, int groups) const {
-        return CEIL_DIV(groups * w.strips, CEIL_DIV(groups * w.strips, MAX(quota - 1, 1)));
+    /* With the next quota down that spares no block. */
+    Share faster(const device_matrix &w, int groups) const {
+        Share next = *this;
+        next.deal(w, groups, CEIL_DIV(groups * w.strips, CEIL_DIV(groups * w.strips, MAX(quota - 1, 1))));
+        return next;
     }
 
     void cut(const device_matrix &w) {
@@ -65,7 +67,7 @@ struct Share {
 /* Roughly the cycles that a block takes over some strips: decoding and multiplying, then reading inputs. */
 inline int cycles(const device_matrix &w, int strips, int inputs) {
     const int chunks = w.width / CHUNK, pairs = strip_rows(w.codec) / TILE;
-    const int decoding = w.codec == CODEC_SPINE ? 140 : w.codec == CODEC_PLAIN ? 200 : 90 * pairs;
+    const int decoding = w.codec == CODEC_SPINE ? 140 : w.codec == CODEC_PLAIN ? 250 : 90 * pairs;
     return strips * chunks * (decoding + inputs * pairs * 2) +
            CEIL_DIV(strips, w.strips) * chunks * inputs * 20;
 }

@@ -240,8 +240,7 @@ void deal_dense(Args *a, int groups, int processors) {
     share.deal(dense, dense_groups, dense_groups * dense.strips);
     while (share.quota > 1 && cycles(dense, share.quota, ROUTED_GROUP) * 3 / 2 >
                                   cycles(w, CEIL_DIV(routed, processors - share.blocks), ROUTED_GROUP)) {
-        Share faster = share;
-        faster.deal(dense, dense_groups, share.smaller_quota(dense, dense_groups));
+        const Share faster = share.faster(dense, dense_groups);
         if (faster.blocks >= processors) break;
         share = faster;
     }

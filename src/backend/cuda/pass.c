@@ -20,7 +20,7 @@ static void choose_kernel(const pass *p, matmul_job *jobs, int count) {
     const int64_t inputs = (int64_t)p->plan->shape.rows * (routed ? r->active : 1);
     int64_t results = 0;
     for (int i = 0; i < count; i++) results += inputs * jobs[i].w.m;
-    const bool many = p->plan->shape.rows > SPREAD_ROWS &&
+    const bool many = p->plan->shape.rows > MANY_GROUP / 2 &&
                       results > (int64_t)MANY_RESULTS * p->queue->processors &&
                       (!routed || inputs > (int64_t)ROUTED_GROUP * r->experts);
     for (int i = 0; i < count; i++) jobs[i].many = many;

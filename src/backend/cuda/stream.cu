@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(SLICE_THREADS) join_taps(ARGUMENTS(taps_args) 
  */
 template <class Terms>
 void launch_enter_with(const device_queue *q, int rows, int threads, int relays, const enter_args &a) {
-    if (rows <= SPREAD_ROWS)
+    if (rows * a.target_count <= 2 * q->processors)
         launch_apart<enter<Terms, true>>(q, dim3(rows, a.target_count), threads, relays, a, a.routed.m > 0);
     else
         launch_slices<enter<Terms, false>>(q, rows, threads, relays, a);
