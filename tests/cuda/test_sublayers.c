@@ -5,7 +5,8 @@
 
 #include "backend/harness.h"
 
-enum { TOKENS = 266, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS), PROBE_EVERY = 7, PROBES = TOKENS / PROBE_EVERY };
+enum { TOKENS = 266, REPEATS = 50, MOST_TOKENS = 602, PROBE_EVERY = 7, PROBES = TOKENS / PROBE_EVERY };
+enum { PAGES = CEIL_DIV(MOST_TOKENS, PAGE_TOKENS), MOST_PROBES = MOST_TOKENS / PROBE_EVERY };
 static const double TOLERANCE = 4e-3; /* two or three products' worth */
 
 typedef enum { DELTANET, ATTENTION, FEED_FORWARD, EVERY_SUBLAYER } sublayer;
@@ -13,16 +14,19 @@ typedef enum { DELTANET, ATTENTION, FEED_FORWARD, EVERY_SUBLAYER } sublayer;
 /* A step through the embedding, one sublayer or all of them, and the head. Keeps the logits of the probes
  * among its rows. */
 static void run_step(backend *b, sublayer kind, int layer, int position, int rows, float *logits) {
-    static const int32_t pages[PAGES] = {2, 0, 4, 3, 1};
+    static const int32_t pages[PAGES] = {2, 0, 4, 3, 1, 9, 5, 8, 6, 7};
     const backend_ops *ops = b->ops;
     const model_config *c = &b->weights->config;
-    int32_t tokens[TOKENS];
-    step_output outputs[PROBES];
-    sample_result results[PROBES];
+    int32_t tokens[MOST_TOKENS];
+    step_output outputs[MOST_PROBES];
+    sample_result results[MOST_PROBES];
     const step_span span = {.rows = rows, .position = position, .pages = pages};
     step s = {.tokens = tokens, .spans = &span, .outputs = outputs, .rows = rows, .span_count = 1};
     for (int row = 0; row < rows; row++) {
-        tokens[row] = (int32_t)(random_word(0, position + row) % (uint64_t)c->vocab);
+        /* DeltaNet's text ends in repeats. Their keys are alike, so a window's rows act on each other most.
+         */
+        const int word = kind == DELTANET ? MIN(position + row, TOKENS - REPEATS) : position + row;
+        tokens[row] = (int32_t)(random_word(0, word) % (uint64_t)c->vocab);
         if ((position + row) % PROBE_EVERY) continue;
         outputs[s.output_count] = GREEDY_OUTPUT;
         outputs[s.output_count++].row = row;
@@ -47,8 +51,8 @@ static void run_step(backend *b, sublayer kind, int layer, int position, int row
 /* Takes steps of the given sizes in turn. Returns the probes' logits. */
 static float *run(const subject *s, const weights *w, sublayer kind, int layer, const int *sizes,
                   size_t count, int end) {
-    backend *b = open_backend(s, w, (backend_options){.context = TOKENS, .max_outputs = PROBES});
-    float *logits = allocate((size_t)PROBES * w->config.vocab, sizeof *logits);
+    backend *b = open_backend(s, w, (backend_options){.context = MOST_TOKENS, .max_outputs = MOST_PROBES});
+    float *logits = allocate((size_t)MOST_PROBES * w->config.vocab, sizeof *logits);
     MUST(b->ops->reserve(b, BLOCK_PAGE, PAGES, &err));
     MUST(b->ops->reserve(b, BLOCK_STATE, 1, &err));
     for (int position = 0, turn = 0, rows; position < end; position += rows, turn++) {
@@ -59,20 +63,23 @@ static float *run(const subject *s, const weights *w, sublayer kind, int layer, 
     return logits;
 }
 
+/* Skips the test if there is none. */
+static int first_layer_with(checkpoint *c, sublayer kind) {
+    const weights *w = checkpoint_weights(c);
+    for (int layer = 0; layer < w->config.layers; layer++)
+        if (kind == FEED_FORWARD || (w->layers[layer].mixer == MIXER_DELTANET) == (kind == DELTANET))
+            return layer;
+    checkpoint_close(c);
+    skip();
+    return 0;
+}
+
 static void check_sublayer(void **state, sublayer kind) {
     static const int whole[] = {TOKENS}, mixture[] = {1, 2, 11, 1, 1, 1, 5, 33, 1, 100, 3};
     const subject *s = subject_of(state);
     checkpoint *c = open_model(s);
     const weights *w = checkpoint_weights(c);
-    int layer = 0;
-    while (kind != FEED_FORWARD && layer < w->config.layers &&
-           (w->layers[layer].mixer == MIXER_DELTANET) != (kind == DELTANET))
-        layer++;
-    if (layer == w->config.layers) {
-        checkpoint_close(c);
-        skip();
-    }
-
+    const int layer = first_layer_with(c, kind);
     const size_t vocab = w->config.vocab;
     float *expected = run(&(subject){.device = "reference"}, w, kind, layer, whole, 1, TOKENS);
     float *got = run(s, w, kind, layer, whole, 1, TOKENS),
@@ -101,6 +108,51 @@ static void attention_matches_the_reference(void **state) {
 
 static void experts_or_the_mlp_match_the_reference(void **state) {
     check_sublayer(state, FEED_FORWARD);
+}
+
+/* This span is long enough for broad attention on the emulator. On a GPU that takes test_same_bits --long. */
+static void a_long_span_gives_the_same_bits(void **state) {
+    const subject *s = subject_of(state);
+    checkpoint *c = open_model(s);
+    const weights *w = checkpoint_weights(c);
+    const int layer = first_layer_with(c, ATTENTION);
+    float *whole = run(s, w, ATTENTION, layer, (int[]){5, MOST_TOKENS}, 2, MOST_TOKENS);
+    float *halves = run(s, w, ATTENTION, layer, (int[]){MOST_TOKENS / 2}, 1, MOST_TOKENS);
+    assert_memory_equal(whole, halves, (size_t)MOST_PROBES * w->config.vocab * sizeof *whole);
+    free(halves);
+    free(whole);
+    checkpoint_close(c);
+}
+
+/* Kernels negate a lattice's weight in different ways, which must agree however small its tile's gamma is. */
+static void faint_tiles_give_the_same_bits(void **state) {
+    const subject *s = subject_of(state);
+    checkpoint *c = open_model(s);
+    weights w = *checkpoint_weights(c);
+    if (w.config.experts == 0 || !w.layers->moe.experts->gate.trellis.gamma) {
+        checkpoint_close(c);
+        skip();
+    }
+    layer_weights *layers = allocate(w.config.layers, sizeof *layers);
+    mlp_weights *experts = allocate(w.config.experts, sizeof *experts);
+    f16 gammas[2 * 8192 / TILE];
+    for (size_t i = 0; i < COUNT_OF(gammas); i++) gammas[i] = f16_from_float(i % 2 ? 1 : 0.0013F);
+    memcpy(layers, w.layers, w.config.layers * sizeof *layers);
+    for (int i = 0; i < w.config.experts; i++) {
+        experts[i] = layers->moe.experts[i];
+        experts[i].gate.trellis.gamma = gammas;
+    }
+    layers->moe.experts = experts;
+    w.layers = layers, w.mapped = false;
+
+    float *together = run(s, &w, FEED_FORWARD, 0, (int[]){TOKENS}, 1, TOKENS);
+    float *alone = run(s, &w, FEED_FORWARD, 0, (int[]){2}, 1, 2);
+    assert_memory_equal(alone, together, w.config.vocab * sizeof *alone);
+    free(alone);
+    free(together);
+    free(experts);
+    free(layers);
+    checkpoint_close(c);
 }
 
 /* A lone row with an output has a kernel of its own for most of a layer. */
@@ -163,6 +215,8 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lone_rows_give_the_same_bits),
         cmocka_unit_test(a_crowd_gives_the_same_bits),
+        cmocka_unit_test(a_long_span_gives_the_same_bits),
+        cmocka_unit_test(faint_tiles_give_the_same_bits),
         cmocka_unit_test(deltanet_matches_the_reference),
         cmocka_unit_test(attention_matches_the_reference),
         cmocka_unit_test(experts_or_the_mlp_match_the_reference),

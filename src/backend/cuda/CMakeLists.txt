@@ -1,8 +1,8 @@
 # Adds the CUDA back end to mach_backend if there is a CUDA compiler, or if the emulator is asked for.
 
 set(host cuda.c graphs.c memory.c model.c pass.c plan.c tower.c upload.c upload_embedding.c workspace.c)
-set(kernels attention_merge.cu attention_narrow.cu attention_wide.cu convolve.cu deltanet.cu embed.cu experts.cu
-  matmul_few.cu matmul_many.cu matmul_routed.cu rope.cu sample.cu solo/solo.cu stream.cu tower_attention.cu tower_rows.cu)
+set(kernels attention_broad.cu attention_merge.cu attention_narrow.cu attention_wide.cu convolve.cu deltanet.cu
+  embed.cu experts.cu matmul_few.cu matmul_many.cu matmul_routed.cu rope.cu sample.cu solo/solo.cu stream.cu tower_attention.cu tower_rows.cu)
 
 if(MACH_CUDA_EMULATOR)
   set(emulator ${PROJECT_SOURCE_DIR}/tests/cuda/emulator)

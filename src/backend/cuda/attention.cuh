@@ -6,7 +6,7 @@
  * `merge`. */
 #pragma once
 
-#include "backend/cuda/device.cuh"
+#include "backend/cuda/warpgroup.cuh"
 
 namespace {
 
@@ -119,6 +119,22 @@ struct Task : attention_task {
     }
     DEVICE float output_factor(float denominator) const {
         return is_partial() ? 1.0F : 1.0F / denominator;
+    }
+};
+
+/* A thread's part in copying 64 rows to their panels, when so many THREADS share the work. */
+template <int DIM, int THREADS> struct Copier {
+    static constexpr int PIECES = DIM / 8, ROWS = THREADS / PIECES; /* at a time */
+    const int number = threadIdx.x % THREADS, first_row = number / PIECES, piece = number % PIECES;
+
+    DEVICE uint4 *place(Panel *tile, int later) const {
+        return &tile[piece / 8][first_row + later][(piece ^ first_row ^ later) % 8];
+    }
+    /* Starts on the first `count` of a page's keys or values. The rest may be stale, so they become zeros. */
+    DEVICE void send(Panel *tile, const uint4 *page, int count) const {
+        UNROLL for (int row = 0; row < PAGE_KEYS; row += ROWS) {
+            copy_async(place(tile, row), page + number + row * PIECES, row < count - first_row);
+        }
     }
 };
 

@@ -4,7 +4,6 @@
  * keys, swaps weights with the other, and then sums half of the values' dimensions. Queries, keys and values
  * come in turn through a ring of tiles. */
 #include "backend/cuda/attention.cuh"
-#include "backend/cuda/warpgroup.cuh"
 
 namespace {
 
@@ -22,32 +21,23 @@ template <int DIM, int SLOTS> struct Shared {
 
 /* Tile 0 is the queries; then come each page's keys and values. */
 template <int DIM, int SLOTS> struct Ring {
-    static constexpr int PIECES = DIM / 8, ROWS = THREADS / PIECES; /* at a time: a multiple of 8 */
     using Tile = typename Shared<DIM, SLOTS>::Tile;
     Tile *const slots;
     const Task &task;
-    const int first_row = threadIdx.x / PIECES, piece = threadIdx.x % PIECES;
+    const Copier<DIM, THREADS> copier = {};
     int sent = 0;
 
-    DEVICE uint4 *place(int row) const {
-        return &slots[sent % SLOTS][piece / 8][first_row + row][(piece ^ first_row) % 8];
-    }
     DEVICE void send_queries() {
-        ROLLED for (int row = 0; row < WIDE_QUERIES; row += ROWS) {
-            copy_async(place(row),
-                       (const uint4 *)task.a.queries + task.index_of(first_row + row) * PIECES + piece);
+        ROLLED for (int row = 0; row < WIDE_QUERIES; row += copier.ROWS) {
+            const f16 *query = task.a.queries + task.index_of(copier.first_row + row) * DIM;
+            copy_async(copier.place(slots[0], row), (const uint4 *)query + copier.piece);
         }
         copy_commit(), sent++;
     }
-    /* Keys past the task's last may be stale, so they become zeros. */
     DEVICE void send() {
         const int key = task.start + (sent - 1) / 2 * PAGE_KEYS;
-        if (key < task.end_key) {
-            const uint4 *from = task.page_of<DIM>(key, (sent - 1) % 2) + threadIdx.x;
-            UNROLL for (int row = 0; row < PAGE_KEYS; row += ROWS) {
-                copy_async(place(row), from + row * PIECES, key + first_row + row < task.end_key);
-            }
-        }
+        if (key < task.end_key)
+            copier.send(slots[sent % SLOTS], task.page_of<DIM>(key, (sent - 1) % 2), task.end_key - key);
         copy_commit(), sent++;
     }
     /* The whole block calls it, once it is done with the tile before. */

@@ -10,7 +10,7 @@
 
 #include "backend/cuda/device.cuh"
 
-constexpr int TABLE_BYTES = 64 << 10; /* at the start of a product's shared memory */
+constexpr int TABLE_BYTES = 64 << 10; /* at the start of a product's shared memory; twice, if SIGNED */
 constexpr int TABLE_THREADS = 256;    /* that fill it */
 
 /* A lane's 16 columns, as 8 pairs. */
@@ -157,8 +157,8 @@ constexpr uint32_t pair_of(uint32_t half) {
 }
 
 /* Small integers become FP16 by a mask alone: a field at the bottom of the word is a subnormal, n * 2^-24.
- * One multiply-add then scales it and removes its offset. Scales are stored near 2^15, so the result is
- * normal. */
+ * One multiply-add then scales it and removes its offset. Scales are stored near 2^15, so that the
+ * result is normal for all but the faintest. */
 constexpr uint32_t ONE_16TH = pair_of(0x2C00), ONE_32ND = pair_of(0x2800);
 constexpr uint32_t MINUS_8_UNITS = pair_of(0x8008), MINUS_16_UNITS = pair_of(0x8010);
 

@@ -1,5 +1,4 @@
-/* Ends the transform of DeltaNet's first product, and convolves it, for heads that do not do so themselves.
- */
+/* DeltaNet's convolution, for a step in which some span has more than one row. */
 #include "backend/cuda/convolution.cuh"
 
 namespace {
@@ -13,9 +12,9 @@ DEVICE void store_rates(const deltanet_args &a, const device_span &span, int fir
     }
 }
 
-/* Grid: rows; slices, and one more block for the rates. For trials, which leave the history alone, and spans
- * of one row. A block stages the whole of a product, which is far less than the taps and the history that it
- * leaves to the others. */
+/* Grid: rows; slices, and one more block for the rates. For a step of trials, which leave the history alone,
+ * and single rows. A block stages the whole of a product, which is far less than the taps and the history
+ * that it leaves to the others. */
 __global__ void __launch_bounds__(SLICE_THREADS, 4) convolve_rows(ARGUMENTS(deltanet_args) a) {
     constexpr int TURNS = WideStage::TURNS;
     admit_next_kernel();

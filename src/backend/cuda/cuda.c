@@ -90,7 +90,7 @@ static mach_status cuda_write(backend *b, block_kind kind, int32_t id, const voi
 static void cuda_begin(backend *b, const step *s) {
     cuda_backend *c = self(b);
     const size_t recorded_capacity = c->plan.capacity;
-    c->status = plan_step(&c->plan, s, &c->model, c->blocks, c->queue.stream, &c->error);
+    c->status = plan_step(&c->plan, s, &c->model, c->blocks, &c->queue, &c->error);
     if (c->plan.capacity != recorded_capacity) graphs_clear(&c->graphs);
 
     c->graph =

@@ -218,11 +218,11 @@ struct alignas(128) Prepared {
     Window window;
     Coupling coupling;
 };
-constexpr int VALUE_WARPS = THREADS / WARP, SCAN_WARPS = 12;
+constexpr int VALUE_WARPS = THREADS / WARP, SCAN_WARPS = 12, SCAN_THREADS = SCAN_WARPS * WARP;
 
 /* Grid: heads, spans, and one or two parts of the values. Windows go by batches. While the warps that hold
  * the state pass through one, the others prepare the next, a window each. */
-__global__ void __launch_bounds__(SCAN_WARPS *WARP, 1) delta_scan(ARGUMENTS(deltanet_args) a) {
+__global__ void __launch_bounds__(SCAN_THREADS, 1) delta_scan(ARGUMENTS(deltanet_args) a) {
     __shared__ bool keeps;
     Prepared *const prepared = (Prepared *)shared_memory();
     admit_next_kernel();

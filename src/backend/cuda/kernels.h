@@ -105,8 +105,8 @@ typedef struct attention_task {
     int32_t span, first_query, queries, first_key, end_key;
 } attention_task;
 
-typedef enum { ATTEND_NARROW, ATTEND_WIDE, ATTEND_WIDTHS } attention_width;
-enum { NARROW_QUERIES = 8, WIDE_QUERIES = 64 };
+typedef enum { ATTEND_NARROW, ATTEND_WIDE, ATTEND_BROAD, ATTEND_WIDTHS } attention_width;
+enum { NARROW_QUERIES = 8, WIDE_QUERIES = 64, BROAD_QUERIES = 128 };
 
 typedef struct attention_tasks {
     const attention_task *tasks;
@@ -369,6 +369,9 @@ typedef struct attention_args {
 /* Any number of blocks runs all the list's tasks. */
 void launch_attention_narrow(const device_queue *q, int blocks, const attention_args *a);
 void launch_attention_wide(const device_queue *q, int blocks, const attention_args *a);
+/* This needs a block for each task and KV head, no partial sums, and a GPU that `attends_broadly`. */
+void launch_attention_broad(const device_queue *q, int blocks, const attention_args *a);
+bool attends_broadly(const device_queue *q);
 void launch_attention_merge(const device_queue *q, int rows, const attention_args *a);
 
 /* ---- Sampling (sample.cu) ---- */

@@ -37,21 +37,20 @@ int room_of(Shape shape, const device_queue *q) {
 }
 
 /* Gives each job the blocks that let all finish soonest. Returns when: never, with too few warps. */
-int share_out(Args *a, int jobs, Shape shape, const device_queue *q) {
+int64_t share_out(Args *a, int jobs, Shape shape, const device_queue *q) {
     const int inputs = shape.inputs, groups = CEIL_DIV(a->rows, inputs);
     int spare = q->processors * shape.blocks - jobs;
     for (int j = 0; j < jobs; j++) {
         const device_matrix &w = a->jobs[j].w;
         if (!a->shares[j].fit(w, inputs, shape.warps, room_of(shape, q), RUN_BYTES / shape.blocks))
-            return INT32_MAX;
+            return INT64_MAX;
         a->shares[j].deal(w, groups, groups * w.strips);
     }
-    auto time = [&](int j) { /* a round with idle warps is not much shorter than a full one */
-                             const Share &share = a->shares[j];
-                             const int whole = ROUND_UP(share.quota, shape.warps >> share.segment_bits);
-                             return (cycles(a->jobs[j].w, share.quota, inputs) +
-                                     cycles(a->jobs[j].w, whole, inputs)) /
-                                    2;
+    /* A round with idle warps is not much shorter than a full one. */
+    auto time = [&](int j) {
+        const int quota = a->shares[j].quota,
+                  whole = ROUND_UP(quota, shape.warps >> a->shares[j].segment_bits);
+        return (cycles(a->jobs[j].w, quota, inputs) + cycles(a->jobs[j].w, whole, inputs)) / 2;
     };
     for (;;) {
         int slowest = 0;
@@ -80,14 +79,14 @@ void launch_matmul_few(const device_queue *q, const matmul_args *a) {
     Args best = {{}, {}, a->rows, a->admits_early};
     memcpy(best.jobs, a->jobs, sizeof best.jobs);
     Args other = best;
-    int shape = a->rows <= NARROW_ROWS ? NARROW : WIDE,
-        time = share_out(&best, a->job_count, SHAPES[shape], q);
+    int shape = a->rows <= NARROW_ROWS ? NARROW : WIDE;
+    int64_t time = share_out(&best, a->job_count, SHAPES[shape], q);
     for (int wider = shape + 1; wider <= WIDEST && SHAPES[wider - 1].inputs < a->rows; wider++) {
-        const int other_time = share_out(&other, a->job_count, SHAPES[wider], q);
+        const int64_t other_time = share_out(&other, a->job_count, SHAPES[wider], q);
         if (other_time < time) best = other, shape = wider, time = other_time;
     }
     if (shape <= WIDE && time > LONG_CYCLES && q->shared_limit > 2 * (TABLE_BYTES + LEAST_ROOM + 4096) &&
-        share_out(&other, a->job_count, SHAPES[shape + NARROW_PAIR], q) < INT32_MAX)
+        share_out(&other, a->job_count, SHAPES[shape + NARROW_PAIR], q) < INT64_MAX)
         best = other, shape += NARROW_PAIR;
     static void (*const launchers[])(const device_queue *, const Args &) = {
         launch_as<NARROW>, launch_as<WIDE>,        launch_as<WIDER>,

@@ -42,7 +42,7 @@ struct Share {
         stride = quota * 4 <= w.strips ? ROUND_UP(w.strips, quota) : w.strips;
         blocks = CEIL_DIV(groups * stride, quota);
     }
-    /* With the next quota down that spares no block. */
+    /* With a smaller quota: the least that needs no more blocks than the next one down. */
     Share faster(const device_matrix &w, int groups) const {
         Share next = *this;
         next.deal(w, groups, CEIL_DIV(groups * w.strips, CEIL_DIV(groups * w.strips, MAX(quota - 1, 1))));
@@ -65,7 +65,7 @@ struct Share {
 };
 
 /* Roughly the cycles that a block takes over some strips: decoding and multiplying, then reading inputs. */
-inline int cycles(const device_matrix &w, int strips, int inputs) {
+inline int64_t cycles(const device_matrix &w, int64_t strips, int inputs) {
     const int chunks = w.width / CHUNK, pairs = strip_rows(w.codec) / TILE;
     const int decoding = w.codec == CODEC_SPINE ? 140 : w.codec == CODEC_PLAIN ? 250 : 90 * pairs;
     return strips * chunks * (decoding + inputs * pairs * 2) +

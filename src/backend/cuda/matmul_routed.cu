@@ -1,4 +1,4 @@
-/* The routed experts' products with few rows, where the time goes to decoding.
+/* The routed experts' products with few inputs for each, where the time goes to decoding.
  *
  * Strips are numbered through every group and job, and each processor's block takes an equal stretch. Few
  * inputs meet each expert, so their sums are kept tight, and a run goes on from one expert into the next:

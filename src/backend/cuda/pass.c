@@ -309,6 +309,8 @@ static rope_args rope_of(const pass *p, const device_decoder *d, int mixer_index
 }
 
 static void attend(const pass *p, const attention_shape *shape, const attention_weights *mask) {
+    static void (*const launchers[ATTEND_WIDTHS])(const device_queue *, int, const attention_args *) = {
+        launch_attention_narrow, launch_attention_wide, launch_attention_broad};
     const workspace *w = &p->model->work;
     const plan *s = p->plan;
     attention_args a = {*shape,
@@ -322,10 +324,10 @@ static void attend(const pass *p, const attention_shape *shape, const attention_
                         mask->window ? mask->window : INT32_MAX,
                         mask->bidirectional};
     for (int width = 0; width < ATTEND_WIDTHS; width++) {
-        if (!s->shape.attends[width]) continue;
+        if (!s->tasks[width]) continue;
         int blocks = s->shape.replayable ? (width == ATTEND_NARROW ? 2 : 1) * p->queue->processors
                                          : s->tasks[width] * shape->kv_heads;
-        (width == ATTEND_NARROW ? launch_attention_narrow : launch_attention_wide)(p->queue, blocks, &a);
+        launchers[width](p->queue, blocks, &a);
     }
     if (s->splits || s->shape.replayable) launch_attention_merge(p->queue, s->shape.rows, &a);
 }

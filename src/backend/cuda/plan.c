@@ -102,17 +102,28 @@ static void place_spans(plan *p, const step *s, const device_model *m, const blo
     p->splits = slots > 0;
 }
 
+/* Broad tasks are half as many, and take longer. So they are for a span whose wide tasks, counted by the
+ * share of its keys that they see, are more than can run at once. */
+static attention_width width_of(const step_span *span, const model_config *c, const device_queue *q) {
+    const int queries = span_queries(span, c), keys = span->position + span->rows;
+    if (queries <= NARROW_QUERIES) return ATTEND_NARROW;
+    const int64_t tasks =
+        (int64_t)CEIL_DIV(queries, WIDE_QUERIES) * c->kv_heads * (keys - span->rows / 2) / keys;
+    return span->rows > SPLIT_ROWS && tasks > q->processors && attends_broadly(q) ? ATTEND_BROAD
+                                                                                  : ATTEND_WIDE;
+}
+
 /* Later queries and later splits have more keys. They go first, so that short tasks fill the last gaps. */
 static attention_tasks list_tasks(plan *p, const step *s, const model_config *c, const device_row *rows,
-                                  attention_width width) {
+                                  attention_width width, const device_queue *q) {
+    const int most = width == ATTEND_BROAD ? BROAD_QUERIES : WIDE_QUERIES;
     attention_tasks list = {0};
     attention_task *tasks = claim(p, 0, sizeof *tasks, (void *)&list.tasks);
     for (int i = 0; i < s->span_count; rows += s->spans[i++].rows) {
         const step_span *span = &s->spans[i];
-        const int queries = span_queries(span, c);
-        if ((queries <= NARROW_QUERIES) != (width == ATTEND_NARROW)) continue;
-        for (int end = queries; end > 0; end -= WIDE_QUERIES) {
-            const int first = MAX(end - WIDE_QUERIES, 0);
+        if (width_of(span, c, q) != width) continue;
+        for (int end = span_queries(span, c); end > 0; end -= most) {
+            const int first = MAX(end - most, 0);
             const int rows_seen = s->drafting ? span->rows : (end - 1) / (c->heads / c->kv_heads) + 1;
             for (int end_key = span->position + rows_seen; end_key > 0;) {
                 const int first_key = rows->partial < 0 ? 0 : (end_key - 1) & -split_length(end_key - 1);
@@ -123,7 +134,7 @@ static attention_tasks list_tasks(plan *p, const step *s, const model_config *c,
     }
     p->size += ROUND_UP(list.count * sizeof *tasks, ALIGNMENT);
     p->tasks[width] = list.count;
-    p->shape.attends[width] = list.count > 0;
+    p->shape.attends |= (uint16_t)((list.count > 0) << width);
     return list;
 }
 
@@ -144,24 +155,24 @@ static bool is_replayable(const step *s) {
 }
 
 mach_status plan_step(plan *p, const step *s, const device_model *m, const block_table blocks[BLOCK_KINDS],
-                      cudaStream_t stream, mach_error *err) {
+                      const device_queue *q, mach_error *err) {
     const device_decoder *decoder = s->drafting ? &m->draft.decoder : &m->target;
     const model_config *c = &decoder->weights->config;
     TRY(reserve(p, size_bound(s, m, c), err));
     p->size = 0;
     p->records = p->longest = 0;
     p->decoder = decoder;
-    p->shape =
-        (step_shape){s->rows, s->span_count, s->output_count, s->drafting, .replayable = is_replayable(s)};
+    p->shape = (step_shape){s->rows, s->span_count, s->output_count, .drafting = s->drafting,
+                            .replayable = is_replayable(s)};
     attention_tasks *lists = claim(p, ATTEND_WIDTHS, sizeof *lists, (void *)&p->lists);
     device_row *rows = claim(p, s->rows, sizeof *rows, (void *)&p->rows);
     device_span *spans = claim(p, s->span_count, sizeof *spans, (void *)&p->spans);
     device_output *outputs = claim(p, s->output_count, sizeof *outputs, (void *)&p->outputs);
 
     place_spans(p, s, m, blocks, rows, spans);
-    for (int width = 0; width < ATTEND_WIDTHS; width++) lists[width] = list_tasks(p, s, c, rows, width);
+    for (int width = 0; width < ATTEND_WIDTHS; width++) lists[width] = list_tasks(p, s, c, rows, width, q);
     for (int i = 0; i < s->output_count; i++) outputs[i] = place_output(p, &s->outputs[i], m);
-    return device_check(cudaMemcpyAsync(p->device, p->host, p->size, cudaMemcpyHostToDevice, stream),
+    return device_check(cudaMemcpyAsync(p->device, p->host, p->size, cudaMemcpyHostToDevice, q->stream),
                         "take a step", err);
 }
 

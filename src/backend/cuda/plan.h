@@ -9,10 +9,11 @@ typedef struct block_table {
     size_t count, capacity;
 } block_table;
 
-/* All that a recorded step's launches depend on. */
+/* All that a recorded step's launches depend on. It has no padding. */
 typedef struct step_shape {
     int rows, spans, outputs;
-    bool drafting, attends[ATTEND_WIDTHS];
+    uint16_t attends; /* a bit for each attention_width */
+    bool drafting;
     bool replayable; /* it is short, and of a kind that comes again and again */
 } step_shape;
 
@@ -30,13 +31,13 @@ typedef struct plan {
     const attention_tasks *lists;
     int tasks[ATTEND_WIDTHS];
     bool splits; /* some row's attention is left in partial sums */
-    int longest; /* the most rows in a span that is not a trial */
+    int longest; /* the most rows in a span that is not a trial; DeltaNet's recorded steps have 1 at most */
     int records; /* the rows of its trials */
 } plan;
 
 /* Lays the step out, and enqueues its copy. A larger step than any before may move `device`. */
 mach_status plan_step(plan *p, const step *s, const device_model *m, const block_table blocks[BLOCK_KINDS],
-                      cudaStream_t stream, mach_error *err);
+                      const device_queue *q, mach_error *err);
 /* The host's copy of one of the step's spans. */
 const device_span *plan_span(const plan *p, int index);
 

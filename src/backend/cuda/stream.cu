@@ -147,8 +147,7 @@ __global__ void __launch_bounds__(SLICE_THREADS) join_taps(ARGUMENTS(taps_args) 
     inlet.store(relay_at(0), target, x, {});
 }
 
-/* The experts leave no room to start early. The next product then starts at the same time, and would slow it.
- */
+/* After the experts it cannot start early. The next product would start with it, and slow it. */
 template <class Terms>
 void launch_enter_with(const device_queue *q, int rows, int threads, int relays, const enter_args &a) {
     if (rows * a.target_count <= 2 * q->processors)

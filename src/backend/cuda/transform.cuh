@@ -146,7 +146,7 @@ struct Unrotation : Rotation {
     }
 };
 
-/* For a block of SLICE_THREADS that finishes only some chunks: stages MAX_TRANSFORM values, in TURNS relays.
+/* For a block of SLICE_THREADS that finishes only some chunks: stages MAX_TRANSFORM values in TURNS relays.
  */
 struct WideStage {
     static constexpr int PIECES = MAX_SLICE_THREADS, TURNS = PIECES / SLICE_THREADS;
@@ -164,8 +164,9 @@ struct WideStage {
     /* Takes a row that is some `later` than the first. Through L1, since two warps may share a sector. */
     DEVICE void run(uint4 *relay = relay_at(0), int later = 0) const {
         uint4 fetched[TURNS];
-        UNROLL for (int i = 0; i < TURNS; i++) fetched[i] =
-            sources[i] ? __ldca(sources[i] + later * (from.p.m / PIECE)) : uint4{};
+        UNROLL for (int i = 0; i < TURNS; i++) {
+            fetched[i] = sources[i] ? __ldca(sources[i] + later * (from.p.m / PIECE)) : uint4{};
+        }
         keep_order();
         UNROLL for (int i = 0; i < TURNS; i++) relay[slots[i]] = from.pass_across(fetched[i]);
     }

@@ -235,9 +235,10 @@ static void vectors_task(void *context, int index, int thread) {
     for (int i = 0; i < w->rows; i++) v->sv[(size_t)index * t->m + i] = amplify(t->sv[i], sv_gain);
     for (int i = 0; t->gamma && i < (int)v->gammas; i++) {
         const int diagonal = i / CHUNK_QUADS + i % CHUNK_QUADS * (QUAD / TILE);
-        if (diagonal < down + across - 1)
-            v->gamma[index * v->gammas + i] =
-                amplify(t->gamma[trellis_wave(diagonal, 0, down, across)], gamma_gain);
+        if (diagonal >= down + across - 1) continue;
+        /* In eighths, a lattice's offset is exact, so a weight and its negative round alike. */
+        const float gamma = f16_to_float(t->gamma[trellis_wave(diagonal, 0, down, across)]) * gamma_gain;
+        v->gamma[index * v->gammas + i] = f16_from_float(lattice ? rintf(gamma * 8) / 8 : gamma);
     }
     v->scales[index] = t->scale / su_gain / sv_gain / gamma_gain * (lattice ? t->book->unit * 0x1p24F : 1);
 }

@@ -1,0 +1,181 @@
+/* Attention for up to 128 queries, which halves what a long span reads from L2.
+ *
+ * Two groups of four warps have 64 queries each. Keys and values come in turn through a ring of tiles, and
+ * the second group is a tile behind, so that one's softmax runs beside the other's products. The registers
+ * hold the queries and a split's sums, and the totals lie in shared memory. Only Hopper has that much. */
+#include "backend/cuda/attention.cuh"
+
+namespace {
+
+constexpr int SLOTS = 3, PARTS = PAGE_KEYS / 8;
+static_assert(BROAD_QUERIES == WARPS * 16);
+
+template <int DIM> struct Shared {
+    Panel ring[SLOTS][DIM / QUAD];
+    float4 totals[DIM / 8][THREADS];
+};
+
+DEVICE void receive() {
+    copy_wait<0>();
+    publish_shared();
+}
+
+/* A warp's queries. A lane has rows g and g + 8 of them. */
+template <int DIM> struct Queries {
+    Shared<DIM> &shared = *(Shared<DIM> *)shared_memory();
+    const Task &task;
+    uint4 operands[DIM / 16], weights[PAGE_KEYS / 16];
+    Softmax softmax[2];
+    float split[DIM / QUAD][QUAD / 8][4] = {}, rescale[2];
+
+    DEVICE static int query(int i) {
+        return threadIdx.x / WARP * 16 + i * 8 + lane_index() / 4;
+    }
+
+    DEVICE Queries(const Task &task) : task(task) {
+        const uint32_t *rows[2];
+        UNROLL for (int i = 0; i < 2; i++) {
+            rows[i] = (const uint32_t *)(task.a.queries + task.index_of(query(i)) * DIM) + lane_index() % 4;
+        }
+        UNROLL for (int d = 0; d < DIM / 16; d++) {
+            operands[d] = {__ldcg(rows[0] + d * 8), __ldcg(rows[1] + d * 8), __ldcg(rows[0] + d * 8 + 4),
+                           __ldcg(rows[1] + d * 8 + 4)};
+        }
+        ROLLED for (int k = 0; k < DIM / 8; k++) shared.totals[k][threadIdx.x] = {};
+    }
+
+    DEVICE void weigh(int key, const Panel *keys, bool all_see_all) {
+        float scores[PARTS][4];
+        warpgroup_fence();
+        UNROLL for (int d = 0; d < DIM / QUAD; d++)
+            multiply_by_rows(scores, operands + d * 4, keys[d], d > 0);
+        warpgroup_commit();
+        warpgroup_wait<0>();
+
+        UNROLL for (int e = 0; e < PARTS * 4; e++) scores[e / 4][e % 4] =
+            settled(scores[e / 4][e % 4]) * task.scale;
+        UNROLL for (int i = 0; i < 2; i++) {
+            if (all_see_all) break;
+            const Softmax sight = task.softmax_of(query(i));
+            UNROLL for (int k = 0; k < PARTS * 2; k++) {
+                float &score = scores[k / 2][i * 2 + k % 2];
+                score = sight.masked(score, key + k / 2 * 8 + lane_index() % 4 * 2 + k % 2, 1);
+            }
+        }
+        UNROLL for (int i = 0; i < 2; i++) {
+            float top = softmax[i].split.top, sums[2][2] = {};
+            UNROLL for (int k = 0; k < PARTS; k++) top =
+                fmaxf(top, fmaxf(scores[k][i * 2], scores[k][i * 2 + 1]));
+            UNROLL for (int lanes = 1; lanes < 4; lanes *= 2) top =
+                fmaxf(top, __shfl_xor_sync(ALL_LANES, top, lanes));
+            UNROLL for (int k = 0; k < PARTS * 2; k++) {
+                float &score = scores[k / 2][i * 2 + k % 2];
+                sums[k / PARTS][k % 2] += score = fast_exp2(score - top);
+            }
+            rescale[i] =
+                softmax[i].add(top, warp_sum((sums[0][0] + sums[1][0]) + (sums[0][1] + sums[1][1]), 4));
+        }
+        UNROLL for (int k = 0; k < PAGE_KEYS / 16; k++) {
+            auto pair = [&](int i) {
+                return pair_from_floats(scores[k * 2 + i / 2][i % 2 * 2],
+                                        scores[k * 2 + i / 2][i % 2 * 2 + 1]);
+            };
+            weights[k] = settled(uint4{pair(0), pair(1), pair(2), pair(3)});
+        }
+    }
+
+    /* Also ends the thread's copies, while the products run. */
+    DEVICE void add_values(const Panel *values, bool ends_split) {
+        each_four([&](float (&sums)[4], int) {
+            UNROLL for (int e = 0; e < 4; e++) sums[e] = settled(sums[e] * rescale[e / 2]);
+        });
+        warpgroup_fence();
+        UNROLL for (int p = 0; p < DIM / QUAD; p++) multiply_by_columns(split[p], weights, values[p]);
+        warpgroup_commit();
+        receive();
+        warpgroup_wait<0>();
+        each_four([](float (&sums)[4], int) { UNROLL for (float &sum : sums) sum = settled(sum); });
+        if (!ends_split) return;
+
+        /* The next page's `rescale` will be 0, which empties the sums. */
+        const float2 first = softmax[0].end_split(), second = softmax[1].end_split();
+        each_four([&](float (&sums)[4], int k) {
+            float4 &all = shared.totals[k][threadIdx.x];
+            all = {Norm::blend(all.x, sums[0], first), Norm::blend(all.y, sums[1], first),
+                   Norm::blend(all.z, sums[2], second), Norm::blend(all.w, sums[3], second)};
+        });
+    }
+
+    DEVICE void store() const {
+        UNROLL for (int i = 0; i < 2; i++) {
+            if (query(i) >= task.queries) continue;
+            float *const out = task.output(query(i));
+            const float factor = task.output_factor(softmax[i].total.sum);
+            UNROLL_BY(4) for (int k = 0; k < task.a.shape.head_dim / 8; k++) {
+                const float2 sums = ((const float2 *)&shared.totals[k][threadIdx.x])[i];
+                ((float2 *)out)[k * 4 + lane_index() % 4] = {sums.x * factor, sums.y * factor};
+            }
+        }
+    }
+
+  private:
+    template <class Visit> DEVICE void each_four(Visit visit) {
+        UNROLL for (int k = 0; k < DIM / 8; k++) visit(split[k / 8][k % 8], k);
+    }
+};
+
+template <int DIM> DEVICE void run_task(const Task &task) {
+    auto &ring = ((Shared<DIM> *)shared_memory())->ring;
+    const int first = task.of.position + task.offset_of(0),
+              last = task.of.position + task.offset_of(task.queries);
+    const int common_from = first_key_seen(task.a, last), common_to = last_key_seen(task.a, task.of, first);
+    const int behind = warp_index() / (WARPS / 2);
+
+    /* One group fetches the keys and the other the values, each in the shorter of its two turns. */
+    auto page_at = [&](int key) { return task.page_of<DIM>(min(key, task.end_key - 1), behind); };
+    auto send = [&](const uint4 *page, int key, unsigned tile) {
+        if (key < task.end_key)
+            Copier<DIM, THREADS / 2>().send(ring[(tile + behind) % SLOTS], page, task.end_key - key);
+        copy_commit();
+    };
+    await_previous_kernel(task.a);
+
+    send(page_at(task.start), task.start, 0);
+    Queries<DIM> queries(task);
+    receive();
+    if (behind) meet();
+    unsigned tile = 0;
+    ROLLED for (int key = task.start; key < task.end_key; key += PAGE_KEYS, tile += 2) {
+        meet();
+        queries.weigh(key, ring[tile % SLOTS], key >= common_from && key + PAGE_KEYS - 1 <= common_to);
+        const uint4 *const next = settled(page_at(key + PAGE_KEYS));
+        keep_order(); /* or the softmax would be put off until after the barrier */
+        meet();
+        send(next, key + PAGE_KEYS, tile + 2);
+        keep_order();
+        queries.add_values(ring[(tile + 1) % SLOTS], task.ends_split(key));
+    }
+    if (!behind) meet();
+    queries.store();
+}
+
+/* Grid: tasks and KV heads. */
+template <int DIM> __global__ void __launch_bounds__(THREADS, 1) attend_broad(ARGUMENTS(attention_args) a) {
+    admit_next_kernel();
+    run_task<DIM>(Task(a, a.lists[ATTEND_BROAD], blockIdx.x));
+}
+
+template <int DIM> void launch_with(const device_queue *q, int blocks, const attention_args &a) {
+    launch<attend_broad<DIM>>(q, blocks, THREADS, sizeof(Shared<DIM>), a);
+}
+
+} // namespace
+
+bool attends_broadly(const device_queue *q) {
+    return (int)sizeof(Shared<MAX_HEAD_DIM>) <= q->shared_limit;
+}
+
+void launch_attention_broad(const device_queue *q, int blocks, const attention_args *a) {
+    const int dim = a->shape.padded_dim;
+    (dim == 64 ? launch_with<64> : dim == 128 ? launch_with<128> : launch_with<256>)(q, blocks, *a);
+}
