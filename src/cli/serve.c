@@ -235,9 +235,14 @@ static mach_status load(serving *s, mach_err *err) {
     enter_phase(s, "preparing");
     TRY(loader_open(&s->loader, &s->options, err));
     announce(s, SERVER_LOADING);
+    /* A script may wait for any of the original's phases, in its order. Here one load does the work of four,
+     * so the three around `loading_weights` pass at once. */
+    enter_phase(s, "configuring_experts");
     enter_phase(s, "loading_weights");
     mach_model *model;
     TRY(loader_load(&s->loader, &model, err));
+    enter_phase(s, "loading_tokenizer");
+    enter_phase(s, "warming_up");
     log_model(model, platform_seconds() - began);
     advise_draft(&s->options, engine_backend(model_engine(model)));
     const service_options wanted = options_for_service(&s->options, s->record.model_id.text);

@@ -1,10 +1,13 @@
 """What the original Mach's scripts and clients rely on. docs/guide.md names what differs."""
 
 import json
+import os
 import subprocess
 import time
+from itertools import groupby
 
 import pytest
+from mock_hub import MockHub, User, read_folder
 from serving import CHAT, COMPLETIONS, END, END_THINK, FIXTURES, HELLO, PACK, PATIENCE, Server, environment
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -96,13 +99,8 @@ def test_a_start_up_script_works(build):
         "w4",
         "--prefix-cache",
     ]
-    flags += [
-        "--startup-progress-jsonl",
-        "--device",
-        "cpu",
-        *(word for pair in tuning.items() for word in pair),
-    ]
-    with Server(build / "mach-serve", *flags, stdout=subprocess.PIPE) as server:
+    flags += ["--device", "cpu", *(word for pair in tuning.items() for word in pair)]
+    with Server(build / "mach-serve", *flags) as server:
         for flag in tuning:
             assert sum(line.startswith(f"warning: {flag} has no effect") for line in server.log) == 1
         replies = [
@@ -116,9 +114,28 @@ def test_a_start_up_script_works(build):
         )
         serving = get(server, "/v1/capabilities")["serving"]
         assert (serving["decode_path"], serving["speculation"]["block"]) == ("specdec-v7", 6)
-    with server.process.stdout as output:
-        phases = [json.loads(line.removeprefix("@mach-startup-progress/v1 "))["phase"] for line in output]
-    assert phases == ["preparing", "loading_weights", "starting_server"]
+
+
+def test_start_up_reports_every_phase_in_order(build, tmp_path):
+    prefix = "@mach-startup-progress/v1 "
+    with MockHub(read_folder(PACK)) as hub:
+        command = [build / "mach-serve", hub.model, "--startup-progress-jsonl", "--device=cpu"]
+        env = User(build, tmp_path, hub.url).environment
+        with Server(*command, env=env, stdout=subprocess.PIPE) as server, server.process.stdout as output:
+            os.set_blocking(output.fileno(), False)  # so that only what was flushed counts
+            lines = output.buffer.read().decode().splitlines()
+    assert all(line.startswith(prefix) for line in lines)
+    events = [json.loads(line.removeprefix(prefix)) for line in lines]
+    assert [phase for phase, _ in groupby(event["phase"] for event in events)] == [
+        "preparing",
+        "configuring_experts",
+        "loading_weights",
+        "loading_tokenizer",
+        "warming_up",
+        "starting_server",
+    ]
+    last = [event for event in events if "completed" in event][-1]
+    assert (last["phase"], last["unit"]) == ("preparing", "bytes") and last["completed"] == last["total"] > 0
 
 
 @pytest.mark.parametrize("flag", ["--turboquant-kv", "--suppress-duplicate-failed-tool-calls"])
