@@ -1,6 +1,10 @@
 /* The reply parser (vLLM's reasoning parser, tool parser and stop checker in one): it turns a choice's tokens
  * into deltas of reasoning, answer and calls, in whole characters, up to a stop string.
  *
+ * A call begins at `call_open`. Models slip, so at the start of a line these open one too: `name_open` by
+ * itself, or after a `call_open` without its newline, if it names a tool that can be called; and Granite's
+ * list after a <tool_call> in plain text. grammar/value_end.h has the slips at a value's end.
+ *
  * It is a plain value with no storage of its own: what it holds back is always a count of newlines, or a
  * prefix of a character, a call's opening or a stop string. So it runs on the engine's thread without
  * allocating, and a copy of it is a state to roll back to. */

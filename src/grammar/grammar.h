@@ -3,7 +3,10 @@
  * A grammar describes the bytes of the answer, which is what follows the reasoning, however they are cut
  * into tokens. syntax.h shows how a call is written. In free text, one begins wherever the syntax's
  * `call_open` stands. Up to two newlines may open an answer and follow each call; no other text follows a
- * call. */
+ * call.
+ *
+ * schema/ turns a schema into shapes, whose strings and numbers are the automata of sets/. compile.c writes
+ * those as rules, and match/ follows the rules to make masks. */
 #pragma once
 
 #include "base/buffer.h"

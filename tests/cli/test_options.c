@@ -177,16 +177,10 @@ static void the_originals_flags_set_ours(void **state) {
     assert_int_equal(parsed.max_image_tokens, 100);
 }
 
-static void append_row(buffer *row, const option *o, bool with_commands) {
-    static const char *const commands[] = {"serve",   "run",     "pull",   "list",   "remove",
-                                           "check",   "convert", "bench",  "launch", "studio",
-                                           "devices", "eval",    "doctor", "ps",     "stop"};
+static void append_row(buffer *row, const option *o) {
     buffer_printf(row, "| `--%s%s", o->name, o->value ? " " : "");
     for (const char *c = o->value; c && *c; c++) buffer_printf(row, "%s%c", *c == '|' ? "\\" : "", *c);
-    buffer_printf(row, "` | %s | %s |", o->help, option_default(o) ? option_default(o) : "");
-    for (size_t i = 0; with_commands && i < COUNT_OF(commands); i++)
-        if (o->commands >> i & 1) buffer_printf(row, " %s%s", commands[i], o->commands >> i > 1 ? "," : " |");
-    buffer_puts(row, "\n");
+    buffer_printf(row, "` | %s | %s |\n", o->help, option_default(o) ? option_default(o) : "");
 }
 
 static void the_documentation_has_every_flag_and_no_other(void **state) {
@@ -198,11 +192,7 @@ static void the_documentation_has_every_flag_and_no_other(void **state) {
         if (option_table[i].hidden) continue;
         shown++;
         buffer_truncate(&row, 0);
-        unsigned commands = option_table[i].commands;
-        append_row(&row, &option_table[i], false); /* in the table of its one command */
-        if (!(commands & (commands - 1)) && strstr(page.data, row.data)) continue;
-        buffer_truncate(&row, 0);
-        append_row(&row, &option_table[i], true);
+        append_row(&row, &option_table[i]);
         if (strstr(page.data, row.data)) continue;
         print_error("docs/configuration.md lacks: %s", row.data);
         missing++;
