@@ -16,6 +16,13 @@ static bool has_nvidia_gpu(void) {
     return platform_has_nvidia_gpu("");
 }
 
+#ifndef MACH_METAL
+/* Every build for a Mac has Metal. */
+static bool has_apple_gpu(void) {
+    return false;
+}
+#endif
+
 const device_type device_table[] = {
     {
         .name = "cuda",
@@ -39,6 +46,9 @@ const device_type device_table[] = {
 #ifdef MACH_METAL
         .probe = metal_probe,
         .open = metal_open,
+#else
+        .has_hardware = has_apple_gpu,
+        .hardware = "Apple GPU",
 #endif
         .build_needs = "Mach on a Mac",
         .is_gpu = true,
@@ -133,7 +143,7 @@ int device_list(device_info out[MAX_DEVICE_TYPES]) {
     return count;
 }
 
-/* A machine without a GPU is ordinary. A GPU that is there and goes unused deserves a warning. */
+/* A GPU that is there and goes unused deserves a warning, and a kind that is surely absent no word at all. */
 mach_status device_choose(const char *name, const char *isa, device_attempt *attempt, void *context,
                           mach_err *err) {
     device_info device;
@@ -148,6 +158,7 @@ mach_status device_choose(const char *name, const char *isa, device_attempt *att
         bool present = device_type_probe(type, &(device_query){0}, &device, &reason) == MACH_OK;
         if (present && attempt(context, &device, &reason) == MACH_OK) return MACH_OK;
         present |= type->has_hardware && type->has_hardware();
+        if (!present && type->has_hardware) continue;
         (present ? log_warning : log_info)("not using %s: %s", type->label, reason.message);
     }
     TRY(device_type_probe(type, &(device_query){.isa = isa}, &device, err));

@@ -58,6 +58,7 @@ void help_print_overview(const command *commands, size_t count) {
     for (const command *c = commands; c < commands + count; c++) {
         if (c->hidden) continue;
         int width = printf("  %s %s", c->name, c->operands);
+        if (width > HELP_COLUMN - 2) width = LINE_WIDTH;
         print_piece(width, c->summary, (int)strlen(c->summary));
         putchar('\n');
     }

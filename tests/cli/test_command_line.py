@@ -54,6 +54,7 @@ def test_the_overview_lists_every_command(mach):
         result = mach(*arguments)
         assert result.returncode == 0
         assert re.findall(r"^  (\w+)", result.stdout, re.MULTILINE) == COMMANDS
+        assert {len(start) for start in re.findall(r"(?m)^  .*? (?=[A-Z][a-z])", result.stdout)} == {28}
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -1,6 +1,7 @@
 """`mach run`: with a prompt, on a pipe, and beside a server."""
 
 import json
+import re
 import subprocess
 
 from serving import CHAT, PACK, PATIENCE, decode, encode, environment, pack_with
@@ -61,6 +62,13 @@ def test_bad_input_gets_one_line(build):
     ):
         result = run(build / "mach", "run", PACK, "--context", 64, given=given)
         assert result.returncode > 0 and cause in result.stderr and result.stderr.count(b"\n") == 1
+
+
+def test_it_says_nothing_of_hardware_that_is_not_there(build):
+    command = [build / "mach", "run", PACK, "Hi", "--max-tokens=1"]
+    result = subprocess.run(command, input=b"", capture_output=True, timeout=PATIENCE, env=environment())
+    assert result.returncode == 0
+    assert not re.search(rb"no NVIDIA GPU|no Apple GPU|on a Mac", result.stderr)
 
 
 def test_piped_text_joins_the_prompt(script, tmp_path):
