@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/platform.h"
@@ -297,8 +298,20 @@ static mach_status bench_checkpoint(const checkpoint *c, const draft_model *draf
     return status;
 }
 
+static mach_status synthesize(const cli_options *o, checkpoint **out, mach_err *err) {
+    enum { MAX_CONFIG_BYTES = 1 << 20 };
+    buffer config = {0};
+    if (o->synthetic_config) TRY(file_read_text(o->synthetic_config, MAX_CONFIG_BYTES, &config, err));
+    const bool four_bits = o->synthetic_bits && strcmp(o->synthetic_bits, "4") == 0;
+    const synthetic_options options = {.config = o->synthetic_config && !config.data ? "" : config.data,
+                                       .format = four_bits ? SYNTHETIC_CONVERTED : SYNTHETIC_PUBLISHED};
+    const mach_status status = checkpoint_synthesize(&options, out, err);
+    buffer_free(&config);
+    return status;
+}
+
 static mach_status open_checkpoint(const cli_options *o, checkpoint **out, mach_err *err) {
-    if (o->synthetic) return checkpoint_synthesize(&(synthetic_options){0}, out, err);
+    if (o->synthetic) return synthesize(o, out, err);
 #ifdef MACH_ENGINE_ONLY
     return checkpoint_open(o->model, out, err);
 #else
@@ -330,6 +343,9 @@ mach_status command_bench(const cli_options *options, mach_err *err) {
     if (options->synthetic == (options->model != NULL))
         return FAIL(err, MACH_ERR_ARGUMENT,
                     "name either a model or --synthetic: mach bench MODEL|--synthetic");
+    if ((options->synthetic_config || options->synthetic_bits) && !options->synthetic)
+        return FAIL(err, MACH_ERR_ARGUMENT, "--synthetic-%s needs --synthetic",
+                    options->synthetic_config ? "config" : "bits");
     if (options->synthetic_draft && options->draft_dir)
         return FAIL(err, MACH_ERR_ARGUMENT, "give either --draft-dir or --synthetic-draft");
 

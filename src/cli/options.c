@@ -104,6 +104,10 @@ const option option_table[] = {
 
     {"synthetic", NULL, OPTION_ON, COMMAND_BENCH, FIELD(synthetic),
      .help = "In place of MODEL, the 35B geometry with random weights made in memory"},
+    {"synthetic-config", "FILE", OPTION_TEXT, COMMAND_BENCH, FIELD(synthetic_config),
+     .help = "With --synthetic, a model's config.json in place of that geometry"},
+    {"synthetic-bits", "1.5|4", OPTION_CHOICE, COMMAND_BENCH, FIELD(synthetic_bits),
+     .help = "With --synthetic, bits for each weight of a routed expert", .fallback = "1.5"},
     {"synthetic-draft", NULL, OPTION_ON, COMMAND_BENCH, FIELD(synthetic_draft),
      .help = "In place of --draft-dir, a draft of the published size with random weights"},
     {"draft-kind", "dflash|dflash2", OPTION_CHOICE, COMMAND_BENCH, FIELD(draft_kind),

@@ -133,6 +133,8 @@ typedef struct cli_options {
     integer_list depths;
     int generate;
     bool synthetic;
+    const char *synthetic_config;
+    const char *synthetic_bits;
     bool synthetic_draft;
     const char *draft_kind;
     bool json;

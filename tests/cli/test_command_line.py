@@ -88,6 +88,8 @@ def test_version(mach):
         (["completion", "csh"], "bash|zsh|fish"),
         (["bench"], "--synthetic"),
         (["bench", TINY_PACK, "--synthetic"], "either"),
+        (["bench", TINY_PACK, "--synthetic-config", "config.json"], "needs --synthetic"),
+        (["bench", TINY_PACK, "--synthetic-bits", "4"], "--synthetic-bits needs --synthetic"),
         (["bench", "--synthetic", "--stream", "2"], "did you mean --streams?"),
         (["bench", "--synthetic", "--streams", "1,0"], "from 1 to 256, not '0'"),
         (["bench", "--synthetic", "--context", "600"], "640 tokens, but --context is 600"),
@@ -140,6 +142,15 @@ def test_bench_runs_every_combination(mach):
     results = bench(mach, "--prompt=8", "--generate=2", "--streams=1,3", "--depth=0,20", "--temperature=0")
     assert [(r["depth"], r["streams"]) for r in results] == [(0, 1), (0, 3), (20, 1), (20, 3)]
     assert all(r["temperature"] == 0 and r["decode_tok_s"] > 0 for r in results)
+
+
+def test_bench_takes_a_geometry_from_a_config(mach):
+    flags = ["bench", "--synthetic", "--device=cpu", "--prompt=8", "--generate=2", "--synthetic-config"]
+    for bits in ("1.5", "4"):
+        assert mach(*flags, f"{TINY_PACK}/config.json", "--synthetic-bits", bits).returncode == 0
+    refused = mach(*flags, f"{TINY_PACK}/tokenizer_config.json")
+    assert refused.returncode != 0
+    assert "model_type" in refused.stderr
 
 
 def test_bench_at_its_edges(mach):
