@@ -55,12 +55,12 @@ static mach_status judge(void *context, const device_info *device, mach_err *err
         s->weights ? model_needs_measure(&f->device, s->weights, &s->options, &needs, &f->refusal) : MACH_OK;
     if (status == MACH_OK) {
         f->needed_bytes = needs.alone.load_bytes + sequence_bytes(&needs.alone, f->tokens) + HEADROOM_BYTES;
-        status = model_needs_check(&needs, &f->device, &f->refusal);
+        status = memory_plan_make(&needs, &f->device, &s->options, &f->plan, &f->refusal);
     }
-    if (status != MACH_OK) return FAIL(err, status, "%s", f->refusal.message);
-    if (memory_plan_make(&needs, &f->device, &s->options, &f->plan, &f->refusal) != MACH_OK) {
+    if (status != MACH_OK) {
+        const bool weights_fit = f->plan.weights_fit;
         f->plan = (memory_plan){0};
-        return MACH_OK;
+        return weights_fit ? MACH_OK : FAIL(err, status, "%s", f->refusal.message);
     }
     if (f->plan.spine != SPINE_CODED) f->needed_bytes += needs.alone.expansion_bytes;
     if (f->plan.host.pinned_bytes) /* the GPU is then full by design, and the host has kept its headroom */

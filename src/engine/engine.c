@@ -249,8 +249,8 @@ static mach_status place_on(void *context, const device_info *found, mach_err *e
     TRY(model_needs_measure(&device, p->weights, p->options, &needs, err));
     for (;;) {
         const size_t pinnable = device.pinnable_bytes;
-        TRY(model_needs_check(&needs, &device, err));
-        if (memory_plan_make(&needs, &device, p->options, &p->plan, &p->refusal) != MACH_OK) return MACH_OK;
+        if (memory_plan_make(&needs, &device, p->options, &p->plan, &p->refusal) != MACH_OK)
+            return p->plan.weights_fit ? MACH_OK : FAIL(err, p->refusal.status, "%s", p->refusal.message);
         const mach_status status = load_planned(p, &device, err);
         if (device.pinnable_bytes == pinnable) return status;
     }

@@ -122,10 +122,6 @@ static memory_plan make_room(const footprint *f, const device_info *device, size
     return best;
 }
 
-static memory_plan make_most_room(const footprint *f, const device_info *device) {
-    return make_room(f, device, device->memory_free);
-}
-
 static mach_status check_weights(const memory_plan *p, const device_info *device, mach_err *err) {
     const footprint *f = &p->footprint;
     const mach_status status = backend_check_fit(device, f->load_bytes + sequence_bytes(f, 1), err);
@@ -133,11 +129,6 @@ static mach_status check_weights(const memory_plan *p, const device_info *device
         error_prefix(err, "even with %.2f GB in host memory, which is all that can go there",
                      (double)p->host.pinned_bytes / 1e9);
     return status;
-}
-
-mach_status model_needs_check(const model_needs *needs, const device_info *device, mach_err *err) {
-    const memory_plan smallest = make_most_room(&needs->alone, device);
-    return check_weights(&smallest, device, err);
 }
 
 /* ---- Dividing what the weights leave ---- */
@@ -234,6 +225,7 @@ static void reserve_prefix_cache(memory_plan *p, const cache_options *options) {
 static mach_status divide(const model_needs *needs, const device_info *device, const engine_options *options,
                           int wanted, memory_plan *p, mach_err *err) {
     TRY(check_weights(p, device, err));
+    p->weights_fit = true;
     p->memory_for_blocks = device->memory_free - p->footprint.load_bytes;
     p->uses_tower = reserve_tower(p, needs, options, wanted, &p->no_tower) == MACH_OK;
 
@@ -251,7 +243,7 @@ static mach_status divide(const model_needs *needs, const device_info *device, c
 static mach_status divide_alone(const model_needs *needs, const device_info *device,
                                 const engine_options *options, memory_plan *p, mach_err *err) {
     const footprint *f = &needs->alone;
-    *p = make_most_room(f, device);
+    *p = make_room(f, device, device->memory_free); /* all that can move */
     if (!p->host.pinned_bytes) return divide(needs, device, options, 1, p, err);
 
     const int asked = options->backend.context;

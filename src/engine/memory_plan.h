@@ -35,6 +35,7 @@ typedef struct memory_plan {
     footprint footprint; /* with the draft, if that is used, and without what lies in host memory */
     placement placement;
     host_weights host;
+    bool weights_fit; /* with one page of a conversation. `auto` takes the first device on which they do */
     bool uses_draft;
     mach_err no_draft; /* unless MACH_OK, why a draft was left out */
     bool uses_tower;
@@ -57,12 +58,8 @@ mach_status model_needs_measure(const device_info *device, const weights *w, con
  * out, and a mixture's experts are taken for three quarters of it. */
 model_needs model_needs_estimate(const device_info *device, const model_config *config, size_t weight_bytes);
 
-/* Whether the weights and one page of a conversation fit, with all that can in host memory. `auto` takes the
- * first device on which they do. */
-mach_status model_needs_check(const model_needs *needs, const device_info *device, mach_err *err);
-
 /* A pure function. Fails with MACH_ERR_MEMORY if the model, or the context that was asked for, does not fit.
- * The draft and the tower are left out instead of failing. */
+ * out->weights_fit then tells which. The draft and the tower are left out instead of failing. */
 mach_status memory_plan_make(const model_needs *needs, const device_info *device,
                              const engine_options *options, memory_plan *out, mach_err *err);
 

@@ -234,7 +234,6 @@ static device_info card(size_t memory_free, size_t pinnable) {
 
 static memory_plan plan_on(const model_needs *needs, device_info device, engine_options options) {
     memory_plan p;
-    MUST(model_needs_check(needs, &device, &err));
     MUST(memory_plan_make(needs, &device, &options, &p, &err));
     return p;
 }
@@ -299,9 +298,11 @@ static void the_host_limits_what_moves(void **state) {
         memory_plan_make(&needs, &device, &(engine_options){.backend.context = 6401}, &p, &error),
         MACH_ERR_MEMORY);
     assert_non_null(strstr(error.message, "to 6400 or less"));
+    assert_true(p.weights_fit);
 
     device.pinnable_bytes--;
-    assert_int_equal(model_needs_check(&needs, &device, &error), MACH_ERR_MEMORY);
+    assert_int_equal(memory_plan_make(&needs, &device, &(engine_options){0}, &p, &error), MACH_ERR_MEMORY);
+    assert_false(p.weights_fit);
     assert_non_null(strstr(error.message, "even with 1.65 GB in host memory"));
 }
 
@@ -387,7 +388,10 @@ static void an_estimate_lets_a_mixture_fit_a_small_card(void **state) {
     assert_true(plan_on(&needs, device, with_context(0)).host.expert_layers > 0);
     config.experts = 0;
     needs = model_needs_estimate(&device, &config, LOAD_BYTES);
-    assert_int_equal(model_needs_check(&needs, &device, NULL), MACH_ERR_MEMORY);
+    memory_plan refused;
+    assert_int_equal(memory_plan_make(&needs, &device, &(engine_options){0}, &refused, NULL),
+                     MACH_ERR_MEMORY);
+    assert_false(refused.weights_fit);
     checkpoint_close(c);
 }
 
