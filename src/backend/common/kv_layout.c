@@ -21,8 +21,7 @@ static int count_layers(const kv_layout *l, kv_home home, const sublayer *end) {
     return count;
 }
 
-kv_layout kv_layout_of_draft(const weights *w, size_t layer_bytes, int context,
-                             size_t block_bytes[BLOCK_KINDS]) {
+kv_layout kv_layout_make(const weights *w, size_t layer_bytes, int context, size_t block_bytes[BLOCK_KINDS]) {
     kv_layout l = {.decoder = w,
                    .layer_bytes = layer_bytes,
                    .page_offset = block_bytes[BLOCK_PAGE],
@@ -36,11 +35,6 @@ kv_layout kv_layout_of_draft(const weights *w, size_t layer_bytes, int context,
     block_bytes[BLOCK_PAGE] += l.layers[KV_PAGES] * layer_bytes;
     block_bytes[BLOCK_STATE] += l.layers[KV_RING] * layer_bytes * (l.ring_pages + 1);
     return l;
-}
-
-/* A target's prefill attends to all of a step's rows, which a ring may not hold. */
-kv_layout kv_layout_of_target(const weights *w, size_t layer_bytes, size_t block_bytes[BLOCK_KINDS]) {
-    return kv_layout_of_draft(w, layer_bytes, 0, block_bytes);
 }
 
 kv_place kv_place_of(const kv_layout *l, const sublayer *s) {

@@ -26,11 +26,10 @@ typedef struct kv_layout {
     int ring_pages;     /* without the sink */
 } kv_layout;
 
-/* Each appends a decoder to the blocks, whose sizes it adds to. A window stays in the pages if they would
- * take less, for a sequence of `context` tokens. */
-kv_layout kv_layout_of_target(const weights *w, size_t layer_bytes, size_t block_bytes[BLOCK_KINDS]);
-kv_layout kv_layout_of_draft(const weights *w, size_t layer_bytes, int context,
-                             size_t block_bytes[BLOCK_KINDS]);
+/* Appends a decoder to the blocks, whose sizes it adds to. A window stays in the pages if they would take
+ * less, for a sequence of `context` tokens. Only a draft may have windows: a target's prefill attends to all
+ * of a step's rows, which a ring may not hold. */
+kv_layout kv_layout_make(const weights *w, size_t layer_bytes, int context, size_t block_bytes[BLOCK_KINDS]);
 
 /* An attention layer's place. */
 typedef struct kv_place {

@@ -239,10 +239,10 @@ static mach_status cpu_measure(backend *b, const backend_options *options, mach_
     b->max_outputs = MAX(options->max_outputs, STEP_OUTPUTS) + b->max_verify_rows;
     b->interruptible = true;
     b->block_bytes[BLOCK_STATE] = cpu_state_bytes(c->config);
-    c->target_kv = kv_layout_of_target(w, cpu_kv_layer_bytes(w), b->block_bytes);
+    c->target_kv = kv_layout_make(w, cpu_kv_layer_bytes(w), options->context, b->block_bytes);
     if (b->draft)
-        c->draft_kv = kv_layout_of_draft(&b->draft->decoder, cpu_kv_layer_bytes(&b->draft->decoder),
-                                         options->context, b->block_bytes);
+        c->draft_kv = kv_layout_make(&b->draft->decoder, cpu_kv_layer_bytes(&b->draft->decoder),
+                                     options->context, b->block_bytes);
     c->context_pages = CEIL_DIV(options->context + MAX_VERIFY_SPAN, PAGE_TOKENS);
     snprintf(b->description, sizeof b->description, "%s, %d thread%s", c->kernels->name, options->threads,
              options->threads == 1 ? "" : "s");

@@ -54,8 +54,7 @@ static mach_status describe_decoder(device_model *m, device_decoder *d, const we
     *d = (device_decoder){.weights = w, .sublayers = calloc(w->sublayer_count, sizeof *d->sublayers)};
     d->padded_dim = c->head_dim <= 64 ? 64 : c->head_dim <= 128 ? 128 : 256;
     const size_t layer_bytes = kv_layer_bytes(c->kv_heads, d->padded_dim, sizeof(f16));
-    d->kv = d == &m->target ? kv_layout_of_target(w, layer_bytes, m->block_bytes)
-                            : kv_layout_of_draft(w, layer_bytes, m->context, m->block_bytes);
+    d->kv = kv_layout_make(w, layer_bytes, m->context, m->block_bytes);
     return d->sublayers ? MACH_OK : FAIL_MEMORY(err);
 }
 

@@ -230,27 +230,20 @@ static mach_status lay_out(gpu_model *m, backend *b, gpu *g, bool measuring, mac
     return gpu_arena_status(&m->arena, err);
 }
 
-static size_t kv_bytes_of(const weights *w) {
-    return kv_layer_bytes(w->config.kv_heads, w->config.head_dim, sizeof(f16));
-}
-
-static mach_status open_decoder(gpu_decoder *d, kv_layout kv, mach_err *err) {
-    *d = (gpu_decoder){.weights = kv.decoder,
-                       .sublayers = calloc(kv.decoder->sublayer_count, sizeof *d->sublayers),
-                       .kv = kv};
+static mach_status open_decoder(gpu_decoder *d, const weights *w, int context, backend *b, mach_err *err) {
+    const size_t layer_bytes = kv_layer_bytes(w->config.kv_heads, w->config.head_dim, sizeof(f16));
+    *d = (gpu_decoder){.weights = w,
+                       .sublayers = calloc(w->sublayer_count, sizeof *d->sublayers),
+                       .kv = kv_layout_make(w, layer_bytes, context, b->block_bytes)};
     return d->sublayers ? MACH_OK : FAIL_MEMORY(err);
 }
 
 mach_status gpu_model_open(gpu_model *m, gpu *g, backend *b, const backend_options *options, mach_err *err) {
     const model_config *c = &b->weights->config;
     *m = (gpu_model){.context = options->context, .vocab = options->vocab};
-    const weights *draft = b->draft ? &b->draft->decoder : NULL;
     b->block_bytes[BLOCK_STATE] = (size_t)c->deltanet_layers * c->value_heads * delta_head_bytes();
-    TRY(open_decoder(&m->target, kv_layout_of_target(b->weights, kv_bytes_of(b->weights), b->block_bytes),
-                     err));
-    if (draft)
-        TRY(open_decoder(&m->draft, kv_layout_of_draft(draft, kv_bytes_of(draft), m->context, b->block_bytes),
-                         err));
+    TRY(open_decoder(&m->target, b->weights, m->context, b, err));
+    if (b->draft) TRY(open_decoder(&m->draft, &b->draft->decoder, m->context, b, err));
     return lay_out(m, b, g, true, err);
 }
 
