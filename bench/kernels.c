@@ -165,8 +165,9 @@ int main(int argc, char **argv) {
     for (int i = 0; i < MAX_ROWS * STRIDE; i++) r.x[i] = (random_unit(random_word(0, i)) - 0.5F) / 4;
     r.expanded = r.m;
     spine_expansion expansion = spine_expansion_measure(&r.expanded, r.model);
-    if (expansion.count > 0 && spine_expansion_load(&expansion, &r.expanded, r.model, &err) != MACH_OK)
+    if (expansion.count > 0 && spine_expansion_open(&expansion, &r.expanded, r.model, &err) != MACH_OK)
         return 1;
+    spine_expansion_fill(&expansion, &r.expanded);
     report(&r, argc > 2 ? argv[2] : NULL);
     spine_expansion_close(&expansion, &r.expanded);
     checkpoint_close(c);

@@ -282,6 +282,39 @@ static void expanded_matmuls_match(void **state) {
     fixture_close(f);
 }
 
+static void a_trial_expands_an_eighth_of_the_spine(void **state) {
+    fixture *f = fixture_open(state);
+    if (!f->tables[TESTED]->expand_spine) {
+        fixture_close(f);
+        skip();
+        return;
+    }
+    enum { AMPLE_BYTES = 1 << 20 };
+    checkpoint *c = open_checkpoint(NULL);
+    const weights *w = checkpoint_weights(c);
+    lattice_tables *tables = memset(workspace(f, sizeof *tables), 0, sizeof *tables);
+    lattice_tables_add(tables, layer_mixer(w, 0)->deltanet.qkv.trellis.book);
+    matmul_context m = {.kernels = f->tables[TESTED],
+                        .tables = tables,
+                        .inputs = workspace(f, AMPLE_BYTES),
+                        .scratch = workspace(f, AMPLE_BYTES)};
+    const float_rows x = {.data = workspace(f, AMPLE_BYTES)}, y = {.data = workspace(f, AMPLE_BYTES)};
+    MUST(pool_open(1, &m.pool, &err));
+    spine_expansion e = spine_expansion_measure(&m, w);
+    assert_true(e.count > 8);
+
+    MUST(spine_expansion_open(&e, &m, w, &err));
+    spine_expansion_pays(&e, &m, x, y);
+    assert_int_equal(m.expanded_count, CEIL_DIV(e.count, 8));
+    spine_expansion_fill(&e, &m);
+    assert_int_equal(m.expanded_count, e.count);
+
+    spine_expansion_close(&e, &m);
+    pool_close(m.pool);
+    checkpoint_close(c);
+    fixture_close(f);
+}
+
 static void a_codebook_that_is_no_lattice_matches(void **state) {
     fixture *f = fixture_open(state);
     enum { M = 48, N = 96, COLS = 90 };
@@ -318,7 +351,7 @@ static void quantized_matmuls_match(void **state) {
 /* The head has runs of odd lengths, and two protected rows. */
 static void int5_matmuls_match(void **state) {
     fixture *f = fixture_open(state);
-    static const int widths[] = {64, 192, 576, 2048}, heights[] = {1, 70, 5, 77};
+    static const int widths[] = {64, 192, 576, 1088, 2048}, heights[] = {1, 70, 5, 77};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
         size_t cols = widths[i];
         row_run runs[COUNT_OF(heights)];
@@ -427,7 +460,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(expert_matmuls_match),      cmocka_unit_test(a_codebook_that_is_no_lattice_matches),
         cmocka_unit_test(int5_matmuls_match),        cmocka_unit_test(attention_matches),
         cmocka_unit_test(delta_rules_match),         cmocka_unit_test(expanded_matmuls_match),
-        cmocka_unit_test(quantized_matmuls_match),
+        cmocka_unit_test(quantized_matmuls_match),   cmocka_unit_test(a_trial_expands_an_eighth_of_the_spine),
     };
 #ifdef VNNI_AS_EVEX
     return harness_main_on("avx512", argc, argv, tests, COUNT_OF(tests));

@@ -215,12 +215,13 @@ static void measure_expansion(cpu *c, spine_storage asked) {
 static mach_status cpu_load(backend *b, mach_err *err) {
     cpu *c = cpu_of(b);
     if (c->spine == SPINE_CODED) return MACH_OK;
-    TRY(spine_expansion_load(&c->expansion, &c->matmul, b->weights, err));
+    TRY(spine_expansion_open(&c->expansion, &c->matmul, b->weights, err));
     const float_rows y = {.data = c->projected[0]};
     if (c->spine == SPINE_FASTEST && !spine_expansion_pays(&c->expansion, &c->matmul, c->mixed, y)) {
         spine_expansion_close(&c->expansion, &c->matmul);
         return MACH_OK;
     }
+    spine_expansion_fill(&c->expansion, &c->matmul);
     if (b->weights->mapped) spine_expansion_evict_code(&c->expansion);
     size_t length = strlen(b->description);
     snprintf(b->description + length, sizeof b->description - length, ", spine expanded to 6 bits");

@@ -7,7 +7,8 @@
 #include "base/platform.h"
 
 enum { TASK_ROWS = PANEL_STRIPS * TILE };
-#define LEAST_GAIN 1.1 /* in a GEMV's speed, that is worth the memory */
+enum { TRIAL_SHARE = 8 }; /* one in this many matrices is expanded to learn whether that pays */
+#define LEAST_GAIN 1.1    /* in a GEMV's speed, that is worth the memory */
 
 /* Walks the model twice, as a device_arena asks. */
 typedef struct layout {
@@ -64,15 +65,22 @@ void matrix_expand_spine(const matmul_context *m, const expanded_matrix *e) {
     pool_run(m->pool, CEIL_DIV(e->w->trellis.m, TASK_ROWS), expand_task, &(expanding){.m = m, .matrix = e});
 }
 
-mach_status spine_expansion_load(spine_expansion *e, matmul_context *m, const weights *w, mach_err *err) {
+mach_status spine_expansion_open(spine_expansion *e, matmul_context *m, const weights *w, mach_err *err) {
     void *memory = platform_reserve(e->bytes);
     if (!memory) return FAIL_MEMORY(err);
     *e = lay_out(m, w, memory, e->count);
     qsort(e->matrices, e->count, sizeof *e->matrices, expanded_matrix_compare);
-    for (int i = 0; i < e->count; i++) matrix_expand_spine(m, &e->matrices[i]);
     m->expanded = e->matrices;
-    m->expanded_count = e->count;
     return MACH_OK;
+}
+
+static void fill_up_to(matmul_context *m, int count) {
+    for (; m->expanded_count < count; m->expanded_count++)
+        matrix_expand_spine(m, &m->expanded[m->expanded_count]);
+}
+
+void spine_expansion_fill(const spine_expansion *e, matmul_context *m) {
+    fill_up_to(m, e->count);
 }
 
 static double gemv_seconds(const matmul_context *m, const matrix *w, float_rows x, float_rows y) {
@@ -82,18 +90,23 @@ static double gemv_seconds(const matmul_context *m, const matrix *w, float_rows 
 }
 
 /* Decoding the trellis gets faster with every core, while reading integers soon meets the memory's bandwidth,
- * so the instruction set alone does not tell. One pass over the spine finds it in the caches as a step would.
- * Each matrix votes with its size, so that an interruption spoils one vote and not the total. */
-bool spine_expansion_pays(const spine_expansion *e, const matmul_context *m, float_rows x, float_rows y) {
-    matmul_context coded = *m;
-    coded.expanded_count = 0;
-    size_t in_favour = 0;
-    for (int i = 0; i < e->count; i++) {
+ * so the instruction set alone does not tell. A pass over the other matrices leaves those on trial in the
+ * caches as a step would. Each votes with its size, so that an interruption spoils one vote and not the
+ * total. */
+bool spine_expansion_pays(const spine_expansion *e, matmul_context *m, float_rows x, float_rows y) {
+    const matmul_context coded = *m;
+    const int on_trial = CEIL_DIV(e->count, TRIAL_SHARE);
+    fill_up_to(m, on_trial);
+    for (int i = on_trial; i < e->count; i++) gemv_seconds(&coded, e->matrices[i].w, x, y);
+
+    size_t votes = 0, in_favour = 0;
+    for (int i = 0; i < on_trial; i++) {
         const matrix *w = e->matrices[i].w;
         double before = gemv_seconds(&coded, w, x, y);
+        votes += tile_bytes(&w->trellis);
         if (gemv_seconds(m, w, x, y) * LEAST_GAIN < before) in_favour += tile_bytes(&w->trellis);
     }
-    return in_favour > e->coded_bytes / 2;
+    return in_favour > votes / 2;
 }
 
 void spine_expansion_evict_code(const spine_expansion *e) {

@@ -14,14 +14,18 @@ typedef struct spine_expansion {
 /* Only measures. The count is 0 if the kernels or the model have nothing to expand. `m` must be whole. */
 spine_expansion spine_expansion_measure(const matmul_context *m, const weights *w);
 
-/* Fills a measured expansion, on all threads, and has `m` multiply by it. */
-mach_status spine_expansion_load(spine_expansion *e, matmul_context *m, const weights *w, mach_err *err);
+/* Reserves a measured expansion's memory. `m` multiplies by each matrix once it is filled. */
+mach_status spine_expansion_open(spine_expansion *e, matmul_context *m, const weights *w, mach_err *err);
+
+/* Fills a few matrices of an empty expansion, and times a GEMV of each in both forms, on all threads. x and y
+ * have room for a row of any matrix. */
+bool spine_expansion_pays(const spine_expansion *e, matmul_context *m, float_rows x, float_rows y);
+
+/* Fills the matrices that are still empty, on all threads. */
+void spine_expansion_fill(const spine_expansion *e, matmul_context *m);
 
 /* Fills one matrix's runs, on all threads. */
 void matrix_expand_spine(const matmul_context *m, const expanded_matrix *e);
-
-/* Times a GEMV of each matrix in both forms, on all threads. x and y have room for a row of any of them. */
-bool spine_expansion_pays(const spine_expansion *e, const matmul_context *m, float_rows x, float_rows y);
 
 /* Drops the tiles that it stands in for from the resident set. They must be in mapped files. */
 void spine_expansion_evict_code(const spine_expansion *e);

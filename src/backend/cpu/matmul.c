@@ -36,7 +36,8 @@ static size_t float_row_bytes(const matrix *w) {
 }
 
 static size_t gammas_bytes(const matrix *w) {
-    return ROUND_UP((size_t)(stored_rows(w) + stored_cols(w)) / TILE * sizeof(int32_t), 64);
+    return ROUND_UP(
+        (size_t)(stored_rows(w) + ROUND_UP(stored_cols(w), BLOCK_COLUMNS)) / TILE * sizeof(int32_t), 64);
 }
 
 size_t matmul_output_stride(const matrix *w) {
@@ -92,7 +93,7 @@ static size_t matmul_plan(const matmul_context *m, matmul *p, char *memory) {
     if (!p->kernel || w->format == MATRIX_PLAIN)
         p->input_bytes = float_row_bytes(w) + 64;
     else if (takes_q16(w))
-        p->input_bytes = sizeof(q16_row) + w->cols / QUANT_GROUP * sizeof(q16_group);
+        p->input_bytes = q16_row_bytes(w->cols);
     else
         p->input_bytes = CEIL_DIV(stored_cols(w), BLOCK_COLUMNS) * sizeof(q8_block);
     return gammas_bytes(w) + ROUND_UP(p->rows * p->input_bytes, 64);
@@ -125,7 +126,7 @@ static void prepare_row(const cpu_kernels *k, const matmul *p, int row, float *s
         if (p->kernel)
             k->quantize_q8(rotated, t->n, p->kernel == k->expert, (q8_block *)p->input + row, p->rows);
     } else if (takes_q16(w)) {
-        k->quantize_q16(x, w->cols, input);
+        k->quantize_q16(x, w->cols, w->format == MATRIX_INT5, input);
     } else if (w->format == MATRIX_PLAIN && w->plain.type == FLOAT_BF16) {
         k->deinterleave(x, w->cols, input);
     } else {
@@ -134,10 +135,24 @@ static void prepare_row(const cpu_kernels *k, const matmul *p, int row, float *s
     }
 }
 
+static void prefetch_halves(const f16 *values, int count) {
+    for (int i = 0; i < count; i += CACHE_LINE / sizeof *values) __builtin_prefetch(values + i);
+}
+
+/* A matrix's scales are too short for the hardware prefetcher, and each set would wait for memory in turn. */
+static void prefetch_scales(const matrix *w) {
+    const trellis_matrix *t = &w->trellis;
+    if (t->gamma) prefetch_halves(t->gamma, (t->m + t->n) / TILE);
+    __builtin_prefetch(t->tiles);
+    prefetch_halves(t->su, w->cols);
+    prefetch_halves(t->sv, w->rows);
+}
+
 static void prepare_rows(const matmul_group *group, matmul *p, int first, int count, int thread) {
     const cpu_kernels *k = group->m->kernels;
     if (first == 0 && p->kernel && p->w->format == MATRIX_TRELLIS) {
         const trellis_matrix *t = &p->w->trellis;
+        prefetch_scales(p->w);
         p->scale = t->book->unit * (p->kernel == k->expert ? quantize_gammas(t, p->gammas) : 1);
     }
     for (int row = first; row < MIN(first + count, p->rows); row++)

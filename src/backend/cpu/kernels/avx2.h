@@ -183,6 +183,10 @@ INLINE ivec ivec_add_to_lane(ivec v, unsigned lane, int32_t addend) {
                   _mm256_add_epi32(v.high, _mm256_and_si256(all, load_256(mask + 8)))};
 }
 
+/* A sign is the high byte of a number in SIGNS, and is never 0. A load from one of these offsets brings it to
+ * the byte of its step's first weight. */
+enum { FIRST_STEP_SIGN = 3, SECOND_STEP_SIGN = 1 };
+
 INLINE void expert_hash(const uint16_t *tile, uint16_t *indices) {
     const __m256i shuffle = _mm256_setr_epi8(EXPERT_FOUR_ROWS(0), EXPERT_FOUR_ROWS(0));
     __m128i start = load_128(tile), wrapped = _mm_alignr_epi8(start, load_128(tile + 16), 4);
@@ -191,52 +195,40 @@ INLINE void expert_hash(const uint16_t *tile, uint16_t *indices) {
     UNROLLED for (size_t i = 0; i < 2; i++) {
         __m256i rows = _mm256_shuffle_epi8(bytes[i], shuffle);
         __m256i hashes = hash(_mm256_blend_epi16(rows, _mm256_srli_epi32(rows, 4), 0x55));
-        store_indices(indices + 16 * i, _mm256_and_si256(hashes, _mm256_set1_epi16(0x7FFF)));
-        store_indices(indices + NEGATIONS + 16 * i,
-                      _mm256_and_si256(_mm256_srai_epi16(hashes, 15), _mm256_set1_epi16(2 * EXPERT_REACH)));
+        store_indices(indices + SIGNS + 16 * i, _mm256_or_si256(hashes, _mm256_set1_epi16(0x7FFF)));
+        store_indices(indices + ENTRIES + 16 * i, _mm256_and_si256(hashes, _mm256_set1_epi16(0x7FFF)));
     }
 }
 
-INLINE void expert_step(__m256i nibbles, __m256i negations, __m256i *low, __m256i *high) {
-    __m256i mask = _mm256_set1_epi8(15);
-    *low = _mm256_abs_epi8(_mm256_sub_epi8(_mm256_and_si256(nibbles, mask), negations));
+/* The maximum makes the signs of the other weights positive. */
+INLINE void expert_step(__m256i nibbles, const char *signs, __m256i *low, __m256i *high) {
+    const __m256i mask = _mm256_set1_epi8(15), least_signs = _mm256_set1_epi32(0x01010180);
+    *low = _mm256_and_si256(_mm256_sign_epi8(nibbles, _mm256_max_epi8(least_signs, load_256(signs))), mask);
     *high = _mm256_and_si256(_mm256_srli_epi16(nibbles, 4), mask);
 }
 
-INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *indices) {
-    const __m256i half = _mm256_set1_epi32(0xFFFF);
-    tile_weights w;
-    ivec *q = w.quads;
-    __m256i upper = load_256(indices + NEGATIONS), lower = load_256(indices + NEGATIONS + 16);
-    expert_step(expert_eight_rows(table, indices + 1), _mm256_srli_epi32(upper, 16), &q[0].low, &q[1].low);
-    expert_step(expert_eight_rows(table, indices), _mm256_and_si256(upper, half), &q[2].low, &q[3].low);
-    expert_step(expert_eight_rows(table, indices + 17), _mm256_srli_epi32(lower, 16), &q[0].high, &q[1].high);
-    expert_step(expert_eight_rows(table, indices + 16), _mm256_and_si256(lower, half), &q[2].high,
-                &q[3].high);
-    return w;
+INLINE void expert_half_tile(const uint32_t *table, const uint16_t *indices, __m256i *quads) {
+    const char *signs = (const char *)(indices + SIGNS);
+    expert_step(expert_eight_rows(table, indices + ENTRIES + 1), signs + FIRST_STEP_SIGN, &quads[0],
+                &quads[1]);
+    expert_step(expert_eight_rows(table, indices + ENTRIES), signs + SECOND_STEP_SIGN, &quads[2], &quads[3]);
 }
 
-/* INT5 code j starts at bit 5j. A lane takes the two bytes that hold it, and a multiplication shifts it to
- * the top, since AVX2 cannot shift 16-bit lanes by different amounts. */
-#define FOUR_CODES(of, j) of(j), of((j) + 1), of((j) + 2), of((j) + 3)
-#define SIXTEEN_CODES(of) FOUR_CODES(of, 0), FOUR_CODES(of, 4), FOUR_CODES(of, 8), FOUR_CODES(of, 12)
-#define CODE_BYTES(j) (5 * (j) / 8 * 0x101 + 0x100)
-#define CODE_SHIFT_UP(j) (1 << (11 - 5 * (j) % 8))
-
-/* Codes 16i to 16i + 15 of a group. The last ten bytes are loaded with the six before them, not the six
- * after. */
-INLINE __m256i sixteen_codes(const uint8_t *group, size_t i) {
-    __m256i shuffle = _mm256_setr_epi16(SIXTEEN_CODES(CODE_BYTES));
-    if (i == 3) shuffle = _mm256_add_epi8(shuffle, _mm256_set1_epi8(6));
-    __m256i bytes = _mm256_broadcastsi128_si256(load_128(group + 10 * i - (i == 3 ? 6 : 0)));
-    __m256i shift_up = _mm256_setr_epi16(SIXTEEN_CODES(CODE_SHIFT_UP));
-    __m256i codes = _mm256_srli_epi16(_mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, shuffle), shift_up), 11);
-    return _mm256_sub_epi16(codes, _mm256_set1_epi16(INT5_ZERO_POINT));
+INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *indices) {
+    __m256i low[4], high[4];
+    expert_half_tile(table, indices, low);
+    expert_half_tile(table, indices + 16, high);
+    return (tile_weights){{{low[0], high[0]}, {low[1], high[1]}, {low[2], high[2]}, {low[3], high[3]}}};
 }
 
 INLINE int16_group int5_decode(const uint8_t *group) {
-    return (int16_group){{{sixteen_codes(group, 0), sixteen_codes(group, 1)},
-                          {sixteen_codes(group, 2), sixteen_codes(group, 3)}}};
+    const __m256i masks = _mm256_setr_epi16(INT5_MASKS, INT5_MASKS);
+    __m256i low = _mm256_shuffle_epi8(load_256(group), _mm256_setr_epi16(INT5_WINDOWS(0), INT5_WINDOWS(4)));
+    __m256i high =
+        _mm256_shuffle_epi8(load_256(group + 8), _mm256_setr_epi16(INT5_WINDOWS(2), INT5_WINDOWS(6)));
+    return (int16_group){{{_mm256_and_si256(low, masks), _mm256_and_si256(high, masks)},
+                          {_mm256_and_si256(_mm256_srli_epi16(low, 5), masks),
+                           _mm256_and_si256(_mm256_srli_epi16(high, 5), masks)}}};
 }
 
 /* Adds to each 32-bit lane the products of its two 16-bit integers. */

@@ -137,8 +137,8 @@ INLINE tile_weights spine_look_up(const spine_table *table, const uint16_t *indi
             first = _mm512_mask2_permutex2var_epi8(a[0], first, in[i], a[1]);
             second = _mm512_mask2_permutex2var_epi8(b[0], second, in[i], b[1]);
         }
-        w.quads[q] =
-            _mm512_mask_sub_epi8(first, _mm512_movepi8_mask(high), _mm512_set1_epi8(2 * SPINE_REACH), first);
+        w.quads[q] = _mm512_mask_sub_epi8(first, _mm512_movepi8_mask(high),
+                                          _mm512_set1_epi8(2 * SPINE_ZERO_POINT), first);
         w.quads[q + 1] = second;
     }
     return w;
@@ -167,9 +167,9 @@ INLINE void expert_hash(const uint16_t *tile, uint16_t *indices) {
     ivec bytes = _mm512_maskz_loadu_epi32(0xFFF, tile),
          rows = _mm512_permutexvar_epi8(load_512(shuffle), bytes);
     ivec hashes = hash(_mm512_mask_blend_epi16(0x55555555, rows, _mm512_srli_epi32(rows, 4)));
-    _mm512_store_si512(indices, _mm512_and_si512(hashes, _mm512_set1_epi16(0x7FFF)));
-    _mm512_store_si512(indices + NEGATIONS,
-                       _mm512_and_si512(_mm512_srai_epi16(hashes, 15), _mm512_set1_epi16(2 * EXPERT_REACH)));
+    _mm512_store_si512(indices + SIGNS, _mm512_and_si512(_mm512_srai_epi16(hashes, 15),
+                                                         _mm512_set1_epi16(2 * EXPERT_ZERO_POINT)));
+    _mm512_store_si512(indices + ENTRIES, _mm512_and_si512(hashes, _mm512_set1_epi16(0x7FFF)));
 }
 
 INLINE void expert_step(const uint32_t *table, const uint16_t *index, ivec negations, ivec *quads) {
@@ -180,10 +180,10 @@ INLINE void expert_step(const uint32_t *table, const uint16_t *index, ivec negat
 }
 
 INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *indices) {
-    ivec negations = load_512(indices + NEGATIONS);
+    ivec negations = load_512(indices + SIGNS);
     tile_weights w;
-    expert_step(table, indices + 1, _mm512_srli_epi32(negations, 16), &w.quads[0]);
-    expert_step(table, indices, _mm512_and_si512(negations, _mm512_set1_epi32(0xFF)), &w.quads[2]);
+    expert_step(table, indices + ENTRIES + 1, _mm512_srli_epi32(negations, 16), &w.quads[0]);
+    expert_step(table, indices + ENTRIES, _mm512_and_si512(negations, _mm512_set1_epi32(0xFF)), &w.quads[2]);
     return w;
 }
 
@@ -207,12 +207,13 @@ INLINE void q8_block_finish(q8_block *x, bool expert) {
     ivec front = every_other(eights[0], eights[1], 0), back = every_other(eights[2], eights[3], 0);
     ivec unsigned_sums = _mm512_add_epi32(every_other(front, back, 0), every_other(front, back, 1));
     ivec biases = _mm512_mullo_epi32(_mm512_sub_epi32(_mm512_set1_epi32(TILE * 128), unsigned_sums),
-                                     _mm512_set1_epi32(expert ? EXPERT_REACH : SPINE_REACH));
+                                     _mm512_set1_epi32(expert ? EXPERT_ZERO_POINT : SPINE_ZERO_POINT));
     _mm512_storeu_si512(x->tile_bias, biases);
     x->bias = _mm512_reduce_add_epi32(biases);
 }
 
-INLINE ivec q8_block_accumulator(const q8_block *x, bool expert) {
+INLINE ivec q8_block_accumulator(const q8_block *x, bool expert, const int32_t *gammas) {
+    (void)gammas;
     return _mm512_set1_epi32(expert ? 0 : x->bias);
 }
 
@@ -237,20 +238,13 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const q8_block *x, size_t 
     return expert ? dot_words(sum, dot, _mm512_set1_epi32(gamma)) : dot;
 }
 
-/* Each 64-bit lane takes the three bytes of its four codes in the first half, and then those in the second.
- */
-#define INT5_BYTES(j) (5 * (j) / 2 * 0x010101010101 + 0x161514020100)
-#define INT5_SHIFTS(j) ((j) % 2 * 0x0004000400040004 + 0x000F000A00050000)
-#define EIGHT_LANES(of) _mm512_setr_epi64(of(0), of(1), of(2), of(3), of(4), of(5), of(6), of(7))
-
 INLINE int16_group int5_decode(const uint8_t *group) {
-    const ivec shifts = EIGHT_LANES(INT5_SHIFTS), mask = _mm512_set1_epi16(31),
-               zero_point = _mm512_set1_epi16(INT5_ZERO_POINT);
-    ivec bytes = _mm512_permutexvar_epi8(EIGHT_LANES(INT5_BYTES), _mm512_maskz_loadu_epi64(0x1F, group));
-    ivec front = _mm512_multishift_epi64_epi8(shifts, bytes);
-    ivec back = _mm512_multishift_epi64_epi8(_mm512_add_epi16(shifts, _mm512_set1_epi16(24)), bytes);
-    return (int16_group){{_mm512_sub_epi16(_mm512_and_si512(front, mask), zero_point),
-                          _mm512_sub_epi16(_mm512_and_si512(back, mask), zero_point)}};
+    static _Alignas(64)
+        const uint16_t shuffle[] = {INT5_WINDOWS(0), INT5_WINDOWS(20), INT5_WINDOWS(10), INT5_WINDOWS(30)};
+    const ivec masks = _mm512_broadcast_i32x4(_mm_setr_epi16(INT5_MASKS));
+    ivec windows = _mm512_permutexvar_epi8(load_512(shuffle), _mm512_maskz_loadu_epi64(0x1F, group));
+    return (int16_group){
+        {_mm512_and_si512(windows, masks), _mm512_and_si512(_mm512_srli_epi16(windows, 5), masks)}};
 }
 
 INLINE ivec int16_dot(const int16_group *w, const q16_group *x) {

@@ -11,12 +11,13 @@ INLINE void q8_block_finish(q8_block *x, bool expert) {
         __m128i eights = _mm_sad_epu8(_mm_xor_si128(load_128(x->x + t * TILE), _mm_set1_epi8(INT8_MIN)),
                                       _mm_setzero_si128());
         int32_t unsigned_sum = _mm_cvtsi128_si32(eights) + _mm_extract_epi32(eights, 2);
-        x->tile_bias[t] = (TILE * 128 - unsigned_sum) * (expert ? EXPERT_REACH : SPINE_REACH);
+        x->tile_bias[t] = (TILE * 128 - unsigned_sum) * (expert ? EXPERT_ZERO_POINT : SPINE_ZERO_POINT);
         x->bias += x->tile_bias[t];
     }
 }
 
-INLINE ivec q8_block_accumulator(const q8_block *x, bool expert) {
+INLINE ivec q8_block_accumulator(const q8_block *x, bool expert, const int32_t *gammas) {
+    (void)gammas;
     __m256i bias = _mm256_set1_epi32(expert ? 0 : x->bias);
     return (ivec){bias, bias};
 }

@@ -15,6 +15,11 @@ INLINE void prefetch_line(const void *address) {
     __builtin_prefetch((const char *)address + (4 << 10), 0, 2);
 }
 
+/* Both stages in one, for a matrix of megabytes that is read from end to end. */
+INLINE void prefetch_stream(const void *address) {
+    __builtin_prefetch((const char *)address + (8 << 10), 0, 2);
+}
+
 INLINE size_t float_bytes(float_type type) {
     return type == FLOAT_F32 ? sizeof(float) : sizeof(uint16_t);
 }

@@ -70,12 +70,12 @@ hadamard_kernel *fastest_hadamard(void) {
 
 static void spine_tables_fill(lattice_tables *t, const int8_t *lattice) {
     for (int entry = 0; entry < SPINE_ENTRIES; entry++, lattice += SPINE_WIDTH) {
-        int first = SPINE_REACH + lattice[0], second = SPINE_REACH + lattice[1];
+        int first = SPINE_ZERO_POINT + lattice[0], second = SPINE_ZERO_POINT + lattice[1];
         int at = entry % 4 * (SPINE_ENTRIES / 4) + entry / 4;
         t->spine_planes[0][at] = (uint8_t)first;
         t->spine_planes[1][at] = (uint8_t)second;
         t->spine_pairs[entry] = (uint16_t)(first | second << 8);
-        t->spine_pairs[SPINE_ENTRIES + entry] = (uint16_t)((2 * SPINE_REACH - first) | second << 8);
+        t->spine_pairs[SPINE_ENTRIES + entry] = (uint16_t)((2 * SPINE_ZERO_POINT - first) | second << 8);
     }
 }
 
@@ -83,7 +83,7 @@ static void expert_table_fill(lattice_tables *t, const int8_t *lattice) {
     for (size_t entry = 0; entry < EXPERT_ENTRIES; entry += 2) {
         uint32_t nibbles = 0;
         for (int i = 0; i < EXPERT_WIDTH; i++)
-            nibbles |= (uint32_t)(EXPERT_REACH + lattice[entry * EXPERT_WIDTH + i])
+            nibbles |= (uint32_t)(EXPERT_ZERO_POINT + lattice[entry * EXPERT_WIDTH + i])
                        << (i % 4 * 8 + i / 4 * 4);
         t->expert_nibbles[entry / 2] = nibbles;
     }

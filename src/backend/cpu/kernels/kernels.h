@@ -16,8 +16,10 @@ enum { KERNEL_SCRATCH = 256 << 10 }; /* bytes, for each thread */
 
 /* The input of a trellis matmul: BLOCK_COLUMNS rotated activations as 8-bit integers under one scale.
  *
- * x86 multiplies unsigned bytes by signed ones, so weights are decoded with their code's REACH as a zero
- * point. The biases are -REACH * sum(x), which takes it out of a dot product again. */
+ * x86 multiplies unsigned bytes by signed ones, so weights are decoded with a zero point. The experts' is
+ * half a nibble's range, so negating the nibble negates the weight. The biases are -zero point * sum(x),
+ * which takes it out of a dot product again. */
+enum { SPINE_ZERO_POINT = SPINE_REACH, EXPERT_ZERO_POINT = 8 };
 enum { BLOCK_TILES = 16, BLOCK_COLUMNS = BLOCK_TILES * TILE };
 typedef struct q8_block {
     int8_t x[BLOCK_COLUMNS];        /* within a tile, in the instruction set's own order */
@@ -58,8 +60,9 @@ static inline size_t expanded_bytes(const trellis_matrix *t, int rows) {
     return rows / TILE * (headers + (size_t)(t->n / TILE) * EXPANDED_TILE_BYTES);
 }
 
-/* The input of an INT5, W8 or W4 matmul: a row of activations as 16-bit integers under one scale. Within a
- * group, columns 2i and 2i + 1 of every 32 accumulate in lane i. */
+/* The input of an INT5, W8 or W4 matmul: a row of activations as 16-bit integers under one scale. For INT5, a
+ * group's columns are in the order that its codes are decoded in, and the groups are followed by their
+ * biases: a padded array of floats, which take the codes' zero point out of a dot product. */
 enum { INT5_ZERO_POINT = 16, INT5_GROUP_BYTES = 5 * QUANT_GROUP / 8 };
 typedef struct q16_group {
     _Alignas(CACHE_LINE) int16_t x[QUANT_GROUP];
@@ -70,7 +73,12 @@ typedef struct q16_row {
     q16_group groups[];
 } q16_row;
 
-/* The two codebooks as look-up tables of lattice integers, each plus its code's REACH. An entry of
+static inline size_t q16_row_bytes(int n) {
+    size_t groups = n / QUANT_GROUP;
+    return sizeof(q16_row) + groups * sizeof(q16_group) + ROUND_UP(groups, LANES) * sizeof(float);
+}
+
+/* The two codebooks as look-up tables of lattice integers, each plus its zero point. An entry of
  * expert_nibbles holds a step's eight weights:
  *
  *     bit      31   27   23   19   15   11   7    3    0
@@ -183,7 +191,7 @@ typedef struct cpu_kernels {
     void (*expand_spine)(const matmul_slice *s, char *out);
     /* Writes one row's blocks within out[blocks][rows]. n is padded. */
     void (*quantize_q8)(const float *x, int n, bool expert, q8_block *out, int rows);
-    void (*quantize_q16)(const float *x, int n, q16_row *out);
+    void (*quantize_q16)(const float *x, int n, bool int5, q16_row *out);
     void (*deinterleave)(const float *x, int n, float *out); /* pads to a multiple of 2 * LANES */
 
     /* Writes one token's key[dim] and value[dim] to one KV head of a page. */

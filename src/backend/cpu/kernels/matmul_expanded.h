@@ -4,7 +4,7 @@
 
 #include "backend/cpu/kernels/matmul_trellis.h"
 
-enum { QUAD_BYTES = sizeof(ivec), SIX_BITS = 63, EXCEPTION = 2 * SPINE_REACH };
+enum { QUAD_BYTES = sizeof(ivec), SIX_BITS = 63, EXCEPTION = SPINE_ZERO_POINT + SPINE_REACH };
 
 static void pack_tile(const uint8_t *restrict bytes, uint8_t *restrict out) {
     for (int q = 0; q < 3; q++)
@@ -30,7 +30,8 @@ static void expand_spine_slice(const matmul_slice *s, char *out) {
         expanded_run *run = (expanded_run *)out;
         run->exception_count = 0;
         KEEP_ROLLED for (int t = 0; t < w.run.count; t++) {
-            const tile_weights tile = decode_tile(&w, &spine, t);
+            const tile_weights tile = look_up_tile(&w, &spine, t);
+            refill_slot(&w, t);
             pack_tile((const uint8_t *)&tile, run->tiles[t]);
             list_exceptions((const uint8_t *)&tile, t, run);
         }
@@ -40,17 +41,12 @@ static void expand_spine_slice(const matmul_slice *s, char *out) {
     }
 }
 
-/* Runs are read in the order that they lie in, so each prefetches the next, to the L1 cache: on Zen 4,
- * prefetching to the L2 cache nearly halves the speed. A GEMV asks for one line of a tile, and is a tenth
- * faster for leaving the others to the hardware. */
-INLINE void prefetch_next_run(const void *line) {
-    __builtin_prefetch((const char *)line + expanded_run_bytes(BLOCK_TILES));
-}
-
-INLINE tile_weights unpack_tile(const expanded_run *run, int t, bool is_gemv) {
-    if (t == 0) prefetch_next_run(run);
-    UNROLLED for (int i = 0; i < EXPANDED_TILE_BYTES; i += CACHE_LINE) if (i == 0 || !is_gemv)
-        prefetch_next_run(run->tiles[t] + i);
+/* Runs are read in the order that they lie in. */
+INLINE tile_weights unpack_tile(const expanded_run *run, int t, bool prefetch) {
+    if (prefetch) {
+        if (t == 0) prefetch_stream(run);
+        UNROLLED for (int i = 0; i < EXPANDED_TILE_BYTES; i += CACHE_LINE) prefetch_stream(run->tiles[t] + i);
+    }
     return spine_unpack(run->tiles[t]);
 }
 
@@ -65,7 +61,7 @@ static __attribute__((noinline)) void unpack_run(const matmul_slice *s, const ex
         }
         return;
     }
-    KEEP_ROLLED for (int t = 0; t < count; t++) out[t] = unpack_tile(run, t, false);
+    KEEP_ROLLED for (int t = 0; t < count; t++) out[t] = unpack_tile(run, t, true);
     for (int i = 0; i < run->exception_count; i++) ((uint8_t *)out)[run->exceptions[i]] = EXCEPTION;
 }
 
@@ -74,15 +70,16 @@ static __attribute__((noinline)) void unpack_run(const matmul_slice *s, const ex
 INLINE void multiply_run(const panel *p, const matmul_slice *s, const expanded_run *run, int strip, int row,
                          int rows) {
     const q8_block *x = input_at(s, row, p->left);
+    const bool prefetch = rows > 1 || gemv_needs_prefetch();
     ivec sums[FUSED_EXPANDED_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++) sums[r] = q8_block_accumulator(x + r, false);
+    UNROLLED for (int r = 0; r < rows; r++) sums[r] = q8_block_accumulator(x + r, false, NULL);
     for (int i = 0; i < run->exception_count; i++) {
         unsigned at = run->exceptions[i], column = at / QUAD_BYTES * 4 + at % 4;
         UNROLLED for (int r = 0; r < rows; r++) sums[r] =
             ivec_add_to_lane(sums[r], at / 4 % LANES, EXCEPTION * x[r].x[column]);
     }
     KEEP_ROLLED for (int t = 0; t < p->count; t++) {
-        tile_weights tile = unpack_tile(run, t, rows == 1);
+        tile_weights tile = unpack_tile(run, t, prefetch);
         UNROLLED for (int r = 0; r < rows; r++) sums[r] = tile_dot(sums[r], &tile, x + r, t, false, 1);
     }
     UNROLLED for (int r = 0; r < rows; r++)
@@ -93,19 +90,23 @@ INLINE void multiply_run(const panel *p, const matmul_slice *s, const expanded_r
  * many. */
 enum { MOST_FUSED_ROWS = 40 };
 
-/* A run that stays coded sends its whole panel the way of many rows. */
+static __attribute__((noinline)) void multiply_coded_run(panel *p, const matmul_slice *s,
+                                                         const expanded_run *run, int strip) {
+    unpack_run(s, run, p->count, p->tiles[strip]);
+    for (int row = 0; row < s->rows; row++) multiply_microtile(p, s, false, strip, 1, row, 1);
+}
+
+/* A run's header is read only when its turn comes, since reading ahead would wait for memory. */
 INLINE void multiply_expanded_panel(panel *p, const matmul_slice *s, const char *memory) {
-    const expanded_run *runs[PANEL_STRIPS];
-    bool fused = s->rows <= MOST_FUSED_ROWS;
-    for (int a = 0; a < p->strips; a++) {
-        runs[a] = (const expanded_run *)(memory + a * expanded_run_bytes(p->count));
-        fused &= !stays_coded(runs[a]);
-    }
-    for (int a = 0; a < p->strips; a++) {
-        if (fused)
-            FOR_ROW_BLOCKS(s->rows, FUSED_EXPANDED_ROWS, multiply_run, p, s, runs[a], a);
+    const bool fused = s->rows <= MOST_FUSED_ROWS;
+    for (int a = 0; a < p->strips; a++, memory += expanded_run_bytes(p->count)) {
+        const expanded_run *run = (const expanded_run *)memory;
+        if (!fused)
+            unpack_run(s, run, p->count, p->tiles[a]);
+        else if (stays_coded(run))
+            multiply_coded_run(p, s, run, a);
         else
-            unpack_run(s, runs[a], p->count, p->tiles[a]);
+            FOR_ROW_BLOCKS(s->rows, FUSED_EXPANDED_ROWS, multiply_run, p, s, run, a);
     }
     if (!fused) multiply_spine_panel(p, s);
 }

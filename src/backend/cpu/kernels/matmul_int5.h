@@ -1,28 +1,40 @@
 /* The matmul of an INT5 matrix, which is a pack's head, over vector.h. Each output is LANES FP32
- * accumulators, to which a group of columns adds its exact integer sums times its scale. */
+ * accumulators, to which a group of columns adds its exact integer sums and its bias, times its scale. The
+ * shifts that decoding leaves in the codes are undone once, at the end of a row. */
 #pragma once
 
 #include "backend/cpu/kernels/elementwise.h"
+
+INLINE vec undo_int5_shifts(vec sums) {
+    float factors[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) factors[i] = 1.0F / (float)(1 << int5_shift(i));
+    return vec_mul(sums, vec_load(factors));
+}
 
 /* One row of the matrix times `rows` rows of activations. */
 INLINE void int5_row(const uint8_t *codes, const f16 *scales, int groups, const q16_row *const *x, int rows,
                      float *y, size_t y_stride) {
     vec sums[INT16_DOT_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) sums[r] = vec_splat(0);
-    prefetch_page(codes);
-    prefetch_line(scales);
+    prefetch_stream(scales);
     for (int first = 0; first < groups; first += LANES) {
         float scales_f32[LANES];
-        vec_store(scales_f32, load_up_to(scales + first, FLOAT_F16, groups - first));
+        const vec next_scales = load_up_to(scales + first, FLOAT_F16, groups - first);
+        vec_store(scales_f32, next_scales);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const float *biases = (const float *)(x[r]->groups + groups);
+            sums[r] = vec_fma(vec_load(biases + first), next_scales, sums[r]);
+        }
         KEEP_ROLLED for (int g = first; g < MIN(first + LANES, groups); g++, codes += INT5_GROUP_BYTES) {
-            prefetch_line(codes);
+            prefetch_stream(codes);
             int16_group w = int5_decode(codes);
             vec scale = vec_splat(scales_f32[g - first]);
             UNROLLED for (int r = 0; r < rows; r++) sums[r] =
                 vec_fma(vec_from_ivec(int16_dot(&w, &x[r]->groups[g])), scale, sums[r]);
         }
     }
-    UNROLLED for (int r = 0; r < rows; r++) y[r * y_stride] = vec_sum(sums[r]) * x[r]->scale;
+    UNROLLED for (int r = 0; r < rows; r++) y[r * y_stride] =
+        vec_sum(undo_int5_shifts(sums[r])) * x[r]->scale;
 }
 
 /* The whole slice times `rows` rows of activations, from `row` on. */

@@ -6,7 +6,7 @@
  * so are the bits. */
 #pragma once
 
-#include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/kernels/elementwise.h"
 
 /* Z is a grid of tiles, and a *strip* is one row of it. A *run* is the BLOCK_TILES tiles of a strip that one
  * q8_block multiplies. A *panel* is a run from each of up to PANEL_STRIPS strips. Runs are visited in this
@@ -97,20 +97,25 @@ INLINE tile_decoder tile_decoder_make(const matmul_slice *s, bool expert, int pa
     return w;
 }
 
-/* Moves to the next run, if there is one. The caller then decodes each of its tiles in turn. */
+/* Moves to the next run, if there is one. The caller then looks up each of its tiles in turn, and refills its
+ * slot. */
 INLINE bool next_run(tile_decoder *w) {
     for (int t = w->run.count; t < w->next.count; t++) hash_next(w, t);
     w->run = w->next;
     w->next = run_after(w, w->next);
     w->prefetched = run_after(w, w->prefetched);
+    prefetch_page(w->run.tiles);
     return w->run.count > 0;
 }
 
-INLINE tile_weights decode_tile(const tile_decoder *w, const spine_table *spine, int t) {
-    tile_weights tile = w->expert ? expert_look_up(w->s->tables->expert_nibbles, tile_indices(w, t))
-                                  : spine_look_up(spine, tile_indices(w, t));
+INLINE tile_weights look_up_tile(const tile_decoder *w, const spine_table *spine, int t) {
+    return w->expert ? expert_look_up(w->s->tables->expert_nibbles, tile_indices(w, t))
+                     : spine_look_up(spine, tile_indices(w, t));
+}
+
+/* Apart from look_up_tile, so that hashing can wait until the tile's weights have left the registers. */
+INLINE void refill_slot(const tile_decoder *w, int t) {
     if (t < w->next.count) hash_next(w, t);
-    return tile;
 }
 
 /* The gamma of each tile of a run. */
@@ -136,11 +141,12 @@ INLINE void matmul_fused(const matmul_slice *s, bool expert, int row, int rows) 
         const q8_block *x = input_at(s, row, w.run.left);
         const int32_t *gammas = run_gammas(s, w.run.strip, w.run.left);
         ivec sums[FUSED_EXPERT_ROWS]; /* never fewer than the spine's */
-        UNROLLED for (int r = 0; r < rows; r++) sums[r] = q8_block_accumulator(x + r, expert);
+        UNROLLED for (int r = 0; r < rows; r++) sums[r] = q8_block_accumulator(x + r, expert, gammas);
         KEEP_ROLLED for (int t = 0; t < w.run.count; t++) {
-            tile_weights tile = decode_tile(&w, &spine, t);
+            tile_weights tile = look_up_tile(&w, &spine, t);
             UNROLLED for (int r = 0; r < rows; r++) sums[r] =
                 tile_dot(sums[r], &tile, x + r, t, expert, expert ? gammas[t] : 1);
+            refill_slot(&w, t);
         }
         float *y = s->y + row * stride + (size_t)w.run.strip * TILE;
         UNROLLED for (int r = 0; r < rows; r++) add_block(y + r * stride, w.run.left == 0, sums[r], x + r);
@@ -179,7 +185,8 @@ INLINE void multiply_microtile(const panel *p, const matmul_slice *s, bool exper
     const q8_block *x = input_at(s, row, p->left);
     ivec sums[MICROTILE_STRIPS][MICROTILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) {
-        UNROLLED for (int a = 0; a < strips; a++) sums[a][r] = q8_block_accumulator(x + r, expert);
+        UNROLLED for (int a = 0; a < strips; a++) sums[a][r] =
+            q8_block_accumulator(x + r, expert, gammas + a);
     }
     KEEP_ROLLED for (size_t t = 0; t < (size_t)p->count; t++) {
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -219,7 +226,10 @@ INLINE void matmul_by_panels(const matmul_slice *s, bool expert,
     for (tile_decoder w = tile_decoder_make(s, expert, PANEL_STRIPS, p->indices); next_run(&w);) {
         const spine_table spine = spine_table_of(s->tables);
         int strip = w.run.strip % PANEL_STRIPS;
-        KEEP_ROLLED for (int t = 0; t < w.run.count; t++) p->tiles[strip][t] = decode_tile(&w, &spine, t);
+        KEEP_ROLLED for (int t = 0; t < w.run.count; t++) {
+            p->tiles[strip][t] = look_up_tile(&w, &spine, t);
+            refill_slot(&w, t);
+        }
         if (!ends_panel(&w, w.run)) continue;
         p->top = w.run.strip - strip;
         p->left = w.run.left;

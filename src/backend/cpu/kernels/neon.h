@@ -144,7 +144,8 @@ INLINE tile_weights spine_look_up(const spine_table *table, const uint16_t *indi
         UNROLLED for (size_t q = 0; q < 4; q++) {
             const uint16_t *index = indices + 32 * i + 2 * q;
             w.quads[q].part[i] = less_zero_point(
-                vcombine_u8(spine_two_rows(*table, index), spine_two_rows(*table, index + 16)), SPINE_REACH);
+                vcombine_u8(spine_two_rows(*table, index), spine_two_rows(*table, index + 16)),
+                SPINE_ZERO_POINT);
         }
     }
     return arrange(w);
@@ -173,9 +174,11 @@ INLINE void expert_step(const uint32_t *table, const uint16_t *index, uint32x4_t
                         size_t i) {
     uint8x16_t nibbles = vreinterpretq_u8_u32(
         (uint32x4_t){table[index[0]], table[index[2]], table[index[4]], table[index[6]]});
-    uint8x16_t low = vandq_u8(nibbles, vdupq_n_u8(15)), negated = vsubq_u8(vdupq_n_u8(2 * EXPERT_REACH), low);
-    quads[0].part[i] = less_zero_point(vbslq_u8(vreinterpretq_u8_u32(negations), negated, low), EXPERT_REACH);
-    quads[1].part[i] = less_zero_point(vshrq_n_u8(nibbles, 4), EXPERT_REACH);
+    uint8x16_t low = vandq_u8(nibbles, vdupq_n_u8(15)),
+               negated = vsubq_u8(vdupq_n_u8(2 * EXPERT_ZERO_POINT), low);
+    quads[0].part[i] =
+        less_zero_point(vbslq_u8(vreinterpretq_u8_u32(negations), negated, low), EXPERT_ZERO_POINT);
+    quads[1].part[i] = less_zero_point(vshrq_n_u8(nibbles, 4), EXPERT_ZERO_POINT);
 }
 
 INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *indices) {
@@ -192,8 +195,8 @@ INLINE void q8_block_finish(q8_block *x, bool expert) {
     (void)x, (void)expert;
 }
 
-INLINE ivec q8_block_accumulator(const q8_block *x, bool expert) {
-    (void)x, (void)expert;
+INLINE ivec q8_block_accumulator(const q8_block *x, bool expert, const int32_t *gammas) {
+    (void)x, (void)expert, (void)gammas;
     RETURN_PARTS(ivec, vdupq_n_s32(0));
 }
 
@@ -201,22 +204,17 @@ INLINE int8x16_t quad_part(const tile_weights *w, size_t q, size_t i) {
     return vreinterpretq_s8_s32(w->quads[q].part[i]);
 }
 
-/* INT5 codes 8n to 8n + 7, which fill five bytes. The last ones are loaded with the bytes before them.
- */
-INLINE int32x4_t eight_codes(const uint8_t *group, size_t n) {
-    const uint8x16_t shuffle = {0, 1, 0, 1, 1, 2, 1, 2, 2, 3, 3, 4, 3, 4, 4, 5};
-    const int16x8_t shifts = {0, -5, -2, -7, -4, -1, -6, -3};
-    size_t start = MIN(n / 3 * 15, INT5_GROUP_BYTES - 16);
-    uint8x16_t bytes =
-        vqtbl1q_u8(vld1q_u8(group + start), vaddq_u8(shuffle, vdupq_n_u8((uint8_t)(5 * n - start))));
-    uint16x8_t codes = vandq_u16(vshlq_u16(vreinterpretq_u16_u8(bytes), shifts), vdupq_n_u16(31));
-    return vreinterpretq_s32_u16(vsubq_u16(codes, vdupq_n_u16(INT5_ZERO_POINT)));
-}
-
+/* The last chunk is loaded with the six bytes before it, not the six after. */
 INLINE int16_group int5_decode(const uint8_t *group) {
+    const uint16x8_t shuffles[] = {{INT5_WINDOWS(0)}, {INT5_WINDOWS(6)}}, masks = {INT5_MASKS};
+    const size_t starts[PARTS] = {0, 20, 10, INT5_GROUP_BYTES - 16};
     int16_group w;
-    UNROLLED for (size_t n = 0; n < QUANT_GROUP / 8; n++) w.halves[n / PARTS].part[n % PARTS] =
-        eight_codes(group, n);
+    UNROLLED for (size_t i = 0; i < PARTS; i++) {
+        uint8x16_t shuffle = vreinterpretq_u8_u16(shuffles[i == PARTS - 1]);
+        uint16x8_t windows = vreinterpretq_u16_u8(vqtbl1q_u8(vld1q_u8(group + starts[i]), shuffle));
+        w.halves[0].part[i] = vreinterpretq_s32_u16(vandq_u16(windows, masks));
+        w.halves[1].part[i] = vreinterpretq_s32_u16(vandq_u16(vshrq_n_u16(windows, 5), masks));
+    }
     return w;
 }
 

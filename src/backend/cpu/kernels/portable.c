@@ -134,19 +134,19 @@ INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *indice
                 low[i] = nibbles >> 8 * i & 15;
                 high[i] = nibbles >> (8 * i + 4) & 15;
             }
-            if (*index >> 15) low[0] = 2 * EXPERT_REACH - low[0];
+            if (*index >> 15) low[0] = 2 * EXPERT_ZERO_POINT - low[0];
         }
     return w;
 }
 
 INLINE void q8_block_finish(q8_block *x, bool expert) {
-    int zero_point = expert ? EXPERT_REACH : SPINE_REACH;
+    int zero_point = expert ? EXPERT_ZERO_POINT : SPINE_ZERO_POINT;
     memset(x->tile_bias, 0, sizeof x->tile_bias);
     for (int i = 0; i < BLOCK_COLUMNS; i++) x->tile_bias[i / TILE] -= zero_point * x->x[i];
 }
 
-INLINE ivec q8_block_accumulator(const q8_block *x, bool expert) {
-    (void)x, (void)expert;
+INLINE ivec q8_block_accumulator(const q8_block *x, bool expert, const int32_t *gammas) {
+    (void)x, (void)expert, (void)gammas;
     return (ivec){{0}};
 }
 
@@ -167,11 +167,11 @@ INLINE ivec tile_dot(ivec sum, const tile_weights *w, const q8_block *x, size_t 
 
 INLINE int16_group int5_decode(const uint8_t *group) {
     int16_group w;
-    for (int i = 0; i < QUANT_GROUP; i += 8, group += 5) {
-        uint64_t bits = 0;
-        for (int j = 0; j < 5; j++) bits |= (uint64_t)group[j] << 8 * j;
-        for (int j = 0; j < 8; j++)
-            w.halves[i / 32].words[i % 32 + j] = (int16_t)((bits >> 5 * j & 31) - INT5_ZERO_POINT);
+    UNROLLED for (int i = 0; i < 2 * LANES; i++) {
+        const uint8_t *bytes = group + 5 * int5_column(i) / 8;
+        int window = bytes[0] | bytes[1] << 8, mask = 31 << int5_shift(i / 2);
+        w.halves[0].words[i] = (int16_t)(window & mask);
+        w.halves[1].words[i] = (int16_t)(window >> 5 & mask);
     }
     return w;
 }

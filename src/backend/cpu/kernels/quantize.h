@@ -34,9 +34,23 @@ static void quantize_q8(const float *x, int n, bool expert, q8_block *out, int r
     quantize_block(last, expert, out);
 }
 
-static void quantize_q16(const float *x, int n, q16_row *out) {
+/* Group g's bias will join the sum in lane g % LANES, and so has that lane's shift. */
+INLINE void arrange_for_int5(q16_row *row, int groups) {
+    float *biases = (float *)(row->groups + groups);
+    memset(biases, 0, ROUND_UP((size_t)groups, LANES) * sizeof *biases);
+    for (int g = 0; g < groups; g++) {
+        const q16_group in_order = row->groups[g];
+        int32_t sum = 0;
+        for (int i = 0; i < QUANT_GROUP; i++) sum += in_order.x[i];
+        biases[g] = (float)sum * (float)-(INT5_ZERO_POINT << int5_shift(g % LANES));
+        for (int i = 0; i < QUANT_GROUP; i++) row->groups[g].x[i] = in_order.x[int5_column(i)];
+    }
+}
+
+static void quantize_q16(const float *x, int n, bool int5, q16_row *out) {
     float absmax = absmax_of(x, n), inverse_scale = INT16_MAX / MAX(absmax, MIN_ABSMAX);
     out->scale = MAX(MIN_ABSMAX, absmax) / INT16_MAX;
     for (q16_group *g = out->groups; g < out->groups + n / QUANT_GROUP; g++, x += QUANT_GROUP)
         for (int i = 0; i < QUANT_GROUP; i++) g->x[i] = (int16_t)rounded_bits(x[i] * inverse_scale);
+    if (int5) arrange_for_int5(out, n / QUANT_GROUP);
 }

@@ -45,7 +45,7 @@ INLINE vec vec_butterflies(vec v); /* the unscaled Walsh-Hadamard transform, nea
 INLINE float vec_sum(vec v);       /* adds lanes 8 apart, then 4, 2 and 1 */
 INLINE vec vec_from_ivec(ivec v);
 
-/* A decoded tile, as bytes. As a rule they have their code's REACH as a zero point, and lane r of quads[q]
+/* A decoded tile, as bytes. As a rule they have their code's zero point, and lane r of quads[q]
  * holds columns 4q to 4q + 3 of row r; but only the instruction set's own functions read them. */
 typedef struct tile_weights {
     ivec quads[TILE / 4];
@@ -76,9 +76,10 @@ INLINE tile_weights expert_look_up(const uint32_t *table, const uint16_t *indice
 
 /* q8_block_finish sets the biases of freshly quantised activations. Starting from q8_block_accumulator,
  * tile_dot for each tile t of the block then gives, in lane r, the exact sum of gamma * lattice integer * x
- * for the tiles' row r. The spine's code has no gammas, and passes 1. */
+ * for the tiles' row r. The spine's code has no gammas, and passes 1. An expert's gammas[BLOCK_TILES] must be
+ * readable, even past the matrix's edge. */
 INLINE void q8_block_finish(q8_block *x, bool expert);
-INLINE ivec q8_block_accumulator(const q8_block *x, bool expert);
+INLINE ivec q8_block_accumulator(const q8_block *x, bool expert, const int32_t *gammas);
 INLINE ivec tile_dot(ivec sum, const tile_weights *w, const q8_block *x, size_t t, bool expert,
                      int32_t gamma);
 
@@ -91,23 +92,49 @@ INLINE ivec pair_dot(ivec sum, const tile_weights *w, const q8_block *x, size_t 
 INLINE ivec pair_result(ivec first, ivec second, size_t which);
 #endif
 
-/* An instruction set that multiplies by an expanded spine defines FUSED_EXPANDED_ROWS and these two. Its
+/* An instruction set that multiplies by an expanded spine defines FUSED_EXPANDED_ROWS and these three. Its
  * tile_weights follow the rule, with the columns in the order of q8_block's. */
 #ifdef FUSED_EXPANDED_ROWS
 INLINE tile_weights spine_unpack(const uint8_t *tile); /* one of an expanded_run's, aligned to a cache line */
 INLINE ivec ivec_add_to_lane(ivec v, unsigned lane, int32_t addend);
+INLINE bool gemv_needs_prefetch(void);
 #endif
 
-/* A group of an INT5, W8 or W4 matrix's weights, as signed 16-bit integers in order. */
+/* A group of an INT5, W8 or W4 matrix's weights, as signed 16-bit integers in the order of q16_group's. */
 typedef struct int16_group {
     ivec halves[2];
 } int16_group;
 
+/* Lane i is the sum of four products: those of words 2i and 2i + 1 of each half. */
 INLINE ivec int16_dot(const int16_group *w, const q16_group *x);
 
-/* Reads no more than INT5_GROUP_BYTES. Eight codes fill five bytes:
+/* INT5 codes are decoded with masks, which leaves them shifted. Eight codes fill five bytes, and the 16-bit
+ * *window* at byte j of those holds codes 2j and 2j + 1, from its bit 2j on:
  *
  *     bit    39    34    29    24    19    14    9     4     0
  *     code   |  7  |  6  |  5  |  4  |  3  |  2  |  1  |  0  |
- */
+ *     window 0                            |<---------------->|
+ *     window 1                   |<---------------->|
+ *
+ * A lane takes two windows that are five bytes apart, so its four codes have one shift, and four lanes take
+ * ten bytes. Those *chunks* come in the order 0, 2, 1, 3, in which AVX2 finds each within 128 bits of a load.
+ * INT5_WINDOWS is the shuffle, in 16-bit words, for the chunk that starts at a byte. */
+#define INT5_WINDOW(byte) ((byte) * 0x101 + 0x100)
+#define INT5_LANE(byte) INT5_WINDOW(byte), INT5_WINDOW((byte) + 5)
+#define INT5_WINDOWS(byte)                                                                                   \
+    INT5_LANE(byte), INT5_LANE((byte) + 1), INT5_LANE((byte) + 2), INT5_LANE((byte) + 3)
+#define INT5_MASKS 31, 31, 31 << 2, 31 << 2, 31 << 4, 31 << 4, 31 << 6, 31 << 6
+
+INLINE int int5_shift(int lane) {
+    return lane % 4 * 2;
+}
+
+/* The column of a group that word i of an int16_group stands for. */
+INLINE int int5_column(int i) {
+    int chunk = (i & 8) / 4 + (i & 16) / 16;
+    return 16 * chunk + 8 * (i % 2) + (i & 6) + i / 32;
+}
+
+/* Each window's first code in the first half and its second in the second, shifted left by int5_shift, with
+ * their zero point. Reads no more than INT5_GROUP_BYTES. */
 INLINE int16_group int5_decode(const uint8_t *group);

@@ -26,13 +26,18 @@ INLINE int32_t load_32(const void *p) {
     return word;
 }
 
-/* What expert_hash writes for a tile, as 16-bit numbers:
+/* The expanded spine's GEMV waits for memory. Prefetching nearly doubles its speed on Golden Cove, but costs
+ * a fifth of it on Zen 4, whose own prefetcher keeps up. */
+INLINE bool gemv_needs_prefetch(void) {
+    return !__builtin_cpu_is("amd");
+}
+
+/* expert_hash writes two 16-bit numbers for each row, its second step's and then its first's, in two arrays:
  *
- *     0 to 31     for each row, the hash of its second step and then of its first, less the sign bit. A hash
- * is even, and so is twice its index in expert_nibbles 32 to 63    for each of those steps, 2 * EXPERT_REACH
- * if its first weight is negated, and otherwise 0
+ *     SIGNS      whether the step's first weight is negated, in the instruction set's own form
+ *     ENTRIES    the hash less its sign bit. That is even, and so is twice an index in expert_nibbles
  */
-enum { NEGATIONS = 32 };
+enum { SIGNS = 0, ENTRIES = 32 };
 
 /* One step of four rows. Inserting each entry straight from memory beats a gather. */
 INLINE __m128i expert_four_rows(const uint16_t *table, const uint16_t *index) {
