@@ -4,6 +4,11 @@
  * decoded tokens and draft tokens to verify. Its operations act on a residual stream that the back end holds.
  * They may be deferred, recorded or fused, so only `finish` reports results and failures.
  *
+ * A decoding step may be *chained* to the one before it: its tokens are that step's results, which the caller
+ * has not seen. Its forward pass then overlaps the caller's work on them, and is sampled once that is done:
+ *
+ *     forward 1, sample 1,    forward 2, finish 1, sample 2,    forward 3, finish 2, sample 3,    finish 3
+ *
  * Every back end is batch invariant: a row's logits depend on the tokens before it and on nothing else. Not
  * on the other rows of the step, on how its sequence was cut into steps, on page ids, on what free memory
  * holds, or on threads.
@@ -33,7 +38,16 @@ typedef struct step_span {
     int32_t state; /* ignored if a state has no bytes */
     bool verify;   /* its rows after the first are draft tokens, so its state waits for `commit` */
     const int32_t *block_table; /* page ids, enough for position + rows tokens */
+
+    /* A chained span *halts* at one of these, and at the -1 of logits that were not finite. It then leaves
+     * its recurrent state alone, and its result, keys and values mean nothing. */
+    const int32_t *end_tokens;
+    int end_count;
 } step_span;
+
+static inline bool span_halts(const step_span *span, int32_t token) {
+    return sampling_halts(token, span->end_tokens, span->end_count);
+}
 
 /* A token to sample from one row's logits. Several outputs may name one row. */
 typedef struct step_output {
@@ -54,6 +68,9 @@ typedef struct step {
     int rows;
     int span_count;
     int output_count; /* may be 0 */
+
+    /* Each span is one row with one output, and row i's token is result i of the step before. */
+    bool chained;
 
     /* For images. Both have an item for each row, or are NULL. */
     const int32_t (*position_ids)[ROPE_AXES]; /* M-RoPE's, in place of the token's position */
@@ -98,16 +115,18 @@ typedef struct backend_ops {
     mach_status (*read)(backend *b, block_kind kind, int32_t id, void *bytes, mach_err *err);
     mach_status (*write)(backend *b, block_kind kind, int32_t id, const void *bytes, mach_err *err);
 
-    /* A step, in the order of decoder.c. `s` stays valid until `finish`. */
+    /* A step's forward pass, in the order of decoder.c. It reads only the `row` of each output. `s` stays
+     * valid until `finish`, or until a step is chained to it. */
     void (*begin)(backend *b, const step *s);
     void (*embed)(backend *b);
-    void (*run)(backend *b, const sublayer *s); /* an item of step_decoder's array */
-    /* With a draft, in the target's steps. The first keeps the residual as an auxiliary hidden state, and the
-     * second makes every draft layer's keys and values from all of those. */
-    void (*save_aux_hidden)(backend *b, int index);
-    void (*write_draft_kv)(backend *b);
+    void (*run)(backend *b, const sublayer *s);     /* an item of step_decoder's array */
+    void (*save_aux_hidden)(backend *b, int index); /* keeps the target's residual, for its draft */
     void (*logits)(backend *b); /* the final norm, the head and a draft's gates, for the outputs' rows */
+
     void (*sample)(backend *b);
+    /* Makes every draft layer's keys and values from the auxiliary hidden states. No result waits for it. */
+    void (*write_draft_kv)(backend *b);
+    /* Waits for the step that was sampled last. It must follow a chained forward pass at once. */
     mach_status (*finish)(backend *b, sample_result *results /* [output_count] */, mach_err *err);
 
     /* Must follow a finished step that verified, before any other call but read_logits. Leaves the state of
@@ -144,6 +163,7 @@ struct backend {
     device_info device;
     char description[96]; /* for people: "AVX2, 8 threads" */
     bool interruptible;   /* it defers nothing, and steps are slow enough to be cancelled between layers */
+    bool chains_steps;    /* it takes chained steps */
     int max_rows;         /* in one step */
     int max_outputs;      /* likewise; there may be as many spans */
     int max_verify_rows;  /* of all spans that one step verifies, or drafts; max_outputs has room for them */

@@ -11,8 +11,7 @@ static mach_status check_size(const backend *b, const step *s, mach_err *err) {
     return MACH_OK;
 }
 
-mach_status decoder_step_watched(backend *b, const step *s, step_watch watch, sample_result *results,
-                                 mach_err *err) {
+mach_status decoder_forward(backend *b, const step *s, step_watch watch, mach_err *err) {
     const weights *w = step_decoder(b, s);
     const draft_weights *reader = s->draft ? NULL : b->draft; /* of this step's hidden states */
     TRY(check_size(b, s, err));
@@ -27,6 +26,6 @@ mach_status decoder_step_watched(backend *b, const step *s, step_watch watch, sa
         if (!last && watch.stop && watch.stop(watch.self, (double)now[1].layer / w->config.layers))
             return FAIL(err, MACH_ERR_CANCELLED, "the step was cancelled");
     }
-    if (reader) b->ops->write_draft_kv(b);
-    return decoder_end(b, results, err);
+    b->ops->logits(b);
+    return MACH_OK;
 }

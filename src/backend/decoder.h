@@ -9,10 +9,23 @@ typedef struct step_watch {
     bool (*stop)(void *self, double done); /* or NULL */
 } step_watch;
 
-/* Runs one step, and fills results[s->output_count]. It allocates nothing. If the watch stops it, it fails
- * with MACH_ERR_CANCELLED, and the spans' states are spoilt. */
-mach_status decoder_step_watched(backend *b, const step *s, step_watch watch, sample_result *results,
-                                 mach_err *err);
+/* A step up to its logits. It allocates nothing. If the watch stops it, it fails with MACH_ERR_CANCELLED, and
+ * the spans' states are spoilt. */
+mach_status decoder_forward(backend *b, const step *s, step_watch watch, mach_err *err);
+
+/* The rest of it, up to `finish`. */
+static inline void decoder_sample(backend *b, const step *s) {
+    b->ops->sample(b);
+    if (b->draft && !s->draft) b->ops->write_draft_kv(b);
+}
+
+/* A whole step, which fills results[s->output_count]. */
+static inline mach_status decoder_step_watched(backend *b, const step *s, step_watch watch,
+                                               sample_result *results, mach_err *err) {
+    TRY(decoder_forward(b, s, watch, err));
+    decoder_sample(b, s);
+    return b->ops->finish(b, results, err);
+}
 
 static inline mach_status decoder_step(backend *b, const step *s, sample_result *results, mach_err *err) {
     return decoder_step_watched(b, s, (step_watch){0}, results, err);

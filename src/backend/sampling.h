@@ -57,6 +57,13 @@ SHARED_INLINE bool sampling_allows(const uint32_t *mask, int32_t token) {
     return mask[token / 32] >> token % 32 & 1;
 }
 
+/* Whether nothing follows a result's token. */
+SHARED_INLINE bool sampling_halts(int32_t token, const int32_t *end_tokens, int end_count) {
+    for (int i = 0; i < end_count; i++)
+        if (end_tokens[i] == token) return true;
+    return token < 0;
+}
+
 /* A sort key that is greater for a greater value, and among equals for the lower id:
  *
  *     bit   63                                      31               0

@@ -235,6 +235,15 @@ static bool advance(void *self, int32_t token) {
     return !model_ends_turn(r->model, token) && matcher_advance(c->matcher, token);
 }
 
+/* A stop string may end anywhere, and the only call at any of its tokens. With ignore_eos, a grammar still
+ * ends at an end token. */
+static bool may_stop(void *self) {
+    const choice_controller *c = self;
+    const reply_constraints *r = c->constraints;
+    const reply_parser *p = &c->now.parser;
+    return p->options.stop_count > 0 || (c->matcher ? r->end_count == 0 : !r->parallel_calls && p->in_call);
+}
+
 static void save(void *self) {
     choice_controller *c = self;
     c->saved = c->now;
@@ -286,6 +295,7 @@ controller choice_controller_callbacks(choice_controller *c) {
         .replace = replace,
         .advance = advance,
         .mask = next_mask,
+        .may_stop = may_stop,
         .save = save,
         .restore = restore,
         .jump_forward = jump_forward,

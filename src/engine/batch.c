@@ -136,6 +136,33 @@ void batch_add_decoding(batch *b, sequence *q) {
     add_chunk(b, &c);
 }
 
+void batch_chain(batch *b) {
+    b->step.chained = true;
+    for (int i = 0; i < b->step.span_count; i++) {
+        const engine_request *r = &b->chunks[i].sequence->generation->request;
+        b->spans[i].position++;
+        b->spans[i].end_tokens = r->end_tokens;
+        b->spans[i].end_count = r->end_count;
+    }
+}
+
+void batch_resample(batch *b) {
+    b->step.output_count = 0;
+    b->masks.count = 0;
+    for (int i = 0; i < b->step.span_count; i++) {
+        sequence *q = b->chunks[i].sequence;
+        b->chunks[i].discarded |= q->state != SEQUENCE_DECODING;
+        if (b->chunks[i].discarded) {
+            b->outputs[b->step.output_count++] = (step_output){.row = i, .forced = 0, .logprobs = -1};
+            continue;
+        }
+        const uint32_t *mask;
+        sequence_check_draft(q, 0, &b->masks, &mask);
+        penalties next = next_penalties(q);
+        add_sample(b, i, q, 0, &next, mask);
+    }
+}
+
 mach_status batch_verify(batch *b, backend *device, mach_err *err) {
     if (!b->drafted) return MACH_OK;
     for (int i = 0; i < b->step.span_count; i++) {

@@ -14,6 +14,7 @@ typedef struct chunk {
     int drafted;         /* draft tokens to verify */
     int accepted;        /* of those; set by batch_verify */
     int32_t saved_state; /* the backup, during a step that may be cancelled */
+    bool discarded;      /* it was chained to a token from which its sequence does not go on */
 } chunk;
 
 typedef struct batch {
@@ -48,6 +49,13 @@ int batch_add_prefill(batch *b, sequence *q, int rows);
 
 /* Adds the last token of a decoding sequence, and those of its draft tokens that could be accepted. */
 void batch_add_decoding(batch *b, sequence *q);
+
+/* Turns a batch of decoding chunks with no draft tokens into the step that is chained to it. The chunks and
+ * the results stay those of the step before, until batch_resample. */
+void batch_chain(batch *b);
+
+/* Lays out the outputs of that step, once its sequences have taken their tokens. */
+void batch_resample(batch *b);
 
 /* The rows that are neither a span's first nor draft tokens. */
 static inline int batch_prefill_rows(const batch *b) {

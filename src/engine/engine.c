@@ -86,6 +86,17 @@ static void collect(engine *e) {
     publish(e);
 }
 
+/* They go on until another thread asks for something. The lock is held, but for the steps. */
+static void run_chained_steps(engine *e) {
+    while (e->scheduler.in_flight) {
+        publish(e);
+        bool woken = e->woken;
+        pthread_mutex_unlock(&e->lock);
+        scheduler_continue(&e->scheduler, woken);
+        pthread_mutex_lock(&e->lock);
+    }
+}
+
 static void *engine_main(void *self) {
     engine *e = self;
     pthread_mutex_lock(&e->lock);
@@ -93,6 +104,7 @@ static void *engine_main(void *self) {
         pthread_mutex_unlock(&e->lock);
         bool busy = scheduler_step(&e->scheduler);
         pthread_mutex_lock(&e->lock);
+        run_chained_steps(e);
         if (busy || e->woken) continue;
         publish(e);
         e->idle = !e->disk || !disk_busy(e->disk);

@@ -73,6 +73,9 @@ typedef struct controller {
     /* Asked before each token: a bit for each of the back end's `vocab` ids that may come next, at least one,
      * or NULL for all. The engine copies it at once, and may ask again about the same token. */
     const uint32_t *(*mask)(void *self);
+    /* Whether the next token might be replaced, or be the last, without being an end token. No step is then
+     * chained to it. Failing to say so changes no reply, but the sequence's state is lost. */
+    bool (*may_stop)(void *self);
 
     /* Draft tokens are passed to `advance` after `save`, and `restore` rolls them back. A choice whose
      * controller has `advance` but no `restore` does not speculate. */
@@ -253,6 +256,7 @@ typedef struct engine_stats {
     uint64_t prompt_tokens;
     uint64_t generated_tokens;
     uint64_t steps;
+    uint64_t chained_steps; /* of those, begun before the results of the one before were read */
     uint64_t images_encoded;
     uint64_t preemptions;
     work_stats prefill;

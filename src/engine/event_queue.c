@@ -38,19 +38,21 @@ bool event_queue_lock(event_queue *c) {
 
 void event_queue_push(event_queue *c, const engine_event *event) {
     assert(c->count < c->size);
+    c->has_news = true;
     c->events[(c->first + c->count++) % c->size] = *event;
     if (c->count >= MAX_UNREAD_EVENTS) c->stalled = true;
 }
 
 void event_queue_unlock(event_queue *c) {
-    bool news = c->count || c->ended;
+    bool news = c->has_news;
+    c->has_news = false;
     pthread_mutex_unlock(&c->lock);
     if (news) pthread_cond_signal(&c->changed);
 }
 
 void event_queue_end(event_queue *c, const mach_err *failure) {
     if (!event_queue_lock(c)) return;
-    c->ended = true;
+    c->ended = c->has_news = true;
     if (failure) c->failure = *failure;
     event_queue_unlock(c);
 }

@@ -14,6 +14,7 @@ typedef struct event_queue {
     int first;
     int count;
     bool ended;
+    bool has_news;    /* since the writer locked it */
     mach_err failure; /* once ended; its status is MACH_OK if all went well */
 
     /* Written under the lock, and read without it. */
@@ -26,7 +27,7 @@ void event_queue_init(event_queue *c, engine_event *events, int size);
 void event_queue_destroy(event_queue *c);
 
 /* The writer's side. Locking fails if the reader has gone. Otherwise the reader cannot leave until the
- * queue is unlocked, which wakes it. */
+ * queue is unlocked, which wakes it if there is news. */
 bool event_queue_lock(event_queue *c);
 void event_queue_push(event_queue *c, const engine_event *event);
 void event_queue_unlock(event_queue *c);

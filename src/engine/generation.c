@@ -101,7 +101,8 @@ static void request_copy(engine_request *r, const engine_request *from, int cont
     if (r->sampling.top_p == 0) r->sampling.temperature = 0; /* both keep only the likeliest token */
 }
 
-/* A stalled request joins no further step, so it overshoots by one step's events at most. */
+/* A stalled request joins no further step, so it overshoots by one step's events at most, or by a token more
+ * if another is chained to that. */
 static int max_unread_events(const engine_request *r) {
     int64_t all = (r->score_prompt ? r->prompt_count : 0) + r->choices * ((int64_t)r->max_tokens + 1);
     return (int)MIN(all, MAX_UNREAD_EVENTS + MAX_SCORED_ROWS + (MAX_VERIFY_SPAN + 1) * r->choices);
@@ -221,16 +222,29 @@ int sequence_jump_forward(const sequence *q, int32_t *tokens, int max) {
     return count;
 }
 
+bool sequence_may_stop(const sequence *q) {
+    const controller *c = sequence_controller(q);
+    if (!event_queue_lock(&q->generation->events)) return true;
+    bool may = c && c->may_stop && c->may_stop(c->self);
+    event_queue_unlock(&q->generation->events);
+    return may;
+}
+
+void sequence_append(sequence *q, int32_t token) {
+    int position = sequence_length(q);
+    q->reply_count++;
+    q->tokens[position] = token;
+    q->keys[position] = cache_key(&q->generation->request.cache, position, token);
+    penalties_add(&q->penalties, token);
+}
+
 /* The event queue is locked. */
 static bool emit_token(sequence *q, sample_result result) {
     const engine_request *r = &q->generation->request;
     event_queue *events = &q->generation->events;
     const controller *c = sequence_controller(q);
     if (c && c->replace) result.token = c->replace(c->self, result.token);
-    int position = r->prompt_count + q->reply_count++;
-    q->tokens[position] = result.token;
-    q->keys[position] = cache_key(&r->cache, position, result.token);
-    penalties_add(&q->penalties, result.token);
+    sequence_append(q, result.token);
 
     bool stopped = c && c->advance && !c->advance(c->self, result.token);
     bool ended = tokens_contain(result.token, r->end_tokens, r->end_count);

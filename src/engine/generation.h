@@ -117,7 +117,11 @@ typedef struct mask_list {
  * item more than that: the mask (or NULL) of the next token, and then of the token after each draft token. */
 int sequence_check_draft(const sequence *q, int count, mask_list *copies, const uint32_t **masks);
 
-int sequence_jump_forward(const sequence *q, int32_t *tokens, int max); /* as its controller does */
+/* As its controller does. A sequence whose reader has gone may stop. */
+int sequence_jump_forward(const sequence *q, int32_t *tokens, int max);
+bool sequence_may_stop(const sequence *q);
+
+void sequence_append(sequence *q, int32_t token); /* to the reply, without telling the reader */
 
 /* Each sends results to the reader, and returns whether the sequence goes on. */
 bool sequence_emit_tokens(sequence *q, const sample_result *results, int count);

@@ -116,6 +116,19 @@ void planner_fill(const planner *p, batch *b, sequence *const *running, int coun
     }
 }
 
+bool planner_repeats(const planner *p, const batch *b, sequence *const *running, int count) {
+    for (int i = 0; i < count; i++)
+        if (running[i]->state != SEQUENCE_DECODING || running[i]->generation->slow_masks) return false;
+    for (int i = 0; i < b->step.span_count; i++) {
+        const sequence *q = b->chunks[i].sequence;
+        const generation *g = q->generation;
+        if (g->events.stalled || q->reply_count + 1 == g->request.max_tokens ||
+            sequence_length(q) >= p->horizon)
+            return false;
+    }
+    return b->drafted == 0;
+}
+
 void planner_observe(planner *p, const batch *b, double seconds) {
     if (batch_prefill_rows(b) == 0) {
         /* One slow step, such as a GPU's first of its size, must not raise the target by much. */

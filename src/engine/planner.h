@@ -21,5 +21,9 @@ bool planner_decodes(const planner *p, const sequence *q);
  * has `count` items too. */
 void planner_fill(const planner *p, batch *b, sequence *const *running, int count, sequence **scratch);
 
+/* Whether the batch only decodes, a row for each sequence, and the next would be the same but for its tokens.
+ */
+bool planner_repeats(const planner *p, const batch *b, sequence *const *running, int count);
+
 /* Updates the target latency and the token budget from a step that has run. */
 void planner_observe(planner *p, const batch *b, double seconds);

@@ -130,7 +130,7 @@ mach_status prefix_cache_start(prefix_cache *cache, sequence *q, const resume_po
 
 sequence *prefix_cache_poll(prefix_cache *cache) {
     disk_outcome load;
-    if (!cache->disk || !disk_poll(cache->disk, &load)) return NULL;
+    if (!cache->disk || !disk_serve_loads(cache->disk, &load)) return NULL;
     sequence *q = load.owner;
     if (load.length == q->table.length) {
         record_hit_or_miss(cache, q, true);
@@ -189,7 +189,8 @@ static int by_urgency(const void *a, const void *b) {
 }
 
 static bool wait_for_disk(disk_tier *disk, double deadline) {
-    for (disk_outcome unused; disk_busy(disk); disk_poll(disk, &unused)) {
+    for (disk_outcome unused; disk_busy(disk); disk_serve_loads(disk, &unused)) {
+        disk_serve_saves(disk, false);
         if (platform_seconds() > deadline) return false;
         poll(NULL, 0, 1);
     }

@@ -7,6 +7,10 @@
  * batch-invariant, so its output does not change. The oldest sequence always has room to reach the end of
  * the context, so everything finishes.
  *
+ * While a batch only decodes and nothing changes, each step is *chained* to the one before (backend.h), and
+ * so runs while that one's results are sent out. This is vLLM's asynchronous scheduling, and SGLang's
+ * overlap.
+ *
  * A *generation* is a request, with a sequence for each of its `n` *choices*; its *reader* is the thread that
  * takes its tokens. A *block* is a page of the KV cache or a recurrent state, and a *snapshot* is an entry of
  * the prefix cache. A *chunk* is one sequence's rows in a batch. *Scores* are prompt log-probabilities. */
@@ -42,6 +46,7 @@ static void set_state(scheduler *s, sequence *q, sequence_state state) {
         penalties_close(&q->penalties);
         proposals_close(&q->proposals);
     }
+    s->changed |= q->state != state;
     q->state = state;
     if (from == to) return;
     if (from) list_remove(from, q);
@@ -277,10 +282,14 @@ static mach_status keep_prompt(scheduler *s, const sequence *first, mach_err *er
     return status == MACH_ERR_MEMORY ? MACH_OK : status;
 }
 
-static bool append_tokens(scheduler *s, sequence *q, const sample_result *results, int count) {
+static bool emit_tokens(scheduler *s, sequence *q, const sample_result *results, int count) {
     s->totals.generated_tokens += (uint64_t)count;
     for (int i = 0; i < count; i++) proposals_observe(&q->proposals, results[i].token);
-    if (sequence_emit_tokens(q, results, count)) return true;
+    return sequence_emit_tokens(q, results, count);
+}
+
+static bool append_tokens(scheduler *s, sequence *q, const sample_result *results, int count) {
+    if (emit_tokens(s, q, results, count)) return true;
     finish_sequence(s, q, NULL);
     return false;
 }
@@ -301,7 +310,34 @@ static void process_verified_chunk(scheduler *s, const chunk *c) {
     if (append_tokens(s, q, results, c->accepted)) preempt(s, q);
 }
 
-static mach_status process_chunk(scheduler *s, const chunk *c, mach_err *err) {
+/* The step in flight has the sampled token for its row, unless that made it halt. If the reply does not go on
+ * from that token after all, the row is discarded, and a recurrent state that it advanced is lost. But if the
+ * reader has gone, the sequence takes the token and ends a step later, with a state that can be cached. */
+static mach_status process_overtaken_chunk(scheduler *s, chunk *c, mach_err *err) {
+    sequence *q = c->sequence;
+    const sample_result *result = &s->batch.results[c->first_output];
+    TRY(check_results(result, 1, err));
+    q->table.length++;
+    bool halted = span_halts(&s->batch.spans[c - s->batch.chunks], result->token);
+    bool goes_on = emit_tokens(s, q, result, 1);
+    if (goes_on && !halted && q->tokens[q->table.length] == result->token) return MACH_OK;
+
+    s->changed = true;
+    if (!halted && sequence_length(q) == q->table.length) {
+        sequence_append(q, result->token);
+        return MACH_OK;
+    }
+    c->discarded = true;
+    if (!halted && !kv_cache_can_truncate(&s->kv)) block_table_clear(&s->kv, &q->table);
+    if (!goes_on)
+        finish_sequence(s, q, NULL);
+    else if (q->table.length == 0)
+        preempt(s, q);
+    return MACH_OK;
+}
+
+static mach_status process_chunk(scheduler *s, chunk *c, mach_err *err) {
+    if (s->in_flight) return process_overtaken_chunk(s, c, err);
     if (c->drafted) {
         process_verified_chunk(s, c);
         return MACH_OK;
@@ -325,50 +361,99 @@ static mach_status process_chunk(scheduler *s, const chunk *c, mach_err *err) {
     return MACH_OK;
 }
 
-static mach_status run_step(scheduler *s, mach_err *err) {
-    batch *b = &s->batch;
-    if (s->backend->interruptible && batch_prefill_rows(b) > s->planner.token_budget)
-        TRY(step_canceller_run(&s->canceller, b, !s->waiting.count && has_free_slot(s), err));
-    else
-        TRY(decoder_step(s->backend, &b->step, b->results, err));
-    TRY(batch_verify(b, s->backend, err));
-    return s->backend->device.type->copies_weights ? MACH_OK : weights_guard_check(s->guard, err);
+/* Whether the next step can be chained to the batch, which has yet to finish. It gets its pages here. */
+static bool can_chain(scheduler *s) {
+    const batch *b = &s->batch;
+    if (!s->backend->chains_steps || s->changed ||
+        (s->prefix_cache.disk && disk_save_is_due(s->prefix_cache.disk)) ||
+        !planner_repeats(&s->planner, b, s->running.items, s->running.count))
+        return false;
+    for (int i = 0; i < b->step.span_count; i++) {
+        sequence *q = s->scratch[i] = b->chunks[i].sequence;
+        if (!kv_cache_can_truncate(&s->kv) && sequence_may_stop(q)) return false;
+        if (block_table_grow(&s->kv, &q->table, sequence_length(q) + 1, 0, NULL) != MACH_OK) return false;
+        q->proposals.max_count = reserve_draft_pages(s, q);
+    }
+    return speculator_skip_round(&s->speculator, s->scratch, b->step.span_count);
 }
 
-/* Its time counts from `start`, before the grammars' token masks were made. */
-static void run_batch(scheduler *s, double start) {
+static bool chain_next_step(scheduler *s) {
+    if (!can_chain(s)) return false;
+    batch_chain(&s->batch);
+    vision_input_fill_step(s->vision, &s->batch);
+    s->totals.chained_steps++;
+    return decoder_forward(s->backend, &s->batch.step, (step_watch){0}, NULL) == MACH_OK;
+}
+
+static mach_status run_step(scheduler *s, mach_err *err) {
+    batch *b = &s->batch;
+    backend *device = s->backend;
+    if (device->interruptible && batch_prefill_rows(b) > s->planner.token_budget) {
+        TRY(step_canceller_run(&s->canceller, b, !s->waiting.count && has_free_slot(s), err));
+    } else {
+        if (!s->in_flight) {
+            TRY(decoder_forward(device, &b->step, (step_watch){0}, err));
+            decoder_sample(device, &b->step);
+        }
+        s->in_flight = chain_next_step(s);
+        TRY(device->ops->finish(device, b->results, err));
+    }
+    TRY(batch_verify(b, device, err));
+    return device->device.type->copies_weights ? MACH_OK : weights_guard_check(s->guard, err);
+}
+
+static void run_batch(scheduler *s) {
     batch *b = &s->batch;
     mach_err err;
     mach_status status = run_step(s, &err);
     if (status == MACH_ERR_CANCELLED) return;
-    double seconds = platform_seconds() - start;
+    double seconds = platform_seconds() - s->step_start;
+    s->step_start += seconds;
     planner_observe(&s->planner, b, seconds);
     if (status == MACH_OK && batch_prefill_rows(b) == 0)
         speculator_observe(&s->speculator, &b->step, seconds);
     statistics_note_step(&s->totals, b, seconds);
 
-    for (const chunk *c = b->chunks; c < b->chunks + b->step.span_count; c++) {
+    if (status == MACH_ERR_DEVICE) s->fault = err;
+    for (chunk *c = b->chunks; c < b->chunks + b->step.span_count; c++) {
+        if (c->discarded) continue;
         if (c->sequence->state == SEQUENCE_FINISHED) continue; /* another of its request's choices failed */
         if (status != MACH_OK || process_chunk(s, c, &err) != MACH_OK)
             end_generation(s, c->sequence->generation, &err);
     }
+    if (!s->in_flight) return;
+    batch_resample(b);
+    decoder_sample(s->backend, &b->step);
+}
+
+static void end_iteration(scheduler *s, bool busy) {
+    if (s->in_flight) return;
+    if (s->prefix_cache.disk) disk_serve_saves(s->prefix_cache.disk, busy);
+    if (s->fault.status != MACH_OK) fail_everything(s, s->fault);
+    drop_ended(s);
+    radix_cache_trim(&s->prefix_cache.memory);
 }
 
 bool scheduler_step(scheduler *s) {
+    s->changed = false;
     collect_loaded(s);
     grow_running(s);
     admit_waiting(s);
     bool encoded = encode_image(s);
     propose(s);
-    double start = platform_seconds();
+    s->step_start = platform_seconds(); /* before the grammars' token masks are made */
     planner_fill(&s->planner, &s->batch, s->running.items, s->running.count, s->scratch);
     vision_input_fill_step(s->vision, &s->batch);
     bool busy = s->batch.step.rows > 0 && s->fault.status == MACH_OK;
-    if (busy) run_batch(s, start);
-    if (s->fault.status != MACH_OK) fail_everything(s, s->fault);
-    drop_ended(s);
-    radix_cache_trim(&s->prefix_cache.memory);
+    if (busy) run_batch(s);
+    end_iteration(s, busy);
     return busy || encoded;
+}
+
+void scheduler_continue(scheduler *s, bool drain) {
+    s->changed |= drain;
+    run_batch(s);
+    end_iteration(s, true);
 }
 
 void scheduler_add(scheduler *s, generation *g) {

@@ -28,6 +28,9 @@ typedef struct scheduler {
     weights_guard *guard;
     step_canceller canceller;
     batch batch;
+    double step_start; /* in platform_seconds */
+    bool in_flight;    /* the batch is a chained step, whose results are still to be read */
+    bool changed;      /* since the batch was planned, something has happened that could change the next */
     sequence_list waiting;
     sequence_list running;
     sequence *scratch[MAX_SEQUENCES];
@@ -64,5 +67,9 @@ void scheduler_sweep(scheduler *s);
 
 /* Returns false if there is nothing to do until a request, a reader, the disk or the horizon changes that. */
 bool scheduler_step(scheduler *s);
+
+/* While a step is in flight, only this and scheduler_statistics may be called. It reads that step's results,
+ * and may chain another to it if it is not to `drain`. */
+void scheduler_continue(scheduler *s, bool drain);
 
 engine_stats scheduler_statistics(const scheduler *s);

@@ -62,8 +62,9 @@ typedef struct round_plan {
     sequence *const *sequences;
     int count;
     int max_drafted;
-    int costs_known; /* the items of `step_costs` that are filled in */
-    double discount; /* on the costs of speculating, in a round that explores */
+    int costs_known;  /* the items of `step_costs` that are filled in */
+    int extra_probes; /* the speculator's, after this round */
+    double discount;  /* on the costs of speculating, in a round that explores */
 } round_plan;
 
 static double step_cost(round_plan *r, int drafted) {
@@ -154,7 +155,7 @@ static void plan_draft(round_plan *r) {
     for (int i = 0; i < s->drafter.step.span_count; i++)
         promising += proposals_draft_beat_forecast(&s->drafter.sequences[i]->proposals, BLOCK_SIZES[0] - 1);
     bool underrated = 2 * promising > s->drafter.step.span_count && s->extra_probes < MAX_EXTRA_PROBES;
-    s->extra_probes = due ? 0 : s->extra_probes + underrated;
+    r->extra_probes = due ? 0 : s->extra_probes + underrated;
     if (!due && !underrated) drafter_clear(&s->drafter);
 }
 
@@ -186,32 +187,59 @@ static void propose_without_draft_model(sequence *q) {
     proposals_choose_best(set);
 }
 
-mach_status speculator_propose(speculator *s, sequence *const *decoding, int count, mach_err *err) {
-    if (!s->max_rows) return MACH_OK;
-    drafter_clear(&s->drafter);
-    if (!count) return MACH_OK;
-    const backend *b = s->drafter.backend;
-    int phase = (int)(++s->rounds % EXPLORING_ROUNDS);
-    int spare_rows = (b->max_rows - count) / 2; /* prompts need rows too */
+/* The next round, up to the draft model's pass, which it leaves in the drafter. */
+static round_plan plan_round(speculator *s, sequence *const *decoding, int count) {
+    const uint64_t number = s->rounds + 1;
+    int phase = (int)(number % EXPLORING_ROUNDS);
+    int spare_rows = (s->drafter.backend->max_rows - count) / 2; /* prompts need rows too */
     round_plan r = {.speculator = s,
                     .sequences = decoding,
                     .count = count,
                     .max_drafted = MIN(s->max_rows - 1, spare_rows),
+                    .extra_probes = s->extra_probes,
                     .discount = phase == EXPLORING_ROUNDS / 2 ? EXPLORING_DISCOUNT : 0};
-    bool uncertain = s->rounds % UNCERTAIN_ROUNDS == 0 && cost_model_is_uncertain(&s->costs, count);
+    bool uncertain = number % UNCERTAIN_ROUNDS == 0 && cost_model_is_uncertain(&s->costs, count);
     if (!s->block && (phase == 0 || uncertain)) r.max_drafted = 0;
 
     for (int i = 0; i < count; i++) propose_without_draft_model(decoding[i]);
     if (drafter_is_usable(&s->drafter) && r.max_drafted) plan_draft(&r);
-    int draft_rows = s->drafter.step.rows, worthwhile;
-    if (draft_rows) TRY(run_draft(&r, err));
+    return r;
+}
 
-    /* Allocate every draft token that fits, to find where the ratio peaks; then allocate only that many. */
-    gather_forecasts(&r);
-    allocate_rows(&r, draft_rows ? cost_of_draft(&s->costs, draft_rows) : 0, r.max_drafted, &worthwhile);
-    if (!s->block) allocate_rows(&r, 0, worthwhile, &worthwhile);
+/* Allocates every draft token that fits, to find where the ratio peaks; then allocates only that many.
+ * Returns whether any got a row. */
+static bool choose_draft_counts(round_plan *r) {
+    const speculator *s = r->speculator;
+    int draft_rows = s->drafter.step.rows, worthwhile;
+    gather_forecasts(r);
+    allocate_rows(r, draft_rows ? cost_of_draft(&s->costs, draft_rows) : 0, r->max_drafted, &worthwhile);
+    if (!s->block) allocate_rows(r, 0, worthwhile, &worthwhile);
+    for (int i = 0; i < r->count; i++)
+        if (s->draft_counts[i]) return true;
+    return false;
+}
+
+mach_status speculator_propose(speculator *s, sequence *const *decoding, int count, mach_err *err) {
+    if (!s->max_rows) return MACH_OK;
+    drafter_clear(&s->drafter);
+    if (!count) return MACH_OK;
+    round_plan r = plan_round(s, decoding, count);
+    s->rounds++;
+    s->extra_probes = r.extra_probes;
+    if (s->drafter.step.rows) TRY(run_draft(&r, err));
+    choose_draft_counts(&r);
     for (int i = 0; i < count; i++) decoding[i]->proposals.count = s->draft_counts[i];
     return MACH_OK;
+}
+
+bool speculator_skip_round(speculator *s, sequence *const *decoding, int count) {
+    if (!s->max_rows) return true;
+    if (s->drafter.step.rows) return false;
+    round_plan r = plan_round(s, decoding, count);
+    bool speculates = s->drafter.step.rows || choose_draft_counts(&r);
+    drafter_clear(&s->drafter);
+    s->rounds += !speculates;
+    return !speculates;
 }
 
 void speculator_observe(speculator *s, const step *decoded, double seconds) {

@@ -39,5 +39,9 @@ int speculator_max_draft_tokens(const speculator *s, const sequence *q);
  * if the draft model's pass does. */
 mach_status speculator_propose(speculator *s, sequence *const *decoding, int count, mach_err *err);
 
+/* For a step that is to be chained, and so cannot speculate. Counts its round as done, unless the last one
+ * ran the draft model or, to judge by the tokens so far, this one would speculate. */
+bool speculator_skip_round(speculator *s, sequence *const *decoding, int count);
+
 /* Updates the cost model from the step that followed, if that only decoded. */
 void speculator_observe(speculator *s, const step *decoded, double seconds);

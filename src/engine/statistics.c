@@ -10,6 +10,7 @@ const char *const proposer_names[PROPOSERS] = {"draft", "lookup", "grammar"};
 void statistics_note_step(engine_stats *totals, const batch *b, double seconds) {
     totals->steps++;
     for (const chunk *c = b->chunks; c < b->chunks + b->step.span_count; c++) {
+        if (c->discarded) continue;
         work_stats *work = c->sequence->state == SEQUENCE_DECODING ? &totals->decode : &totals->prefill;
         work->rows += (uint64_t)c->rows + (uint64_t)c->accepted;
         work->seconds += seconds * (c->rows + c->drafted) / b->step.rows;
@@ -72,6 +73,7 @@ void statistics_add_counters(engine_stats *totals, const engine_stats *earlier) 
     totals->prompt_tokens += earlier->prompt_tokens;
     totals->generated_tokens += earlier->generated_tokens;
     totals->steps += earlier->steps;
+    totals->chained_steps += earlier->chained_steps;
     totals->images_encoded += earlier->images_encoded;
     totals->preemptions += earlier->preemptions;
     totals->draft_passes += earlier->draft_passes;

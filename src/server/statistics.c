@@ -166,6 +166,8 @@ static void write_all(report *s, const service *v) {
     write_count(s, COUNTER, "prompt_tokens", e.prompt_tokens, "Tokens of prompts, cached or not");
     write_count(s, COUNTER, "generated_tokens", e.generated_tokens, "Tokens of replies");
     write_count(s, COUNTER, "steps", e.steps, "Forward passes of the model");
+    write_count(s, COUNTER, "chained_steps", e.chained_steps,
+                "Of those, begun before the last one had ended");
     write_count(s, COUNTER, "images_encoded", e.images_encoded, "Images that went through the vision tower");
     write_speculation(s, &e);
     write_work(s, "prefill", &e.prefill);

@@ -23,6 +23,7 @@ endif()
 foreach(name agreement dflash2 draft fixture image_rows batch_invariance sampling commit)
   mach_test(test_${name} SOURCES test_${name}.c LIBRARIES backend_harness ARGUMENTS ${devices})
 endforeach()
+mach_test(test_chained_steps SOURCES test_chained_steps.c LIBRARIES backend_harness ARGUMENTS reference)
 
 # The reference and the portable kernels would take minutes over these. test_agreement holds every instruction set
 # to the same bits.

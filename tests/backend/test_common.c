@@ -73,7 +73,7 @@ static void a_step_fits_its_bound(void **state) {
     const size_t offset = (const char *)step_buffer_block_table(&b, &span, &blocks) - device;
     const char *expected[] = {pages + 2, pages, pages + 1};
     assert_memory_equal(host + offset, (const void *)expected, sizeof expected);
-    assert_in_range(b.used, 1, step_buffer_bound(&s, VOCAB, 0));
+    assert_in_range(b.used, 1, step_buffer_spans_bound(&s, 0) + step_buffer_outputs_bound(&s, VOCAB, 0));
 }
 
 int main(void) {

@@ -1,7 +1,7 @@
 add_library(engine_traffic STATIC traffic.c fake_device.c script.c)
 target_link_libraries(engine_traffic PUBLIC mach_engine backend_harness)
 
-set(names caching engine image_prompts memory_plan penalties requests scheduling verification)
+set(names caching chaining engine image_prompts memory_plan penalties requests scheduling verification)
 if(NOT MACH_ENGINE_ONLY)
   list(APPEND names disk loading)
 endif()

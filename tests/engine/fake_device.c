@@ -45,10 +45,12 @@ static void run_span(fake_device *d, const step_span *span, int first_row) {
         d->base.block_bytes[BLOCK_STATE] ? &d->states[usable(d, BLOCK_STATE, span->state)] : NULL;
     d->misuses += span->rows < 1 || (state && span->position > 0 && *state != text);
     for (int i = 0; i < span->rows; i++) {
-        uint64_t token = *cell(d, span, span->position + i) = (uint64_t)d->step->tokens[first_row + i];
+        uint64_t token = *cell(d, span, span->position + i) = (uint64_t)d->tokens[first_row + i];
         d->rows[first_row + i] = text = random_word(text, token);
     }
-    if (state && !span->verify) *state = text;
+    bool halts = d->step->chained && span_halts(span, d->tokens[first_row]);
+    if (halts) *cell(d, span, span->position) = UINT64_MAX;
+    if (state && !span->verify && !halts) *state = text;
 }
 
 static mach_status fake_commit(backend *b, const int *rows, mach_err *err) {
@@ -67,7 +69,7 @@ static mach_status fake_commit(backend *b, const int *rows, mach_err *err) {
 }
 
 /* It spoils the cells of its blocks, as a real draft does. */
-static mach_status run_draft(fake_device *d, sample_result *results, mach_err *err) {
+static void run_draft(fake_device *d) {
     const step *s = d->step;
     d->misuses += s->rows > FAKE_VERIFY_ROWS;
     for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
@@ -75,28 +77,20 @@ static mach_status run_draft(fake_device *d, sample_result *results, mach_err *e
             span->rows < 2 || span->rows > MAX_VERIFY_SPAN || span->position + span->rows > d->context;
         for (int i = 0; i < span->rows; i++) *cell(d, span, span->position + i) = UINT64_MAX;
     }
-    for (int i = 0; i < s->output_count; i++) results[i] = (sample_result){.token = -1};
-    return d->draft_failure == MACH_OK ? MACH_OK : FAIL(err, d->draft_failure, "the draft failed");
 }
 
 static bool is_poisoned(const fake_device *d, int row) {
     const step_span *span = d->step->spans;
     int end = span->rows;
     while (end <= row) end += (++span)->rows;
-    return tokens_contain(d->poison, d->step->tokens + row,
-                          span->verify && d->poison_spreads ? end - row : 1);
+    return d->poison >= 0 &&
+           tokens_contain(d->poison, d->tokens + row, span->verify && d->poison_spreads ? end - row : 1);
 }
 
-static mach_status fake_finish(backend *b, sample_result *results, mach_err *err) {
-    fake_device *d = fake_of(b);
+static void run_target(fake_device *d) {
     const step *s = d->step;
-    if (s->draft) return run_draft(d, results, err);
-    if (d->during_step) d->during_step(d->steps);
-    mach_status failure = d->step_failure;
-    d->step_failure = MACH_OK;
-    if (failure != MACH_OK) return FAIL(err, failure, "the step failed");
-
-    int rows = 0, longest = 0, adjustments = 0, verify_rows = 0;
+    int rows = 0, longest = 0, verify_rows = 0;
+    for (int i = 0; i < s->rows; i++) d->tokens[i] = s->chained ? d->results[i].token : s->tokens[i];
     for (const step_span *span = s->spans; span < s->spans + s->span_count; rows += span++->rows) {
         run_span(d, span, rows);
         longest = MAX(longest, span->rows);
@@ -104,15 +98,53 @@ static mach_status fake_finish(backend *b, sample_result *results, mach_err *err
         d->misuses +=
             span->position + span->rows > d->context || (span->verify && span->rows > MAX_VERIFY_SPAN);
     }
-    d->misuses += rows != s->rows || verify_rows > b->max_verify_rows;
+    d->misuses += rows != s->rows || verify_rows > d->base.max_verify_rows;
+    d->misuses += s->chained && (!d->base.chains_steps || verify_rows || rows != s->span_count ||
+                                 rows != s->output_count || rows != d->result_count);
     d->commit_due = verify_rows > 0;
-    for (int i = 0; i < s->output_count; i++) {
-        results[i] = fake_sample(d->rows[s->outputs[i].row], &s->outputs[i]);
-        if (is_poisoned(d, s->outputs[i].row)) results[i].token = -1;
-        adjustments += s->outputs[i].adjustment_count;
-    }
-    if (d->steps < FAKE_LOG) d->log[d->steps] = (fake_step){rows, longest, s->output_count, adjustments};
+    if (d->steps < FAKE_LOG) d->log[d->steps] = (fake_step){rows, longest, s->output_count, 0};
     d->steps++;
+}
+
+static void fake_logits(backend *b) {
+    fake_device *d = fake_of(b);
+    d->misuses += d->step->chained != d->unfinished;
+    if (d->step->draft) {
+        run_draft(d);
+        d->forward_failure = d->draft_failure;
+        return;
+    }
+    if (d->during_step) d->during_step(d->steps);
+    d->forward_failure = d->step_failure;
+    d->step_failure = MACH_OK;
+    if (d->forward_failure == MACH_OK) run_target(d);
+}
+
+static void fake_sample_step(backend *b) {
+    fake_device *d = fake_of(b);
+    const step *s = d->step;
+    d->misuses += d->unfinished;
+    d->unfinished = true;
+    d->result_count = s->output_count;
+    d->result_failure = (mach_err){0};
+    if (d->forward_failure != MACH_OK)
+        error_set(&d->result_failure, d->forward_failure, "the %s failed", s->draft ? "draft" : "step");
+    for (int i = 0; i < s->output_count; i++) {
+        const step_output *o = &s->outputs[i];
+        d->results[i] = (sample_result){.token = -1};
+        if (s->draft || d->forward_failure != MACH_OK) continue;
+        if (!is_poisoned(d, o->row)) d->results[i] = fake_sample(d->rows[o->row], o);
+        if (d->steps <= FAKE_LOG) d->log[d->steps - 1].adjustments += o->adjustment_count;
+    }
+}
+
+static mach_status fake_finish(backend *b, sample_result *results, mach_err *err) {
+    fake_device *d = fake_of(b);
+    d->misuses += !d->unfinished;
+    d->unfinished = false;
+    if (d->result_failure.status != MACH_OK)
+        return FAIL(err, d->result_failure.status, "%s", d->result_failure.message);
+    for (int i = 0; i < d->result_count; i++) results[i] = d->results[i];
     return MACH_OK;
 }
 
@@ -181,8 +213,8 @@ static const backend_ops fake_ops = {
     .write = fake_write,
     .begin = fake_begin,
     .embed = fake_nothing,
-    .logits = fake_nothing,
-    .sample = fake_nothing,
+    .logits = fake_logits,
+    .sample = fake_sample_step,
     .finish = fake_finish,
     .commit = fake_commit,
     .write_draft_kv = fake_nothing,
@@ -212,6 +244,7 @@ fake_device *fake_open(fake_options options) {
         .weights = &d->weights,
         .draft = options.drafts || options.scripted ? &d->draft : NULL,
         .device = {.type = &fake_type, .memory_free = memory},
+        .chains_steps = options.chains,
         .max_rows = FAKE_ROWS,
         .max_outputs = engine_backend_options(&d->weights, &wanted).max_outputs + verify_rows,
         .max_verify_rows = verify_rows,

@@ -31,11 +31,19 @@ typedef struct fake_device {
     const step *step;
     uint64_t pages[FAKE_BLOCKS][PAGE_TOKENS];
     uint64_t states[FAKE_BLOCKS];
+    int32_t tokens[FAKE_ROWS];
     uint64_t rows[FAKE_ROWS];
+    mach_status forward_failure;
     int context;
     int reserved[BLOCK_KINDS];
     bool commit_due;
     int misuses; /* of the back end's interface */
+
+    /* The step that was sampled last. */
+    sample_result results[FAKE_ROWS];
+    int result_count;
+    mach_err result_failure;
+    bool unfinished;
 
     fake_step log[FAKE_LOG]; /* the first steps */
     int steps;
@@ -56,6 +64,7 @@ typedef struct fake_options {
     size_t memory;             /* 0 for plenty */
     const char *arithmetic_id; /* or NULL */
     bool stateless;
+    bool chains; /* steps, as a GPU does */
     bool speculative;
     bool drafts;   /* it has a draft model, whose logits are never finite */
     bool scripted; /* script.h supplies the draft tokens */

@@ -1,7 +1,7 @@
-/* Stands between the engine and a back end's `begin` and `finish`. */
+/* Stands between the engine and a back end's `begin`, `sample` and `finish`. */
 #include "engine/script.h"
 
-enum { SCRIPT_POSITIONS = 1024, SCRIPT_VOCAB = 1024 };
+enum { SCRIPT_POSITIONS = 1024, SCRIPT_VOCAB = 1024, SCRIPT_OUTPUTS = 1024 };
 
 static struct {
     const backend_ops *real;
@@ -9,19 +9,35 @@ static struct {
     const step *step;
     int16_t next[SCRIPT_POSITIONS][SCRIPT_VOCAB]; /* what was drawn after a token at a position */
     int blocks;
+
+    /* For each output of the step that was sampled last. */
+    int16_t *lessons[SCRIPT_OUTPUTS]; /* its item of `next`, or NULL */
+    int32_t results[SCRIPT_OUTPUTS];
+    int outputs;
 } script;
 
 static int16_t *next_after(int position, int32_t token) {
     return &script.next[position % SCRIPT_POSITIONS][token % SCRIPT_VOCAB];
 }
 
-static void watch(const step *s, const sample_result *results) {
-    for (int i = 0; i < s->output_count; i++) {
+static void script_sample(backend *b) {
+    const step *s = script.step;
+    script.outputs = s->output_count;
+    for (int i = 0; i < s->output_count && !s->draft; i++) {
         const step_span *span = s->spans;
         int row = s->outputs[i].row, offset = row;
         while (offset >= span->rows) offset -= span++->rows;
-        if ((!span->verify || offset == 0) && s->outputs[i].forced < 0 && results[i].token >= 0)
-            *next_after(span->position + offset, s->tokens[row]) = (int16_t)results[i].token;
+        bool drawn = (!span->verify || offset == 0) && s->outputs[i].forced < 0;
+        int32_t token = s->chained ? script.results[row] : s->tokens[row];
+        script.lessons[i] = drawn ? next_after(span->position + offset, token) : NULL;
+    }
+    script.real->sample(b);
+}
+
+static void watch(const sample_result *results) {
+    for (int i = 0; i < script.outputs; i++) {
+        script.results[i] = results[i].token;
+        if (script.lessons[i] && results[i].token >= 0) *script.lessons[i] = (int16_t)results[i].token;
     }
 }
 
@@ -56,7 +72,7 @@ static mach_status script_finish(backend *b, sample_result *results, mach_err *e
     if (script.step->draft)
         propose(script.step, results);
     else
-        watch(script.step, results);
+        watch(results);
     return MACH_OK;
 }
 
@@ -64,6 +80,7 @@ void script_attach(backend *b) {
     script.real = b->ops;
     script.ops = *b->ops;
     script.ops.begin = script_begin;
+    script.ops.sample = script_sample;
     script.ops.finish = script_finish;
     b->ops = &script.ops;
 }

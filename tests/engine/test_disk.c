@@ -363,7 +363,7 @@ static void two_servers_share_a_small_folder_under_random_traffic(void **state) 
     enum { BUDGET = 600000 };
     uint64_t disk_hits = 0;
     for (uint64_t round = 0; round < 8; round++) {
-        fake_options options = {.slots = 4, .context = 448, .stateless = round % 4 == 3};
+        fake_options options = {.slots = 4, .context = 448, .stateless = round % 4 == 3, .chains = round > 1};
         options.memory = round % 2 ? (size_t)(options.stateless ? 16 : 150) << 20 : 0;
         options.cache =
             (cache_options){.memory_bytes = options.stateless ? 8000 : 100000, .disk_bytes = BUDGET};

@@ -38,6 +38,10 @@ static void draft_begin(backend *b, const step *s) {
     world.step = s;
 }
 
+static void skip_work(backend *b) {
+    (void)b;
+}
+
 /* The draft is always sure of itself, which is the hardest case. */
 static mach_status draft_finish(backend *b, sample_result *results, mach_err *err) {
     (void)b, (void)err;
@@ -106,6 +110,7 @@ static double speed_of(scene c, int block) {
     fake_device *d = fake_open((fake_options){.speculative = true, .drafts = !c.copies});
     backend_ops ops = *d->base.ops;
     ops.begin = draft_begin, ops.finish = draft_finish;
+    ops.logits = ops.sample = skip_work;
     d->base.ops = &ops;
 
     speculator s;

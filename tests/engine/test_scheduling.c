@@ -22,12 +22,14 @@ static void check_all(engine *e, fake_device *d, int count) {
 
 static void random_mixes_give_the_replies_of_a_plain_loop(void **state) {
     (void)state;
-    uint64_t preemptions = 0, hits = 0, evictions = 0;
+    uint64_t preemptions = 0, hits = 0, evictions = 0, chained = 0;
     for (uint64_t round = 0; round < 120; round++) {
         uint64_t seed = round << 32;
         fake_device *d;
-        fake_options options = {
-            .slots = 1 + random_below(&seed, 8), .context = 448, .stateless = round % 3 == 0};
+        fake_options options = {.slots = 1 + random_below(&seed, 8),
+                                .context = 448,
+                                .stateless = round % 3 == 0,
+                                .chains = round % 7 > 1};
         size_t states = options.stateless ? 0 : 1 + (size_t)random_below(&seed, options.slots + 1);
         options.memory =
             states * (FAKE_STATE_BYTES + 7 * FAKE_PAGE_BYTES) + (size_t)(states ? 0 : 9) * FAKE_PAGE_BYTES;
@@ -41,9 +43,10 @@ static void random_mixes_give_the_replies_of_a_plain_loop(void **state) {
         mix_run(&(mix){round, 40, 6, 320, 128, FAKE_VOCAB, fake_expect, NULL}, e);
         engine_stats stats = engine_statistics(e);
         preemptions += stats.preemptions, hits += stats.cache.hits, evictions += stats.cache.memory.evictions;
+        chained += stats.chained_steps;
         fake_engine_close(e, d);
     }
-    assert_true(preemptions > 0 && hits > 0 && evictions > 0);
+    assert_true(preemptions > 0 && hits > 0 && evictions > 0 && chained > 0);
 }
 
 static void a_prompt_alone_takes_whole_steps(void **state) {

@@ -44,6 +44,7 @@ static void random_mixes_are_answered_as_without_speculation(void **state) {
         fake_options options = {.slots = 2 + 2 * round,
                                 .context = 6 * PAGE_TOKENS,
                                 .stateless = round % 4 == 3,
+                                .chains = round > 1,
                                 .caches = round != 0,
                                 .block = round % 2 ? 0 : 2 + 2 * round};
         engine *e = scripted_engine(options, &d);

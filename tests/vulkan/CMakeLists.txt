@@ -23,7 +23,7 @@ endif()
 
 # The tests that every back end must pass, as briefly as suits a software renderer.
 foreach(name dflash2 draft fixture range batch_invariance sampling sublayers sweep_depth sweep_shapes tower
-  commit placement)
+  commit chained_steps placement)
   vulkan_test(${name} test_${name} vulkan --brief)
   list(APPEND programs test_${name})
 endforeach()

@@ -15,9 +15,14 @@ static size_t mask_words(const step_output *o, int vocab) {
     return o->mask ? CEIL_DIV(vocab, 32) : 0;
 }
 
-size_t step_buffer_bound(const step *s, int vocab, int arrays) {
-    size_t bytes = (size_t)(arrays + KV_HOMES * s->span_count + 2 * s->output_count) * STEP_BUFFER_ALIGNMENT;
+size_t step_buffer_spans_bound(const step *s, int arrays) {
+    size_t bytes = (size_t)(arrays + KV_HOMES * s->span_count) * STEP_BUFFER_ALIGNMENT;
     for (int i = 0; i < s->span_count; i++) bytes += KV_HOMES * span_pages(&s->spans[i]) * sizeof(char *);
+    return bytes;
+}
+
+size_t step_buffer_outputs_bound(const step *s, int vocab, int arrays) {
+    size_t bytes = (size_t)(arrays + 2 * s->output_count) * STEP_BUFFER_ALIGNMENT;
     for (int i = 0; i < s->output_count; i++) {
         const step_output *o = &s->outputs[i];
         bytes += o->adjustment_count * sizeof *o->adjustments + mask_words(o, vocab) * sizeof *o->mask;

@@ -2,7 +2,8 @@
  * twin on the device. Pointers within it are the twin's.
  *
  * The back end allocates both, and appends whatever arrays its kernels take. Those that all kernels take
- * alike are here: block tables of addresses, and each output's adjustments and mask. */
+ * alike are here: block tables of addresses, and each output's adjustments and mask. The forward pass has one
+ * buffer and sampling another, since a chained step's masks come later. */
 #pragma once
 
 #include "backend/backend.h"
@@ -19,9 +20,10 @@ typedef struct step_buffer {
     size_t used;
 } step_buffer;
 
-/* A bound on the bytes of the step's block tables, adjustments and masks, and of the padding after `arrays`
- * other arrays. */
-size_t step_buffer_bound(const step *s, int vocab, int arrays);
+/* Bounds on the bytes of a step's block tables, and of its adjustments and masks. Each includes the padding
+ * after `arrays` other arrays. */
+size_t step_buffer_spans_bound(const step *s, int arrays);
+size_t step_buffer_outputs_bound(const step *s, int vocab, int arrays);
 
 /* Empties the buffer for a step of up to `bytes`. Returns 0, or else the capacity to which the caller must
  * first grow it. */

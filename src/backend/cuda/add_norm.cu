@@ -91,7 +91,7 @@ template <class Routed, bool SPREAD>
 __global__ void __launch_bounds__(MAX_SLICE_THREADS) add_norm(ARGUMENTS(add_norm_args) a) {
     __shared__ RmsNormSums squares;
     pdl_launch_dependents();
-    const int row = blockIdx.x, source_row = a.outputs ? a.outputs[row].row : row, piece = threadIdx.x;
+    const int row = blockIdx.x, source_row = a.gather ? a.gather[row] : row, piece = threadIdx.x;
     stash(staging_at(NORM), a.norm, a.hidden);
     const Routed routed = {a, source_row};
     const Unrotation pending(a.pending, piece);

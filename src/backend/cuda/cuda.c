@@ -1,10 +1,9 @@
 /* The CUDA back end's backend_ops: probing, loading, pages and states, and steps.
  *
- * A short step is captured as a CUDA graph. A later step of the same shape only sends its metadata and
- * replays the graph, and its operations do nothing. */
+ * A short step's forward pass is captured as a CUDA graph. A later step of the same shape only sends its
+ * metadata and replays the graph, and its operations do nothing. */
 #include "backend/cuda/cuda.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -27,16 +26,24 @@ typedef struct cuda_backend {
 
     block_pool blocks[BLOCK_KINDS];
 
+    /* The step that was begun last. */
+    const step *step;
     step_metadata metadata;
     forward_pass pass;
     expert_stager stager;
-    sample_result *results; /* [max_outputs], host memory that the GPU writes */
     graph_cache graphs;
-    graph *graph;         /* this step's, or NULL */
-    bool launching;       /* this step's operations enqueue kernels, and no graph is replayed */
-    bool writes_draft_kv; /* this step ends with forward_write_draft_kv */
-    mach_status status;   /* of this step so far */
-    mach_err error;
+    graph *graph;   /* or NULL */
+    bool launching; /* its operations enqueue kernels, and no graph is replayed */
+    mach_err error; /* its first */
+
+    /* The step that was sampled last. */
+    upload_buffer requests;
+    cudaStream_t uploads;
+    cudaEvent_t uploaded;
+    cudaEvent_t sampled;
+    sample_result *results; /* [max_outputs], host memory that the GPU writes */
+    int result_count;
+    mach_err result_error;
 } cuda_backend;
 
 static cuda_backend *self(backend *b) {
@@ -88,20 +95,26 @@ static mach_status cuda_write(backend *b, block_kind kind, int32_t id, const voi
 
 /* ---- Steps ---- */
 
+static bool is_sound(const cuda_backend *c) {
+    return c->error.status == MACH_OK;
+}
+
+static void check(cuda_backend *c, cudaError_t result) {
+    if (is_sound(c)) c->error.status = device_check(result, "run a step", &c->error);
+}
+
 static void cuda_begin(backend *b, const step *s) {
     cuda_backend *c = self(b);
-    const size_t old_capacity = c->metadata.buffer.capacity;
-    c->status = metadata_stage(&c->metadata, s, &c->model, c->blocks, &c->queue, &c->error);
-    if (c->metadata.buffer.capacity != old_capacity) graph_cache_clear(&c->graphs);
+    const size_t old_capacity = c->metadata.upload.buffer.capacity;
+    c->step = s;
+    c->error.status = metadata_stage(&c->metadata, s, &c->model, c->blocks, &c->queue, &c->error);
+    if (c->metadata.upload.buffer.capacity != old_capacity) graph_cache_clear(&c->graphs);
 
-    c->graph = c->status == MACH_OK && c->metadata.shape.use_graph
-                   ? graph_cache_find(&c->graphs, &c->metadata.shape)
-                   : NULL;
+    c->graph =
+        is_sound(c) && c->metadata.shape.use_graph ? graph_cache_find(&c->graphs, &c->metadata.shape) : NULL;
     if (c->graph && !c->graph->exec)
-        c->status = device_check(cudaStreamBeginCapture(c->queue.stream, cudaStreamCaptureModeThreadLocal),
-                                 "capture a graph", &c->error);
-    c->launching = c->status == MACH_OK && !(c->graph && c->graph->exec);
-    c->writes_draft_kv = false;
+        check(c, cudaStreamBeginCapture(c->queue.stream, cudaStreamCaptureModeThreadLocal));
+    c->launching = is_sound(c) && !(c->graph && c->graph->exec);
     if (c->launching) stager_begin(&c->stager, s, c->metadata.shape.use_graph);
     c->pass = forward_begin(&c->queue, &c->model, &c->metadata, &c->stager);
 }
@@ -118,33 +131,43 @@ static void cuda_save_aux_hidden(backend *b, int index) {
     if (self(b)->launching) forward_save_aux_hidden(&self(b)->pass, index);
 }
 
-static void cuda_write_draft_kv(backend *b) {
-    self(b)->writes_draft_kv = self(b)->launching;
-}
-
 static void cuda_logits(backend *b) {
-    if (self(b)->launching) forward_logits(&self(b)->pass);
+    cuda_backend *c = self(b);
+    if (c->launching) forward_logits(&c->pass);
+    cudaError_t result = cudaGetLastError();
+    if (c->graph && c->launching) result = graph_end_capture(c->graph, c->queue.stream, result);
+    check(c, result);
+    if (c->graph && is_sound(c)) check(c, graph_launch(&c->graphs, c->graph, c->queue.stream));
 }
 
+/* The requests cross on a stream of their own, while the forward pass runs. */
 static void cuda_sample(backend *b) {
-    if (self(b)->launching) forward_sample(&self(b)->pass, self(b)->results);
+    cuda_backend *c = self(b);
+    if (is_sound(c) && c->step->output_count) {
+        c->error.status = requests_stage(&c->requests, c->step, c->model.vocab, c->uploads, &c->error);
+        check(c, cudaEventRecord(c->uploaded, c->uploads));
+        check(c, cudaStreamWaitEvent(c->queue.stream, c->uploaded, 0));
+        if (is_sound(c)) forward_sample(&c->pass, (sample_request *)c->requests.buffer.device, c->results);
+        check(c, cudaGetLastError());
+    }
+    check(c, cudaEventRecord(c->sampled, c->queue.stream));
+    c->result_count = c->step->output_count;
+    c->result_error = c->error;
+}
+
+static void cuda_write_draft_kv(backend *b) {
+    cuda_backend *c = self(b);
+    if (is_sound(c)) forward_write_draft_kv(&c->pass);
+    check(c, cudaGetLastError());
+    c->result_error = c->error;
 }
 
 static mach_status cuda_finish(backend *b, sample_result *results, mach_err *err) {
     cuda_backend *c = self(b);
-    if (c->status != MACH_OK) return FAIL(err, c->status, "%s", c->error.message);
-    if (c->writes_draft_kv) forward_write_draft_kv(&c->pass);
-    cudaError_t result = cudaGetLastError();
-    if (c->graph && c->launching) result = graph_end_capture(c->graph, c->queue.stream, result);
-
-    /* One model at a time, or their persistent kernels could each hold SMs that the other waits for. */
-    static pthread_mutex_t gpu_lock = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&gpu_lock);
-    if (c->graph && result == cudaSuccess) result = cudaGraphLaunch(c->graph->exec, c->queue.stream);
-    const mach_status status = device_queue_wait(&c->queue, result, "run a step", err);
-    pthread_mutex_unlock(&gpu_lock);
-    TRY(status);
-    if (c->metadata.shape.outputs) memcpy(results, c->results, c->metadata.shape.outputs * sizeof *results);
+    TRY(device_check(cudaEventSynchronize(c->sampled), "run a step", err));
+    if (c->result_error.status != MACH_OK)
+        return FAIL(err, c->result_error.status, "%s", c->result_error.message);
+    if (c->result_count) memcpy(results, c->results, c->result_count * sizeof *results);
     return MACH_OK;
 }
 
@@ -185,12 +208,17 @@ static size_t cuda_peak_memory(backend *b) {
 
 static void cuda_close(backend *b) {
     cuda_backend *c = self(b);
-    graph_cache_clear(&c->graphs);
+    if (c->queue.stream) cudaStreamSynchronize(c->queue.stream);
+    graph_cache_close(&c->graphs);
     stager_close(&c->stager);
-    metadata_free(&c->metadata);
+    upload_buffer_free(&c->metadata.upload);
+    upload_buffer_free(&c->requests);
     for (int kind = 0; kind < BLOCK_KINDS; kind++) block_pool_close(&c->blocks[kind], free_slab);
     cudaFreeHost(c->results);
     device_model_free(&c->model);
+    if (c->sampled) cudaEventDestroy(c->sampled);
+    if (c->uploaded) cudaEventDestroy(c->uploaded);
+    if (c->uploads) cudaStreamDestroy(c->uploads);
     if (c->queue.stream) cudaStreamDestroy(c->queue.stream);
     free(c);
 }
@@ -202,6 +230,10 @@ static mach_status cuda_load(backend *b, mach_err *err) {
     TRY(device_check(cudaMallocHost((void **)&c->results, b->max_outputs * sizeof *c->results), "start",
                      err));
     TRY(device_queue_open(&c->queue, err));
+    TRY(device_check(cudaStreamCreateWithFlags(&c->uploads, cudaStreamNonBlocking), "start", err));
+    TRY(device_event_open(&c->uploaded, err));
+    TRY(device_event_open(&c->sampled, err));
+    TRY(device_event_open(&c->graphs.ended, err));
     return stager_open(&c->stager, &c->model, &c->queue, err);
 }
 
@@ -209,6 +241,7 @@ static mach_status cuda_measure(backend *b, const backend_options *options, mach
     device_model *m = &self(b)->model;
     TRY(device_model_measure(m, b, options, err));
     self(b)->threads = options->threads;
+    b->chains_steps = true;
     b->max_rows = STEP_ROWS;
     b->max_outputs = m->max_outputs;
     b->max_verify_rows = m->max_verify_rows;

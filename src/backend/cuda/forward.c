@@ -40,8 +40,7 @@ static void choose_kernel(const forward_pass *p, matmul_job *jobs, int count) {
     for (int i = 0; i < count; i++) jobs[i].use_gemm = use_gemm;
 }
 
-/* The persistent kernel needs the GPU to itself, and only CUDA graphs are launched under the lock that
- * ensures it. */
+/* The persistent kernel needs the GPU to itself, and only graph_launch ensures that. */
 static bool may_run_persistent(const forward_pass *p) {
     return p->meta->shape.use_graph && p->meta->shape.rows == 1;
 }
@@ -539,16 +538,16 @@ void forward_logits(forward_pass *p) {
     if (heads.rows == 0) return; /* so the deferred work is not needed */
     run_deferred(p);
     add_norm_args a = add_norm_of(p, p->meta->decoder->final_norm, heads.jobs, 1);
-    a.outputs = p->meta->outputs;
+    a.gather = p->meta->output_rows;
     launch_add_norm(p->queue, heads.rows, &a);
     launch_gemv(p->queue, &heads);
 }
 
-void forward_sample(forward_pass *p, sample_result *results) {
+void forward_sample(forward_pass *p, const sample_request *requests, sample_result *results) {
     const device_model *m = p->model;
     const device_scratch *w = &m->scratch;
     sample_args a = {
-        .outputs = p->meta->outputs,
+        .outputs = requests,
         .logits = w->head.out,
         .adjusted = w->adjusted,
         .exact = w->exact.out,
@@ -556,6 +555,7 @@ void forward_sample(forward_pass *p, sample_result *results) {
         .chunk_best = w->chunk_best,
         .candidates = w->candidates,
         .results = results,
+        .sampled = w->sampled,
         .vocab = m->vocab,
         .stride = m->head.m,
         .exact_count = m->exact_count,

@@ -36,7 +36,8 @@ void forward_embed(forward_pass *p);
 void forward_run(forward_pass *p, const sublayer *s);
 void forward_save_aux_hidden(forward_pass *p, int index);
 void forward_logits(forward_pass *p);
-void forward_sample(forward_pass *p, sample_result *results); /* `results` is memory that the GPU can write */
+/* `results` is memory that the GPU can write. */
+void forward_sample(forward_pass *p, const sample_request *requests, sample_result *results);
 
 /* These come after sampling, since no result waits for them. */
 void forward_write_draft_kv(forward_pass *p);

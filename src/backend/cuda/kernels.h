@@ -140,7 +140,6 @@ typedef struct device_row {
 /* A step_output, for the device. */
 typedef struct sample_request {
     sampling_params sampling;
-    int32_t row;
     uint64_t draw;
     const token_adjustment *adjustments;
     const uint32_t *mask; /* or NULL */
@@ -259,6 +258,22 @@ typedef struct matmul_input {
     float *row_scales; /* [rows]: what each row was divided by, if no norm comes before it */
 } matmul_input;
 
+/* A span's end tokens. */
+typedef struct end_list {
+    const int32_t *tokens;
+    int count;
+} end_list;
+
+/* Completes a chained step's metadata. A span that halts is given `sink` for its state. */
+typedef struct chain_args {
+    const int32_t *sampled; /* [rows]: by the step before */
+    const end_list *ends;   /* [rows] */
+    device_row *rows;
+    device_span *spans;
+    uint8_t *sink;
+} chain_args;
+void launch_chain(const device_queue *q, int rows, const chain_args *a);
+
 typedef struct embed_args {
     device_embedding table;
     const device_row *rows;
@@ -290,7 +305,7 @@ typedef struct add_norm_args {
     const float *norm;    /* [hidden] */
     float *next_residual; /* out: [rows][hidden], or NULL */
     float *normed; /* out: [rows][hidden] if `route` runs next, whose counts are then cleared; or NULL */
-    const sample_request *outputs; /* if not NULL, row i is gathered from row outputs[i].row */
+    const int32_t *gather; /* if not NULL, row i is taken from row gather[i] */
     matmul_input next_inputs[MAX_JOBS];
     int next_input_count;
     int hidden;
@@ -535,7 +550,8 @@ typedef struct sample_args {
     const int32_t *exact_ids; /* [exact_count]: the tokens whose logits those replace */
     uint64_t *chunk_best;     /* scratch: [outputs][adjusted, unadjusted][chunks] */
     uint64_t *candidates;     /* scratch: [outputs][stride] */
-    sample_result *results;   /* out: [outputs] */
+    sample_result *results;   /* out: [outputs], for the host */
+    int32_t *sampled;         /* out: [outputs], their tokens, for a chained step */
     int vocab;
     int stride;
     int exact_count;

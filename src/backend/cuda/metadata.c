@@ -2,7 +2,7 @@
 #include "backend/cuda/metadata.h"
 
 enum { MAX_GRAPH_ROWS = 64 };
-enum { ARRAYS = 5 + QUERY_TILES }; /* rows, spans twice, outputs, the lists, and each list's tasks */
+enum { ARRAYS = 6 + QUERY_TILES }; /* rows, spans twice, outputs, ends, the lists, and each list's tasks */
 
 _Static_assert((int)PAGE_KEYS == (int)PAGE_TOKENS, "attention takes one page at a time");
 _Static_assert((int)MAX_VERIFY_SPAN <= (int)DELTA_CHUNK, "a verified span completes one chunk at most");
@@ -24,26 +24,44 @@ static const float *embedding_of(const step *s, int row) {
     return s->embeddings ? s->embeddings[row] : NULL;
 }
 
-static size_t size_bound(const step *s, const device_model *m, const model_config *c) {
-    size_t size = step_buffer_bound(s, m->vocab, ARRAYS) + sizeof(attention_tasks[QUERY_TILES]) +
-                  s->rows * sizeof(device_row) + s->output_count * sizeof(sample_request);
+static size_t size_bound(const step *s, const model_config *c) {
+    size_t size = step_buffer_spans_bound(s, ARRAYS + s->span_count) + sizeof(attention_tasks[QUERY_TILES]) +
+                  s->rows * sizeof(device_row) + s->output_count * sizeof(int32_t);
     for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
         size_t tasks = (size_t)CEIL_DIV(span_queries(span, c), Q64_QUERIES) *
                        (span->rows <= MAX_SPLIT_ROWS ? span_splits(span) : 1);
-        size += sizeof(device_span[KV_HOMES]) + tasks * sizeof(attention_task);
+        size += sizeof(device_span[KV_HOMES]) + tasks * sizeof(attention_task) + sizeof(end_list) +
+                span->end_count * sizeof(int32_t);
     }
     for (int row = 0; row < s->rows; row++) size += embedding_of(s, row) ? c->hidden * sizeof(float) : 0;
     return size;
 }
 
-static mach_status reserve(step_metadata *meta, size_t size, mach_err *err) {
-    const size_t capacity = step_buffer_reset(&meta->buffer, size);
-    if (capacity == 0) return MACH_OK;
-    metadata_free(meta);
-    TRY(device_check(cudaMallocHost((void **)&meta->buffer.host, capacity), "hold a step", err));
-    TRY(device_check(cudaMalloc((void **)&meta->buffer.device, capacity), "hold a step", err));
-    meta->buffer.capacity = capacity;
+void upload_buffer_free(upload_buffer *u) {
+    cudaFree(u->buffer.device);
+    cudaFreeHost(u->halves);
+    *u = (upload_buffer){0};
+}
+
+/* Empties the buffer, and makes room for `size` bytes. Freeing waits for the GPU. */
+static mach_status reserve(upload_buffer *u, size_t size, mach_err *err) {
+    step_buffer *buffer = &u->buffer;
+    const size_t capacity = step_buffer_reset(buffer, size);
+    if (capacity) {
+        upload_buffer_free(u);
+        const size_t half = ROUND_UP(capacity, STEP_BUFFER_ALIGNMENT);
+        TRY(device_check(cudaMallocHost((void **)&u->halves, 2 * half), "hold a step", err));
+        TRY(device_check(cudaMalloc((void **)&buffer->device, half), "hold a step", err));
+        buffer->capacity = half;
+    }
+    buffer->host = u->halves + (buffer->host == u->halves ? buffer->capacity : 0);
     return MACH_OK;
+}
+
+static mach_status upload(const step_buffer *buffer, cudaStream_t stream, mach_err *err) {
+    return device_check(
+        cudaMemcpyAsync(buffer->device, buffer->host, buffer->used, cudaMemcpyHostToDevice, stream),
+        "take a step", err);
 }
 
 static device_row stage_row(step_metadata *meta, const step *s, int row, int position, int hidden) {
@@ -51,7 +69,7 @@ static device_row stage_row(step_metadata *meta, const step *s, int row, int pos
     for (int axis = 0; axis < ROPE_AXES; axis++)
         to.position_ids[axis] = s->position_ids ? s->position_ids[row][axis] : position;
     if (embedding_of(s, row))
-        to.embedding = step_buffer_copy(&meta->buffer, embedding_of(s, row), hidden, sizeof(float));
+        to.embedding = step_buffer_copy(&meta->upload.buffer, embedding_of(s, row), hidden, sizeof(float));
     return to;
 }
 
@@ -69,7 +87,7 @@ static void stage_spans(step_metadata *meta, const step *s, const device_model *
         if (meta->decoder->weights->config.deltanet_layers)
             spans[i].state = (uint8_t *)blocks[BLOCK_STATE].at[span->state];
         spans[i].block_table =
-            (uint8_t *const *)step_buffer_block_table(&meta->buffer, span, &blocks[BLOCK_PAGE]);
+            (uint8_t *const *)step_buffer_block_table(&meta->upload.buffer, span, &blocks[BLOCK_PAGE]);
 
         const int splits = span_splits(span);
         const bool split =
@@ -88,8 +106,8 @@ static void stage_ring_spans(step_metadata *meta, const step *s, const kv_layout
                              const block_pool *states, device_span *spans) {
     for (int i = 0; i < s->span_count; i++) {
         spans[i] = meta->host_spans[i];
-        spans[i].block_table =
-            (uint8_t *const *)step_buffer_ring_table(&meta->buffer, &s->spans[i], states, draft, s->draft);
+        spans[i].block_table = (uint8_t *const *)step_buffer_ring_table(&meta->upload.buffer, &s->spans[i],
+                                                                        states, draft, s->draft);
     }
 }
 
@@ -115,8 +133,8 @@ static attention_tasks stage_tasks(step_metadata *meta, const step *s, const mod
                                    const device_row *rows, query_tile tile, const device_queue *q) {
     const int tile_queries = tile == TILE_Q128 ? Q128_QUERIES : Q64_QUERIES;
     attention_task *tasks =
-        step_buffer_alloc(&meta->buffer, 0, sizeof *tasks); /* claimed once they are counted */
-    attention_tasks list = {.tasks = step_buffer_address(&meta->buffer, tasks)};
+        step_buffer_alloc(&meta->upload.buffer, 0, sizeof *tasks); /* claimed once they are counted */
+    attention_tasks list = {.tasks = step_buffer_address(&meta->upload.buffer, tasks)};
     for (int i = 0; i < s->span_count; rows += s->spans[i++].rows) {
         const step_span *span = &s->spans[i];
         if (query_tile_of(span, meta->decoder, q) != tile) continue;
@@ -136,22 +154,21 @@ static attention_tasks stage_tasks(step_metadata *meta, const step *s, const mod
             }
         }
     }
-    step_buffer_alloc(&meta->buffer, list.count, sizeof *tasks);
+    step_buffer_alloc(&meta->upload.buffer, list.count, sizeof *tasks);
     meta->task_counts[tile] = list.count;
     meta->shape.query_tiles |= (uint16_t)((list.count > 0) << tile);
     return list;
 }
 
-static sample_request stage_output(step_metadata *meta, const step_output *o, const device_model *m) {
-    const token_adjustment *adjustments = step_buffer_adjustments(&meta->buffer, o);
-    return (sample_request){.sampling = o->sampling,
-                            .row = o->row,
-                            .draw = o->draw,
-                            .adjustments = adjustments,
-                            .mask = step_buffer_mask(&meta->buffer, o, m->vocab),
-                            .adjustment_count = o->adjustment_count,
-                            .forced = o->forced,
-                            .logprobs = o->logprobs};
+static const end_list *stage_ends(step_buffer *buffer, const step *s) {
+    end_list *ends = step_buffer_alloc(buffer, s->span_count, sizeof *ends);
+    for (int i = 0; i < s->span_count; i++) {
+        const step_span *span = &s->spans[i];
+        ends[i] =
+            (end_list){.tokens = step_buffer_copy(buffer, span->end_tokens, span->end_count, sizeof(int32_t)),
+                       .count = span->end_count};
+    }
+    return step_buffer_address(buffer, ends);
 }
 
 static bool suits_graph(const step *s) {
@@ -166,7 +183,7 @@ mach_status metadata_stage(step_metadata *meta, const step *s, const device_mode
                            const block_pool blocks[BLOCK_KINDS], const device_queue *q, mach_err *err) {
     const device_decoder *decoder = s->draft ? &m->draft.decoder : &m->target;
     const model_config *c = &decoder->weights->config;
-    TRY(reserve(meta, size_bound(s, m, c), err));
+    TRY(reserve(&meta->upload, size_bound(s, c), err));
 
     meta->replay_rows = meta->max_span_rows = 0;
     meta->decoder = decoder;
@@ -175,32 +192,50 @@ mach_status metadata_stage(step_metadata *meta, const step *s, const device_mode
                                .outputs = s->output_count,
                                .drafting = s->draft != NULL,
                                .use_graph = suits_graph(s)};
-    step_buffer *buffer = &meta->buffer;
+    step_buffer *buffer = &meta->upload.buffer;
     attention_tasks *lists = step_buffer_alloc(buffer, QUERY_TILES, sizeof *lists);
     device_row *rows = step_buffer_alloc(buffer, s->rows, sizeof *rows);
     device_span *spans = step_buffer_alloc(buffer, s->span_count, sizeof *spans);
     const kv_layout *draft_kv = &m->draft.decoder.kv;
     device_span *ring_spans =
         step_buffer_alloc(buffer, draft_kv->ring_window ? s->span_count : 0, sizeof *spans);
-    sample_request *outputs = step_buffer_alloc(buffer, s->output_count, sizeof *outputs);
+    int32_t *output_rows = step_buffer_alloc(buffer, s->output_count, sizeof *output_rows);
     meta->lists = step_buffer_address(buffer, lists);
     meta->rows = step_buffer_address(buffer, rows);
     meta->spans = step_buffer_address(buffer, spans);
     meta->ring_spans = step_buffer_address(buffer, ring_spans);
-    meta->outputs = step_buffer_address(buffer, outputs);
+    meta->output_rows = step_buffer_address(buffer, output_rows);
     meta->host_spans = spans;
 
     stage_spans(meta, s, m, blocks, rows, spans);
     if (draft_kv->ring_window) stage_ring_spans(meta, s, draft_kv, &blocks[BLOCK_STATE], ring_spans);
     for (int tile = 0; tile < QUERY_TILES; tile++) lists[tile] = stage_tasks(meta, s, c, rows, tile, q);
-    for (int i = 0; i < s->output_count; i++) outputs[i] = stage_output(meta, &s->outputs[i], m);
-    return device_check(
-        cudaMemcpyAsync(buffer->device, buffer->host, buffer->used, cudaMemcpyHostToDevice, q->stream),
-        "take a step", err);
+    for (int i = 0; i < s->output_count; i++) output_rows[i] = s->outputs[i].row;
+    if (!s->chained) return upload(buffer, q->stream, err);
+
+    const chain_args chain = {.sampled = m->scratch.sampled,
+                              .ends = stage_ends(buffer, s),
+                              .rows = step_buffer_address(buffer, rows),
+                              .spans = step_buffer_address(buffer, spans),
+                              .sink = m->scratch.sink};
+    TRY(upload(buffer, q->stream, err));
+    launch_chain(q, s->rows, &chain);
+    return MACH_OK;
 }
 
-void metadata_free(step_metadata *meta) {
-    cudaFree(meta->buffer.device);
-    cudaFreeHost(meta->buffer.host);
-    *meta = (step_metadata){0};
+mach_status requests_stage(upload_buffer *u, const step *s, int vocab, cudaStream_t stream, mach_err *err) {
+    TRY(reserve(u, step_buffer_outputs_bound(s, vocab, 1) + s->output_count * sizeof(sample_request), err));
+    sample_request *requests = step_buffer_alloc(&u->buffer, s->output_count, sizeof *requests);
+    for (int i = 0; i < s->output_count; i++) {
+        const step_output *o = &s->outputs[i];
+        const token_adjustment *adjustments = step_buffer_adjustments(&u->buffer, o);
+        requests[i] = (sample_request){.sampling = o->sampling,
+                                       .draw = o->draw,
+                                       .adjustments = adjustments,
+                                       .mask = step_buffer_mask(&u->buffer, o, vocab),
+                                       .adjustment_count = o->adjustment_count,
+                                       .forced = o->forced,
+                                       .logprobs = o->logprobs};
+    }
+    return upload(&u->buffer, stream, err);
 }

@@ -14,14 +14,23 @@ typedef struct step_shape {
     bool use_graph; /* it is short, and only decodes, verifies or drafts */
 } step_shape;
 
+/* A step_buffer whose host side alternates between two halves of pinned memory: when a step is chained, the
+ * copy of the one before may still be to come. {0} is empty. */
+typedef struct upload_buffer {
+    step_buffer buffer;
+    char *halves;
+} upload_buffer;
+
+void upload_buffer_free(upload_buffer *u);
+
 /* {0} is empty. These arrays' addresses follow from the buffer's and from the shape alone, so a graph can
  * be replayed on new contents. */
 typedef struct step_metadata {
-    step_buffer buffer;
+    upload_buffer upload;
     const device_row *rows;        /* [shape.rows] */
     const device_span *spans;      /* [shape.spans] */
     const device_span *ring_spans; /* the same, with the block tables of the draft's ring, if it has one */
-    const sample_request *outputs; /* [shape.outputs] */
+    const int32_t *output_rows;    /* [shape.outputs] */
     const attention_tasks *lists;  /* [QUERY_TILES] */
 
     /* For the host. */
@@ -34,8 +43,10 @@ typedef struct step_metadata {
     int replay_rows;   /* of the spans that verify */
 } step_metadata;
 
-/* Lays the step out, and enqueues its copy. A larger step than any before may move the buffer. */
+/* Lays the step out, and enqueues its copy and what chains it. A larger step than any before may move the
+ * buffer. */
 mach_status metadata_stage(step_metadata *meta, const step *s, const device_model *m,
                            const block_pool blocks[BLOCK_KINDS], const device_queue *q, mach_err *err);
 
-void metadata_free(step_metadata *meta);
+/* The same for its sampling requests, which start the buffer. */
+mach_status requests_stage(upload_buffer *u, const step *s, int vocab, cudaStream_t stream, mach_err *err);

@@ -124,6 +124,8 @@ typedef struct device_scratch {
     float *adjusted;
     uint64_t *chunk_best;
     uint64_t *candidates;
+    int32_t *sampled;
+    uint8_t *sink; /* the state of every span that halts */
 } device_scratch;
 
 typedef struct device_model {

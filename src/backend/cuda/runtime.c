@@ -25,6 +25,10 @@ mach_status device_queue_open(device_queue *q, mach_err *err) {
     return device_check(cudaStreamCreateWithFlags(&q->stream, cudaStreamNonBlocking), "start", err);
 }
 
+mach_status device_event_open(cudaEvent_t *event, mach_err *err) {
+    return device_check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "start", err);
+}
+
 mach_status device_queue_wait(const device_queue *q, cudaError_t enqueued, const char *action,
                               mach_err *err) {
     const cudaError_t ran = cudaStreamSynchronize(q->stream);

@@ -9,6 +9,7 @@ mach_status device_check(cudaError_t result, const char *action, mach_err *err);
 
 /* A queue on the first GPU. The caller destroys its stream. */
 mach_status device_queue_open(device_queue *q, mach_err *err);
+mach_status device_event_open(cudaEvent_t *event, mach_err *err);
 
 /* Waits for the stream. `enqueued` is how its last calls went, which matters if the work itself did not fail.
  */

@@ -277,7 +277,7 @@ __global__ void __launch_bounds__(THREADS) sample(ARGUMENTS(sample_args) a) {
 
     const Rank best = unadjusted.best();
     const int32_t token = best == NOT_FINITE ? -1 : o.forced >= 0 ? o.forced : draw(adjusted, o, storage);
-    if (threadIdx.x == 0) result->token = token;
+    if (threadIdx.x == 0) result->token = a.sampled[blockIdx.x] = token;
     if (token >= 0 && o.logprobs >= 0)
         report_logprobs(unadjusted, sampling_rank_value(best), token, o.logprobs, storage, result);
 }

@@ -137,7 +137,11 @@ void scratch_alloc(device_model *m, cuda_arena *arena) {
 
     row_bytes head = {0};
     fit_matrix(&head, &m->head);
+    /* The layers leave the logits idle, so those serve as the sink. */
+    head.out = MAX(head.out, CEIL_DIV(c->deltanet_layers * m->layer_state_bytes, outputs));
     w->head = alloc_job(arena, outputs, head);
+    w->sink = w->head.out;
+    w->sampled = cuda_arena_alloc(arena, outputs, sizeof *w->sampled);
     w->exact = (job_buffers){.in = w->head.in, .out = alloc_floats(arena, outputs * m->exact.m)};
     w->selector = (job_buffers){.in = w->head.in, .out = alloc_floats(arena, outputs * m->draft.selector.m)};
     w->conv_kernels = alloc_floats(arena, m->max_verify_rows * n.conv_kernels);

@@ -6,8 +6,8 @@ mach_status stager_open(expert_stager *s, const device_model *m, const device_qu
     *s = (expert_stager){.model = m, .kernels = q->stream, .layer = -1};
     if (!m->staging) return MACH_OK;
     TRY(device_check(cudaStreamCreateWithFlags(&s->copies, cudaStreamNonBlocking), "start", err));
-    TRY(device_check(cudaEventCreateWithFlags(&s->released, cudaEventDisableTiming), "start", err));
-    return device_check(cudaEventCreateWithFlags(&s->filled, cudaEventDisableTiming), "start", err);
+    TRY(device_event_open(&s->released, err));
+    return device_event_open(&s->filled, err);
 }
 
 void stager_close(expert_stager *s) {

@@ -71,10 +71,34 @@ static void embed(backend *base) {
     b->error.status = gpu_stage_step(b, &b->error);
 }
 
+static void sample(backend *base) {
+    gpu_backend *b = gpu_backend_of(base);
+    gpu *g = b->gpu;
+    b->result_count = b->step->output_count;
+    if (b->error.status == MACH_OK && b->result_count) b->error.status = gpu_stage_requests(b, &b->error);
+    if (b->error.status == MACH_OK && b->result_count) {
+        gpu_sample(b);
+        g->driver->copy(g, b->results.device, b->model.scratch.results,
+                        b->result_count * sizeof(sample_result));
+    }
+    g->driver->signal(g);
+    b->result_error = b->error;
+}
+
+static mach_status await_results(gpu_backend *b, sample_result *results, mach_err *err) {
+    TRY(b->gpu->driver->wait_signal(b->gpu, err));
+    if (b->result_error.status != MACH_OK)
+        return FAIL(err, b->result_error.status, "%s", b->result_error.message);
+    if (b->result_count) memcpy(results, b->results.host, b->result_count * sizeof *results);
+    return MACH_OK;
+}
+
 static mach_status finish(backend *base, sample_result *results, mach_err *err) {
     gpu_backend *b = gpu_backend_of(base);
-    if (b->error.status != MACH_OK) return FAIL(err, b->error.status, "%s", b->error.message);
-    return gpu_read(b->gpu, results, b->model.scratch.results, b->step->output_count * sizeof *results, err);
+    if (!b->held) b->gpu->driver->submit(b->gpu); /* the draft's keys and values */
+    mach_status status = await_results(b, results, err);
+    if (b->held) gpu_release_step(b, status == MACH_OK ? results : NULL);
+    return status;
 }
 
 static mach_status read_logits(backend *base, int output, float *logits, mach_err *err) {
@@ -122,12 +146,20 @@ static mach_status time_step(void *context, double *seconds, mach_err *err) {
     return MACH_OK;
 }
 
+static mach_status alloc_shared(gpu_backend *b, shared_array *a, size_t item_bytes, mach_err *err) {
+    return b->gpu->driver->alloc_shared(b->gpu, a, b->base.max_outputs * item_bytes, &a->device, &a->host,
+                                        err);
+}
+
 static mach_status load(backend *base, mach_err *err) {
     gpu_backend *b = gpu_backend_of(base);
     if (b->loaded) return MACH_OK;
     TRY(b->gpu->driver->start(b->gpu, err));
     TRY(gpu_model_load(&b->model, base, err));
     TRY(gpu_metadata_open(&b->metadata, base->max_rows, err));
+    TRY(alloc_shared(b, &b->chained_embeddings, base->weights->config.hidden * sizeof(float), err));
+    TRY(alloc_shared(b, &b->chained_spans, sizeof(delta_span), err));
+    TRY(alloc_shared(b, &b->results, sizeof(sample_result), err));
     if (b->gpu->driver->tune) TRY(b->gpu->driver->tune(b->gpu, base->weights, time_step, b, err));
     TRY(gpu_self_test(b, err));
     b->loaded = true;
@@ -151,6 +183,7 @@ static mach_status measure(backend *base, const backend_options *options, mach_e
     gpu_backend *b = gpu_backend_of(base);
     const gpu_caps *caps = &b->gpu->caps;
     snprintf(base->description, sizeof base->description, "%.56s on %s", caps->name, caps->driver_version);
+    base->chains_steps = true;
     base->max_verify_rows = options->speculative ? VERIFY_ROWS : 0;
     base->max_outputs = MAX(options->max_outputs, MIN_OUTPUTS) + base->max_verify_rows;
     base->max_rows = MAX(base->max_outputs, caps->step_rows);
@@ -181,7 +214,7 @@ static const backend_ops ops = {
     .save_aux_hidden = gpu_save_aux_hidden,
     .write_draft_kv = gpu_write_draft_kv,
     .logits = gpu_logits,
-    .sample = gpu_sample,
+    .sample = sample,
     .finish = finish,
     .commit = gpu_commit,
     .read_logits = read_logits,

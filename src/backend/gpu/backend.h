@@ -7,7 +7,8 @@
 
 /* A step as the kernels see it. */
 typedef struct step_metadata {
-    step_buffer buffer; /* holds all the arrays below */
+    step_buffer buffer;   /* holds the arrays below */
+    step_buffer requests; /* sample_request[output_count], and what they point at */
 
     gpu_ptr spans;              /* delta_span[span_count] */
     gpu_ptr rows[KV_HOMES];     /* attention_row[rows], with the block tables of pages or of rings */
@@ -15,7 +16,6 @@ typedef struct step_metadata {
     gpu_ptr rope_cos_sin;       /* [rows][2][rotary_dim / 2] */
     gpu_ptr draft_rope_cos_sin; /* the same for write_draft_kv */
     gpu_ptr output_rows;        /* uint[output_count] */
-    gpu_ptr requests;           /* sample_request[output_count] */
 
     attention_schedule schedule;
     delta_span *host_spans; /* `spans`, in the buffer's host copy */
@@ -31,6 +31,12 @@ typedef struct pending_output {
     float residual_scale;
 } pending_output;
 
+/* An array that the host and the GPU both reach, with an item for each output. */
+typedef struct shared_array {
+    void *host;
+    gpu_ptr device;
+} shared_array;
+
 typedef struct gpu_backend {
     backend base;
     gpu *gpu;
@@ -40,13 +46,23 @@ typedef struct gpu_backend {
     bool loaded;
     uint64_t timed_steps; /* for the driver's `tune` */
 
-    /* The current step. */
+    /* The step that was begun last. */
     const step *step;
     const gpu_decoder *decoder; /* the target or the draft */
     step_metadata metadata;
     int residual; /* which of scratch.residual is current */
     pending_output pending;
     mach_err error; /* that kept the step from starting; its operations then do nothing */
+
+    /* A chained step is held until the host has put these in place. */
+    bool held;
+    shared_array chained_embeddings; /* float[hidden] */
+    shared_array chained_spans;      /* delta_span */
+
+    /* The step that was sampled last. */
+    shared_array results; /* sample_result */
+    int result_count;
+    mach_err result_error;
 } gpu_backend;
 
 static inline gpu_backend *gpu_backend_of(backend *b) {
@@ -59,8 +75,12 @@ static inline gpu_backend *gpu_backend_of(backend *b) {
 mach_status gpu_metadata_open(step_metadata *m, int max_rows, mach_err *err);
 void gpu_metadata_close(step_metadata *m);
 
-/* Stages the current step's metadata, and its embeddings as the residual. */
+/* Stages the current step's metadata, and its embeddings as the residual. A chained step is held. */
 mach_status gpu_stage_step(gpu_backend *b, mach_err *err);
+mach_status gpu_stage_requests(gpu_backend *b, mach_err *err);
+
+/* Starts the held step, on the results of the one before; or halts all of it if those are NULL. */
+void gpu_release_step(gpu_backend *b, const sample_result *results);
 
 /* Replaces metadata.spans by the accepted rows of the spans that were verified, and returns their number. */
 int gpu_stage_replay(gpu_backend *b, const int *accepted /* [span_count] */);
@@ -71,8 +91,9 @@ void gpu_run(backend *base, const sublayer *s);
 void gpu_save_aux_hidden(backend *base, int index);
 void gpu_write_draft_kv(backend *base);
 void gpu_logits(backend *base);
-void gpu_sample(backend *base);
 mach_status gpu_commit(backend *base, const int *accepted, mach_err *err);
+
+void gpu_sample(gpu_backend *b); /* the staged requests, into scratch.results */
 
 /* ---- self_test.c ---- */
 

@@ -4,12 +4,13 @@
  * *driver* supplies the rest: the calls below, the kernels of kernels.h, and a gpu_caps.
  *
  * A driver has one queue, in which staged writes, copies and launches take effect in the order of the calls.
- * Only launches with no barrier between them may overlap. The driver decides when to submit: nothing need
- * have run until `wait` or `read`, and nothing else need block. So the host encodes later work while the GPU
- * runs earlier work, and may stage new contents for memory that earlier launches have yet to read.
+ * Only launches with no barrier between them may overlap. The driver submits as it goes, unless it is told to
+ * `hold`; nothing need have run until a wait or `read`, and nothing else need block. So the host encodes
+ * later work while the GPU runs earlier work, and may stage new contents for memory that earlier launches
+ * have yet to read.
  *
  * Queued work reports no failure. The driver keeps the first, with a message in its own words, drops all
- * later work, and returns that failure from every `wait` and `read`. One thread at a time uses a driver. */
+ * later work, and returns that failure from every wait and `read`. One thread at a time uses a driver. */
 #pragma once
 
 #include "backend/backend.h"
@@ -43,6 +44,9 @@ typedef struct gpu_driver {
                          mach_err *err);
     /* Optional: the same in pinned host memory, which kernels read over the bus. */
     mach_status (*alloc_pinned)(gpu *g, const void *owner, size_t bytes, gpu_ptr *out, mach_err *err);
+    /* The same in memory that the host reaches too, at *host. Only `copy` may use it. */
+    mach_status (*alloc_shared)(gpu *g, const void *owner, size_t bytes, gpu_ptr *out, void **host,
+                                mach_err *err);
     /* Waits, and frees all that was allocated for `owner`. */
     void (*release)(gpu *g, const void *owner);
     size_t (*peak_memory)(gpu *g);
@@ -60,6 +64,15 @@ typedef struct gpu_driver {
     void (*copy)(gpu *g, gpu_ptr to, gpu_ptr from, size_t bytes);
     /* Later launches see what earlier ones wrote. Writes, copies and reads need no barrier. */
     void (*barrier)(gpu *g);
+
+    /* Starts all the work that is queued. */
+    void (*submit)(gpu *g);
+    /* The same, but later work does not start before the next `submit`. Until then only launches, barriers,
+     * copies and `wait_signal` may follow. */
+    void (*hold)(gpu *g);
+    /* The same as `submit`, and `wait_signal` then waits for this work and no later. */
+    void (*signal)(gpu *g);
+    mach_status (*wait_signal)(gpu *g, mach_err *err);
 
     mach_status (*wait)(gpu *g, mach_err *err);
     /* Waits too, even for no bytes. */

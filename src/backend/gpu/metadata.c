@@ -1,13 +1,14 @@
 /* Turns a step into what the kernels read: block tables of addresses, RoPE's cosines and sines, sampling
  * requests, and the embeddings.
  *
- * The host looks up embeddings, so that their table takes no device memory. It also computes the cosines and
- * sines, which a GPU gets wrong for large angles. */
+ * The host looks up embeddings, so that their table takes no device memory. So a chained step is encoded
+ * while the one before it runs, and *held* until the host has looked up that one's results. The host also
+ * computes the cosines and sines, which a GPU gets wrong for large angles. */
 #include <stdlib.h>
 
 #include "backend/gpu/backend.h"
 
-enum { ARRAYS = 8 }; /* in step_metadata */
+enum { ARRAYS = 7 }; /* in step_metadata */
 
 mach_status gpu_metadata_open(step_metadata *m, int max_rows, mach_err *err) {
     *m = (step_metadata){0};
@@ -16,18 +17,12 @@ mach_status gpu_metadata_open(step_metadata *m, int max_rows, mach_err *err) {
 
 void gpu_metadata_close(step_metadata *m) {
     free(m->buffer.host);
+    free(m->requests.host);
     gpu_schedule_close(&m->schedule);
 }
 
-/* Empties the buffer, and makes it large enough for the step. */
-static mach_status reserve(gpu_backend *b, mach_err *err) {
-    const step *s = b->step;
-    step_buffer *buffer = &b->metadata.buffer;
-    size_t row_bytes =
-        sizeof(attention_row[KV_HOMES]) + sizeof(attention_tile) + sizeof(float[2][MAX_HEAD_DIM]);
-    size_t bytes = step_buffer_bound(s, b->model.vocab, ARRAYS) + s->rows * row_bytes +
-                   s->span_count * sizeof(delta_span) +
-                   s->output_count * (sizeof(sample_request) + sizeof(uint));
+/* Empties the buffer, and makes room for `bytes`. */
+static mach_status reserve(gpu_backend *b, step_buffer *buffer, size_t bytes, mach_err *err) {
     size_t capacity = step_buffer_reset(buffer, bytes);
     if (capacity == 0) return MACH_OK;
 
@@ -108,18 +103,18 @@ static gpu_ptr stage_rope_cos_sin(gpu_backend *b, const model_config *c,
     return at;
 }
 
-static void stage_outputs(gpu_backend *b) {
+mach_status gpu_stage_requests(gpu_backend *b, mach_err *err) {
     const step *s = b->step;
-    step_metadata *m = &b->metadata;
-    if (s->output_count == 0) return;
-    uint *rows = append(m, s->output_count, sizeof *rows, &m->output_rows);
-    sample_request *requests = append(m, s->output_count, sizeof *requests, &m->requests);
+    step_buffer *buffer = &b->metadata.requests;
+    TRY(reserve(b, buffer,
+                step_buffer_outputs_bound(s, b->model.vocab, 1) + s->output_count * sizeof(sample_request),
+                err));
+    sample_request *requests = step_buffer_alloc(buffer, s->output_count, sizeof *requests);
     for (int i = 0; i < s->output_count; i++) {
         const step_output *o = &s->outputs[i];
         const sampling_params *p = &o->sampling;
-        gpu_ptr adjustments = gpu_ptr_of(step_buffer_adjustments(&m->buffer, o));
-        gpu_ptr mask = gpu_ptr_of(step_buffer_mask(&m->buffer, o, b->model.vocab));
-        rows[i] = o->row;
+        gpu_ptr adjustments = gpu_ptr_of(step_buffer_adjustments(buffer, o));
+        gpu_ptr mask = gpu_ptr_of(step_buffer_mask(buffer, o, b->model.vocab));
         requests[i] = (sample_request){.draw = o->draw,
                                        .min_mass = sampling_share(SAMPLING_FULL_MASS, p->min_p),
                                        .adjustments = adjustments,
@@ -134,36 +129,72 @@ static void stage_outputs(gpu_backend *b) {
                                        .forced = o->forced,
                                        .logprobs = o->logprobs};
     }
+    gpu_write(b->gpu, gpu_ptr_of(buffer->device), buffer->host, buffer->used);
+    return MACH_OK;
+}
+
+static void look_up(const gpu_backend *b, int32_t token, float *x) {
+    const weights *w = b->base.weights;
+    float scale = b->decoder->weights->config.embedding_scale;
+    matrix_row(&w->embedding, token, x);
+    for (int i = 0; scale != 1 && i < w->config.hidden; i++) x[i] *= scale;
 }
 
 static void stage_embeddings(gpu_backend *b) {
     const step *s = b->step;
-    const weights *w = b->base.weights;
-    size_t bytes = w->config.hidden * sizeof(float);
-    float scale = b->decoder->weights->config.embedding_scale;
+    size_t bytes = b->base.weights->config.hidden * sizeof(float);
     for (int row = 0; row < s->rows; row++) {
-        float *x = gpu_stage(b->gpu, b->model.scratch.residual[b->residual] + row * bytes, bytes);
-        if (s->embeddings && s->embeddings[row]) {
+        float *x = gpu_stage(b->gpu, b->model.scratch.residual[0] + row * bytes, bytes);
+        if (s->embeddings && s->embeddings[row])
             memcpy(x, s->embeddings[row], bytes);
-            continue;
-        }
-        matrix_row(&w->embedding, s->tokens[row], x);
-        for (int i = 0; scale != 1 && i < w->config.hidden; i++) x[i] *= scale;
+        else
+            look_up(b, s->tokens[row], x);
     }
+}
+
+static void hold_step(gpu_backend *b) {
+    gpu *g = b->gpu;
+    size_t rows = b->step->rows, hidden = b->base.weights->config.hidden;
+    g->driver->hold(g);
+    g->driver->copy(g, b->model.scratch.residual[0], b->chained_embeddings.device,
+                    rows * hidden * sizeof(float));
+    g->driver->copy(g, b->metadata.spans, b->chained_spans.device, rows * sizeof(delta_span));
+    b->held = true;
+}
+
+void gpu_release_step(gpu_backend *b, const sample_result *results) {
+    float *embeddings = b->chained_embeddings.host;
+    delta_span *spans = b->chained_spans.host;
+    for (int i = 0; i < b->step->rows; i++, embeddings += b->base.weights->config.hidden) {
+        int32_t token = results ? results[i].token : -1;
+        look_up(b, MAX(token, 0), embeddings);
+        spans[i] = b->metadata.host_spans[i];
+        if (span_halts(&b->step->spans[i], token)) spans[i].state = b->model.scratch.sink;
+    }
+    b->gpu->driver->submit(b->gpu);
+    b->held = false;
+}
+
+static size_t size_bound(const step *s) {
+    size_t row_bytes =
+        sizeof(attention_row[KV_HOMES]) + sizeof(attention_tile) + sizeof(float[2][MAX_HEAD_DIM]);
+    return step_buffer_spans_bound(s, ARRAYS) + s->rows * row_bytes + s->span_count * sizeof(delta_span) +
+           s->output_count * sizeof(uint);
 }
 
 mach_status gpu_stage_step(gpu_backend *b, mach_err *err) {
     const step *s = b->step;
     step_metadata *m = &b->metadata;
-    TRY(reserve(b, err));
+    TRY(reserve(b, &m->buffer, size_bound(s), err));
     stage_spans(b);
     if (b->model.draft.kv.ring_window) stage_ring_rows(b);
     m->rope_cos_sin = stage_rope_cos_sin(b, &b->decoder->weights->config, s->draft ? NULL : s->position_ids);
     if (b->base.draft && !s->draft)
         m->draft_rope_cos_sin = stage_rope_cos_sin(b, &b->base.draft->decoder.config, NULL);
-    stage_outputs(b);
+    uint *output_rows = append(m, s->output_count, sizeof *output_rows, &m->output_rows);
+    for (int i = 0; i < s->output_count; i++) output_rows[i] = s->outputs[i].row;
     gpu_write(b->gpu, gpu_ptr_of(m->buffer.device), m->buffer.host, m->buffer.used);
-    stage_embeddings(b);
+    (s->chained ? hold_step : stage_embeddings)(b);
     return MACH_OK;
 }
 

@@ -184,7 +184,9 @@ static void alloc_scratch(gpu_model *m, const backend *b) {
     s->routed_gate_up = gpu_arena_alloc(a, rows, n.routed_gate_up);
     s->pending_routed = gpu_arena_alloc(a, rows, n.pending_routed);
 
-    s->logits = gpu_arena_alloc(a, outputs, logits_bytes);
+    /* The layers leave the logits idle, so those serve as the sink. */
+    size_t state_bytes = (size_t)c->deltanet_layers * c->value_heads * delta_head_bytes();
+    s->sink = s->logits = gpu_arena_alloc(a, 1, MAX(outputs * logits_bytes, state_bytes));
     s->adjusted = gpu_arena_alloc(a, outputs, logits_bytes);
     s->candidates = gpu_arena_alloc(a, outputs, logits_bytes);
     s->summaries = gpu_arena_alloc(a, outputs * 3 * CEIL_DIV(m->vocab, CHUNK_TOKENS), sizeof(uint));

@@ -79,6 +79,7 @@ typedef struct gpu_scratch {
     gpu_ptr candidates;
     gpu_ptr summaries;
     gpu_ptr results;
+    gpu_ptr sink; /* the state of every span that halts */
 
     /* Speculation. */
     gpu_ptr aux_hidden; /* [rows][the draft's aux_count][hidden] */

@@ -498,11 +498,9 @@ void gpu_logits(backend *base) {
     gpu_barrier(b->gpu);
 }
 
-void gpu_sample(backend *base) {
-    gpu_backend *b = gpu_backend_of(base);
+void gpu_sample(gpu_backend *b) {
     const gpu_scratch *s = &b->model.scratch;
-    if (step_failed(b) || b->step->output_count == 0) return;
-    sample_args args = {.requests = b->metadata.requests,
+    sample_args args = {.requests = gpu_ptr_of(b->metadata.requests.device),
                         .results = s->results,
                         .logits = s->logits,
                         .adjusted = s->adjusted,

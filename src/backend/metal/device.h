@@ -62,10 +62,19 @@ typedef struct metal_queue {
     uint dispatches; /* in it */
     bool barrier_due;
 
+    /* Those that are encoded, and not known to have completed. The oldest is first:
+     *
+     *     | up to the last signal | committed since | held |
+     *                             ^ signalled       ^ committed
+     */
     ns_id in_flight[MAX_IN_FLIGHT];
     uint in_flight_count;
+    uint signalled;
+    uint committed;
+    uint since_submit; /* of them */
+    bool holding;
 
-    /* The one buffer that the host can reach. It fills up between waits. */
+    /* The buffer through which bytes come and go. It fills up until the GPU is next idle. */
     char *staging;
     gpu_ptr staging_address;
     size_t staged_bytes;
@@ -125,7 +134,8 @@ void metal_memory_close(metal *m);
 
 mach_status metal_alloc(gpu *g, const void *owner, size_t bytes, const char *purpose, gpu_ptr *out,
                         mach_err *err);
-mach_status metal_alloc_staging(metal *m, mach_err *err);
+mach_status metal_alloc_shared(gpu *g, const void *owner, size_t bytes, gpu_ptr *out, void **host,
+                               mach_err *err);
 void metal_release(gpu *g, const void *owner);
 size_t metal_peak_memory(gpu *g);
 
@@ -148,12 +158,13 @@ typedef struct dispatch_shape {
 
 void metal_dispatch(metal *m, metal_kernel kernel, dispatch_shape shape, const void *args, size_t args_bytes);
 
-/* Commits what has been encoded. */
-void metal_submit(metal *m);
-
 void *metal_stage(gpu *g, gpu_ptr to, size_t bytes);
 void metal_copy(gpu *g, gpu_ptr to, gpu_ptr from, size_t bytes);
 void metal_barrier(gpu *g);
+void metal_submit(gpu *g);
+void metal_hold(gpu *g);
+void metal_signal(gpu *g);
+mach_status metal_wait_signal(gpu *g, mach_err *err);
 mach_status metal_wait(gpu *g, mach_err *err);
 mach_status metal_read(gpu *g, void *to, gpu_ptr from, size_t bytes, mach_err *err);
 

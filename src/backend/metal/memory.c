@@ -24,7 +24,7 @@ static bool adopt(metal *m, buffer_list *list, ns_id made, metal_allocation allo
 
 /* An open encoder has named its buffers already, so a change to them comes between two. Returns a pool. */
 static void *begin_change(metal *m) {
-    metal_submit(m);
+    metal_submit(&m->base);
     return objc.push_pool();
 }
 
@@ -65,12 +65,13 @@ mach_status metal_alloc(gpu *g, const void *owner, size_t bytes, const char *pur
     return MACH_OK;
 }
 
-mach_status metal_alloc_staging(metal *m, mach_err *err) {
+mach_status metal_alloc_shared(gpu *g, const void *owner, size_t bytes, gpu_ptr *out, void **host,
+                               mach_err *err) {
     ns_id made;
-    metal_allocation allocation = {.owner = &m->queue, .bytes = GPU_MAX_STAGE};
-    TRY(allocate(m, allocation, MTLResourceStorageModeShared, "start", &made, err));
-    m->queue.staging = SEND(contents, made);
-    m->queue.staging_address = SEND(gpu_address, made);
+    metal_allocation allocation = {.owner = owner, .bytes = bytes};
+    TRY(allocate(metal_of(g), allocation, MTLResourceStorageModeShared, "start", &made, err));
+    *host = SEND(contents, made);
+    *out = SEND(gpu_address, made);
     return MACH_OK;
 }
 

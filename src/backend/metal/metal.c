@@ -14,7 +14,8 @@ static mach_status start_in_pool(metal *m, mach_err *err) {
         return FAIL(err, MACH_ERR_DEVICE, "the %s gives no command queue; restart the Mac, or use the CPU",
                     m->base.caps.name);
     metal_memory_start(m);
-    return metal_alloc_staging(m, err);
+    metal_queue *q = &m->queue;
+    return metal_alloc_shared(&m->base, q, GPU_MAX_STAGE, &q->staging_address, (void **)&q->staging, err);
 }
 
 static mach_status start(gpu *g, mach_err *err) {
@@ -41,12 +42,17 @@ static const gpu_driver driver = {
     .start = start,
     .close = close_driver,
     .alloc = metal_alloc,
+    .alloc_shared = metal_alloc_shared,
     .release = metal_release,
     .peak_memory = metal_peak_memory,
     .load_matrix = metal_load_matrix,
     .stage = metal_stage,
     .copy = metal_copy,
     .barrier = metal_barrier,
+    .submit = metal_submit,
+    .hold = metal_hold,
+    .signal = metal_signal,
+    .wait_signal = metal_wait_signal,
     .wait = metal_wait,
     .read = metal_read,
     .tune = metal_tune,

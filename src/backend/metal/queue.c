@@ -23,22 +23,27 @@ static void note_failure(metal *m, ns_id error) {
                             : "close other programs that use the GPU, and start again");
 }
 
-static void await_in_flight(metal *m) {
+/* Waits for the oldest `count`, which are committed. */
+static void await_in_flight(metal *m, uint count) {
     metal_queue *q = &m->queue;
     void *pool = objc.push_pool();
-    for (uint i = 0; i < q->in_flight_count; i++) {
+    for (uint i = 0; i < count; i++) {
         SEND(wait_until_completed, q->in_flight[i]);
         if (SEND(status, q->in_flight[i]) != MTLCommandBufferStatusCompleted)
             note_failure(m, SEND(error, q->in_flight[i]));
         SEND(release, q->in_flight[i]);
     }
     objc.pop_pool(pool);
-    q->in_flight_count = 0;
+    q->in_flight_count -= count;
+    q->committed -= count;
+    q->signalled = 0;
+    memmove((void *)q->in_flight, (void *)(q->in_flight + count), q->in_flight_count * sizeof(ns_id));
 }
 
 /* The objects are retained, since the next call may come from another thread. */
 static bool begin_commands(metal *m) {
     metal_queue *q = &m->queue;
+    if (q->in_flight_count == MAX_IN_FLIGHT) await_in_flight(m, q->committed);
     void *pool = objc.push_pool();
     ns_id commands = SEND(command_buffer, q->queue);
     q->encoder = SEND(retain, SEND(compute_encoder, commands, MTLDispatchTypeConcurrent));
@@ -55,19 +60,25 @@ static bool begin_commands(metal *m) {
     return q->encoder;
 }
 
-static void commit(metal *m) {
+static void end_commands(metal *m) {
     metal_queue *q = &m->queue;
     if (!q->commands) return;
     void *pool = objc.push_pool();
     SEND(update_fence, q->encoder, q->fence);
     SEND(end_encoding, q->encoder);
     SEND(release, q->encoder);
-    SEND(commit, q->commands);
     objc.pop_pool(pool);
     q->in_flight[q->in_flight_count++] = q->commands;
     q->commands = q->encoder = NULL;
     q->dispatches = 0;
-    if (q->in_flight_count == MAX_IN_FLIGHT) await_in_flight(m);
+    q->since_submit++;
+}
+
+static void commit(metal *m) {
+    metal_queue *q = &m->queue;
+    void *pool = objc.push_pool();
+    for (; q->committed < q->in_flight_count; q->committed++) SEND(commit, q->in_flight[q->committed]);
+    objc.pop_pool(pool);
 }
 
 static void encode(metal *m, metal_kernel kernel, dispatch_shape shape, const void *args, size_t args_bytes) {
@@ -87,7 +98,9 @@ static void encode(metal *m, metal_kernel kernel, dispatch_shape shape, const vo
 static void barrier(metal *m) {
     metal_queue *q = &m->queue;
     q->barrier_due = true;
-    if (q->dispatches >= (uint)FIRST_SUBMISSION << MIN(q->in_flight_count, MAX_DOUBLINGS)) commit(m);
+    if (q->dispatches < (uint)FIRST_SUBMISSION << MIN(q->since_submit, MAX_DOUBLINGS)) return;
+    if (q->in_flight_count + 1 - q->committed < MAX_IN_FLIGHT) end_commands(m); /* or all would be held */
+    if (!q->holding) commit(m);
 }
 
 /* ---- Copies ---- */
@@ -159,15 +172,36 @@ void metal_barrier(gpu *g) {
     barrier(metal_of(g));
 }
 
-void metal_submit(metal *m) {
-    flush_write(m);
+void metal_submit(gpu *g) {
+    metal *m = metal_of(g);
+    m->queue.holding = false;
     commit(m);
+    flush_write(m);
+    end_commands(m);
+    commit(m);
+    m->queue.since_submit = 0;
+}
+
+void metal_hold(gpu *g) {
+    metal_submit(g);
+    metal_of(g)->queue.holding = true;
+}
+
+void metal_signal(gpu *g) {
+    metal_queue *q = &metal_of(g)->queue;
+    metal_submit(g);
+    q->signalled = q->committed;
+}
+
+mach_status metal_wait_signal(gpu *g, mach_err *err) {
+    metal *m = metal_of(g);
+    metal_queue *q = &m->queue;
+    await_in_flight(m, q->signalled);
+    if (!q->in_flight_count && !q->commands && !q->write.bytes) q->staged_bytes = 0;
+    return has_failed(m) ? FAIL(err, q->error.status, "%s", q->error.message) : MACH_OK;
 }
 
 mach_status metal_wait(gpu *g, mach_err *err) {
-    metal *m = metal_of(g);
-    metal_submit(m);
-    await_in_flight(m);
-    m->queue.staged_bytes = 0;
-    return has_failed(m) ? FAIL(err, m->queue.error.status, "%s", m->queue.error.message) : MACH_OK;
+    metal_signal(g);
+    return metal_wait_signal(g, err);
 }

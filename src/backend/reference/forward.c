@@ -21,8 +21,13 @@ void reference_begin(backend *b, const step *s) {
     memcpy(m->spans, s->spans, s->span_count * sizeof *s->spans);
     row_info *row = m->rows;
     for (const step_span *span = s->spans; span < s->spans + s->span_count; span++)
-        for (int i = 0; i < span->rows; i++)
-            *row++ = (row_info){.span = span, .position = span->position + i};
+        for (int i = 0; i < span->rows; i++, row++) {
+            const int32_t token = s->chained ? m->results[row - m->rows].token : s->tokens[row - m->rows];
+            *row = (row_info){.span = span,
+                              .position = span->position + i,
+                              .token = MAX(token, 0),
+                              .halts = s->chained && span_halts(span, token)};
+        }
 }
 
 /* residual[T][C] = each token's embedding, or the one that the vision tower made for its row. */
@@ -35,7 +40,7 @@ void reference_embed(backend *b) {
         if (s->embeddings && s->embeddings[t]) {
             memcpy(x, s->embeddings[t], C * sizeof *x);
         } else {
-            matrix_row(&m->decoder->embedding, s->tokens[t], x);
+            matrix_row(&m->decoder->embedding, m->rows[t].token, x);
             for (size_t i = 0; i < C; i++) x[i] *= m->decoder->config.embedding_scale;
         }
     }
@@ -202,7 +207,8 @@ static void deltanet(const reference *m, const sublayer *s) {
     size_t t = 0;
     for (const step_span *span = m->spans; span < m->spans + m->span_count; span++) {
         float *state = state_before(m, s, span);
-        if (span->verify) state = memcpy(m->spare_state, state, layer_state_floats(c) * sizeof *state);
+        if (span->verify || m->rows[t].halts)
+            state = memcpy(m->spare_state, state, layer_state_floats(c) * sizeof *state);
         for (int i = 0; i < span->rows; i++, t++) {
             const float *qkv = m->qkv + t * channels, *a = m->a + t * heads, *b = m->b + t * heads;
             deltanet_token(m, w, m->mixed + t * width, state, qkv, a, b);

@@ -9,6 +9,8 @@
 typedef struct row_info {
     const step_span *span;
     int position;
+    int32_t token;
+    bool halts;
 } row_info;
 
 /* Buffers have room for max_rows rows. Where no shape is given, a row has room for any matmul's. */
@@ -64,6 +66,7 @@ typedef struct reference {
     float *logits;   /* [outputs][config.vocab] */
     uint64_t *ranks; /* [vocab]: scratch for sampling */
     sample_result *results;
+    int result_count;
 } reference;
 
 static inline reference *reference_of(backend *b) {

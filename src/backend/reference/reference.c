@@ -80,6 +80,7 @@ static mach_status reference_measure(backend *b, const backend_options *options,
     const model_config *c = &b->weights->config;
     const weights *draft = b->draft ? &b->draft->decoder : NULL;
     m->vocab = options->vocab;
+    b->chains_steps = true; /* which saves no time here */
     b->max_verify_rows = options->speculative ? VERIFY_ROWS : 0;
     b->max_outputs = MAX(options->max_outputs, STEP_OUTPUTS) + b->max_verify_rows;
     b->max_rows = MAX(b->max_outputs, STEP_ROWS);
@@ -137,7 +138,7 @@ static mach_status reference_copy(backend *b, block_kind kind, int32_t to, int32
 static mach_status reference_finish(backend *b, sample_result *results, mach_err *err) {
     (void)err;
     const reference *m = reference_of(b);
-    for (int i = 0; i < m->step->output_count; i++) results[i] = m->results[i];
+    for (int i = 0; i < m->result_count; i++) results[i] = m->results[i];
     return MACH_OK;
 }
 

@@ -66,7 +66,8 @@ static void write_logprobs(const float *logits, int vocab, int top, uint64_t *ra
 }
 
 void reference_sample(backend *b) {
-    const reference *m = reference_of(b);
+    reference *m = reference_of(b);
+    m->result_count = m->step->output_count;
     for (int i = 0; i < m->step->output_count; i++) {
         const step_output *o = &m->step->outputs[i];
         const float *logits = m->logits + (size_t)i * m->decoder->config.vocab;

@@ -80,10 +80,10 @@ typedef struct allocation {
     gpu_ptr at;
     size_t bytes;
     const void *owner;
-    bool pinned; /* weights in host memory, which count against no budget here */
+    bool pinned; /* in host memory, which counts against no budget here */
 } allocation;
 
-/* The host-visible buffer through which bytes come and go. Writes fill it from the start, until a wait:
+/* The host-visible buffer through which bytes come and go. Writes fill it until the GPU is next idle:
  *
  *     | copies are recorded | unflushed | free |
  *                                       ^ used
@@ -96,6 +96,22 @@ typedef struct staging_buffer {
     gpu_ptr flush_to;    /* where they go */
     gpu_ptr flush_limit; /* the end of that allocation */
 } staging_buffer;
+
+/* Command buffers are numbered as they are recorded, and reused in turn:
+ *
+ *     | up to the last signal | submitted since | held |
+ *     ^ completed             ^ signalled       ^      ^ ended
+ *                                               submitted
+ */
+typedef struct command_ring {
+    VkCommandBuffer buffers[COMMAND_BUFFERS];
+    uint64_t completed;
+    uint64_t signalled; /* 0 once its fence has been waited for */
+    uint64_t submitted;
+    uint64_t ended;
+    int since_submit;
+    bool holding;
+} command_ring;
 
 typedef struct vulkan {
     gpu base;
@@ -128,14 +144,13 @@ typedef struct vulkan {
     /* queue.c */
     VkQueue queue;
     VkCommandPool pool;
-    VkCommandBuffer commands[COMMAND_BUFFERS];
-    VkFence fence;
+    VkFence fence; /* of the last signal */
     VkPipelineLayout layout;
     struct pipeline *pipelines; /* every shader_variant compiled so far */
     size_t pipeline_count;
     size_t pipeline_capacity;
-    int submitted;           /* command buffers since the last wait */
-    bool recording;          /* commands[submitted] is open */
+    command_ring ring;
+    bool recording;          /* the command buffer after the ring's last is open */
     int dispatches;          /* in it */
     bool after_copy;         /* no barrier for shaders has followed the last copy */
     struct profile *profile; /* or NULL */
@@ -177,6 +192,8 @@ void vulkan_close_memory(vulkan *vk);
 mach_status vulkan_alloc(gpu *g, const void *owner, size_t bytes, const char *purpose, gpu_ptr *out,
                          mach_err *err);
 mach_status vulkan_alloc_pinned(gpu *g, const void *owner, size_t bytes, gpu_ptr *out, mach_err *err);
+mach_status vulkan_alloc_shared(gpu *g, const void *owner, size_t bytes, gpu_ptr *out, void **host,
+                                mach_err *err);
 void vulkan_release(gpu *g, const void *owner);
 size_t vulkan_peak_memory(gpu *g);
 void *vulkan_stage(gpu *g, gpu_ptr to, size_t bytes);
@@ -191,6 +208,10 @@ void vulkan_dispatch(vulkan *vk, shader_variant v, grid groups, const void *args
 void vulkan_record_copy(vulkan *vk, VkBuffer to, VkBuffer from, VkBufferCopy range);
 
 void vulkan_barrier(gpu *g);
+void vulkan_submit(gpu *g);
+void vulkan_hold(gpu *g);
+void vulkan_signal(gpu *g);
+mach_status vulkan_wait_signal(gpu *g, mach_err *err);
 mach_status vulkan_wait(gpu *g, mach_err *err);
 
 /* ---- launch.c ---- */

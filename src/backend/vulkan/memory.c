@@ -52,17 +52,16 @@ static VkResult create(vulkan *vk, allocation *a, VkMemoryPropertyFlags wanted,
     return VK_SUCCESS;
 }
 
-mach_status vulkan_open_staging(vulkan *vk, mach_err *err) {
+static mach_status create_mapped(vulkan *vk, allocation *a, void **host, mach_err *err) {
     const VkMemoryPropertyFlags visible =
         VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+    TRY(vulkan_check(vk, create(vk, a, visible | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, visible), "start", err));
+    return vulkan_check(vk, vk->vkMapMemory(vk->device, a->memory, 0, VK_WHOLE_SIZE, 0, host), "start", err);
+}
+
+mach_status vulkan_open_staging(vulkan *vk, mach_err *err) {
     vk->staging.allocation.bytes = STAGING_BYTES;
-    TRY(vulkan_check(
-        vk, create(vk, &vk->staging.allocation, visible | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, visible),
-        "start", err));
-    return vulkan_check(vk,
-                        vk->vkMapMemory(vk->device, vk->staging.allocation.memory, 0, VK_WHOLE_SIZE, 0,
-                                        (void **)&vk->staging.mapped),
-                        "start", err);
+    return create_mapped(vk, &vk->staging.allocation, (void **)&vk->staging.mapped, err);
 }
 
 void vulkan_close_memory(vulkan *vk) {
@@ -110,6 +109,21 @@ mach_status vulkan_alloc_pinned(gpu *g, const void *owner, size_t bytes, gpu_ptr
         destroy(vk, &a);
         return FAIL(err, MACH_ERR_MEMORY,
                     "the GPU's driver cannot pin host memory for the model (Vulkan error %d)", (int)result);
+    }
+    vk->allocations[vk->allocation_count++] = a;
+    *out = a.at;
+    return MACH_OK;
+}
+
+mach_status vulkan_alloc_shared(gpu *g, const void *owner, size_t bytes, gpu_ptr *out, void **host,
+                                mach_err *err) {
+    vulkan *vk = vulkan_of(g);
+    if (!reserve_allocation(vk)) return FAIL_MEMORY(err);
+    allocation a = {.bytes = bytes, .owner = owner, .pinned = true};
+    const mach_status status = create_mapped(vk, &a, host, err);
+    if (status != MACH_OK) {
+        destroy(vk, &a);
+        return status;
     }
     vk->allocations[vk->allocation_count++] = a;
     *out = a.at;

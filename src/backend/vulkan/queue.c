@@ -28,7 +28,8 @@ mach_status vulkan_open_queue(vulkan *vk, mach_err *err) {
     TRY(vulkan_check(vk, vk->vkCreateCommandPool(vk->device, &pool, NULL, &vk->pool), "start", err));
     VkCommandBufferAllocateInfo commands = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
                                             .commandPool = vk->pool, .commandBufferCount = COMMAND_BUFFERS};
-    TRY(vulkan_check(vk, vk->vkAllocateCommandBuffers(vk->device, &commands, vk->commands), "start", err));
+    TRY(vulkan_check(vk, vk->vkAllocateCommandBuffers(vk->device, &commands, vk->ring.buffers), "start",
+                     err));
     VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
     TRY(vulkan_check(vk, vk->vkCreateFence(vk->device, &fence, NULL, &vk->fence), "start", err));
     VkPipelineLayoutCreateInfo layout = {
@@ -85,8 +86,12 @@ static VkPipeline pipeline_for(vulkan *vk, const shader_variant *v) {
 
 /* The open command buffer; NULL after a failure. */
 static VkCommandBuffer open_commands(vulkan *vk) {
+    command_ring *r = &vk->ring;
+    if (r->ended - r->completed == COMMAND_BUFFERS &&
+        succeeds(vk, vk->vkDeviceWaitIdle(vk->device), "run the model"))
+        r->completed = r->submitted;
     if (vk->failure.status != MACH_OK) return NULL;
-    VkCommandBuffer commands = vk->commands[vk->submitted];
+    VkCommandBuffer commands = r->buffers[r->ended % COMMAND_BUFFERS];
     VkCommandBufferBeginInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
                                      .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
     if (!vk->recording)
@@ -114,14 +119,25 @@ static void compute_barrier(vulkan *vk, VkCommandBuffer commands) {
     vk->after_copy = false;
 }
 
-static bool submit(vulkan *vk, VkCommandBuffer commands, VkFence fence) {
-    VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
-                         .pCommandBuffers = &commands};
+static void end_commands(vulkan *vk) {
+    command_ring *r = &vk->ring;
+    if (!vk->recording) return;
+    succeeds(vk, vk->vkEndCommandBuffer(r->buffers[r->ended++ % COMMAND_BUFFERS]), "record its work");
+    r->since_submit++;
     vk->recording = false;
     vk->dispatches = 0;
-    vk->submitted++;
-    return succeeds(vk, vk->vkEndCommandBuffer(commands), "record its work") &&
-           succeeds(vk, vk->vkQueueSubmit(vk->queue, 1, &info, fence), "run the model");
+}
+
+/* The last command buffer signals `fence`, which may be null. */
+static void submit_ended(vulkan *vk, VkFence fence) {
+    command_ring *r = &vk->ring;
+    while (r->submitted < r->ended && vk->failure.status == MACH_OK) {
+        VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
+                             .pCommandBuffers = &r->buffers[r->submitted++ % COMMAND_BUFFERS]};
+        succeeds(vk,
+                 vk->vkQueueSubmit(vk->queue, 1, &info, r->submitted == r->ended ? fence : VK_NULL_HANDLE),
+                 "run the model");
+    }
 }
 
 void vulkan_dispatch(vulkan *vk, shader_variant v, grid groups, const void *args, size_t bytes) {
@@ -143,11 +159,10 @@ void vulkan_barrier(gpu *g) {
     VkCommandBuffer commands = open_commands(vk);
     if (!commands) return;
     compute_barrier(vk, commands);
-    if (vk->dispatches < MIN(FIRST_DISPATCHES * (1 + vk->submitted), MAX_DISPATCHES)) return;
-    if (vk->submitted + 1 < COMMAND_BUFFERS)
-        submit(vk, commands, VK_NULL_HANDLE);
-    else
-        vulkan_wait(g, NULL);
+    const command_ring *r = &vk->ring;
+    if (vk->dispatches < MIN(FIRST_DISPATCHES * (1 + r->since_submit), MAX_DISPATCHES)) return;
+    if (r->ended + 1 - r->submitted < COMMAND_BUFFERS) end_commands(vk); /* or all would be held */
+    if (!r->holding) submit_ended(vk, VK_NULL_HANDLE);
 }
 
 void vulkan_record_copy(vulkan *vk, VkBuffer to, VkBuffer from, VkBufferCopy range) {
@@ -159,21 +174,61 @@ void vulkan_record_copy(vulkan *vk, VkBuffer to, VkBuffer from, VkBufferCopy ran
     vk->after_copy = true;
 }
 
-mach_status vulkan_wait(gpu *g, mach_err *err) {
-    vulkan *vk = vulkan_of(g);
+static void submit_all(vulkan *vk, VkFence fence) {
     vulkan_flush_staging(vk);
-    VkCommandBuffer commands = vk->recording || vk->submitted ? open_commands(vk) : NULL;
-    if (commands) {
-        pipeline_barrier(vk, commands, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
-        if (submit(vk, commands, vk->fence) &&
-            succeeds(vk, vk->vkWaitForFences(vk->device, 1, &vk->fence, VK_TRUE, UINT64_MAX),
-                     "run the model") &&
-            succeeds(vk, vk->vkResetFences(vk->device, 1, &vk->fence), "run the model") && vk->profile)
-            vulkan_profile_collect(vk);
+    end_commands(vk);
+    submit_ended(vk, fence);
+    vk->ring.since_submit = 0;
+    vk->ring.holding = false;
+}
+
+void vulkan_submit(gpu *g) {
+    submit_all(vulkan_of(g), VK_NULL_HANDLE);
+}
+
+void vulkan_hold(gpu *g) {
+    vulkan_submit(g);
+    vulkan_of(g)->ring.holding = true;
+}
+
+static void await_fence(vulkan *vk) {
+    command_ring *r = &vk->ring;
+    if (r->signalled && vk->failure.status == MACH_OK &&
+        succeeds(vk, vk->vkWaitForFences(vk->device, 1, &vk->fence, VK_TRUE, UINT64_MAX), "run the model") &&
+        succeeds(vk, vk->vkResetFences(vk->device, 1, &vk->fence), "run the model"))
+        r->completed = MAX(r->completed, r->signalled);
+    r->signalled = 0;
+}
+
+static bool is_idle(const vulkan *vk) {
+    return vk->ring.completed == vk->ring.ended && !vk->recording && !vk->staging.unflushed;
+}
+
+void vulkan_signal(gpu *g) {
+    vulkan *vk = vulkan_of(g);
+    await_fence(vk); /* there is only one */
+    vulkan_flush_staging(vk);
+    VkCommandBuffer commands = is_idle(vk) ? NULL : open_commands(vk);
+    if (!commands) return;
+    pipeline_barrier(vk, commands, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
+    submit_all(vk, vk->fence);
+    vk->ring.signalled = vk->ring.submitted;
+}
+
+mach_status vulkan_wait_signal(gpu *g, mach_err *err) {
+    vulkan *vk = vulkan_of(g);
+    await_fence(vk);
+    if (vk->failure.status == MACH_OK) {
+        if (is_idle(vk)) vk->staging.used = 0;
+        if (is_idle(vk) && vk->profile) vulkan_profile_collect(vk);
+        return MACH_OK;
     }
-    vk->submitted = 0;
-    vk->staging.used = 0;
-    if (vk->failure.status == MACH_OK) return MACH_OK;
+    vk->staging.used = vk->staging.unflushed = 0;
     vk->vkDeviceWaitIdle(vk->device); /* what was submitted may still use memory that the caller frees */
     return FAIL(err, vk->failure.status, "%s", vk->failure.message);
+}
+
+mach_status vulkan_wait(gpu *g, mach_err *err) {
+    vulkan_signal(g);
+    return vulkan_wait_signal(g, err);
 }

@@ -12,6 +12,10 @@
 
 enum { FILE_TIME_STEP = 1000 }; /* nanoseconds that most file systems tell apart */
 
+/* The device stands still while a save copies its blocks. So after each copy, steps have this many times as
+ * long to themselves. */
+static const double SAVE_REST_FACTOR = 50;
+
 typedef struct job {
     transfer transfer;
     int outcome; /* of a load, as in disk_outcome */
@@ -42,8 +46,9 @@ struct disk_tier {
     waker waker;
     io_worker loads;
     io_worker saves;
-    int64_t oldest; /* the time that disk_save_older last gave; for the engine's thread only */
-    bool failing;   /* the last save failed, and said why; for its worker only */
+    int64_t oldest;          /* the time that disk_save_older last gave; for the engine's thread only */
+    double saves_rest_until; /* in platform_seconds; likewise */
+    bool failing;            /* the last save failed, and said why; for its worker only */
 
     pthread_mutex_t lock;
     disk_stats stats;
@@ -253,10 +258,25 @@ static disk_outcome serve(io_worker *w) {
     return outcome;
 }
 
-bool disk_poll(disk_tier *d, disk_outcome *load) {
-    serve(&d->saves);
+bool disk_serve_loads(disk_tier *d, disk_outcome *load) {
     *load = serve(&d->loads);
     return load->owner != NULL;
+}
+
+bool disk_save_is_due(disk_tier *d) {
+    if (!d->saves.queue || platform_seconds() < d->saves_rest_until) return false;
+    pthread_mutex_lock(&d->lock);
+    bool waits = d->saves.pending || !d->saves.current;
+    pthread_mutex_unlock(&d->lock);
+    return waits;
+}
+
+void disk_serve_saves(disk_tier *d, bool busy) {
+    if (!busy) d->saves_rest_until = 0;
+    if (!disk_save_is_due(d)) return;
+    double start = platform_seconds();
+    serve(&d->saves);
+    d->saves_rest_until = start + (1 + SAVE_REST_FACTOR) * (platform_seconds() - start);
 }
 
 bool disk_busy(const disk_tier *d) {

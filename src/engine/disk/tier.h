@@ -11,7 +11,7 @@ typedef struct disk_tier disk_tier;
 
 enum { MAX_QUEUED_SAVES = 16 }; /* a further one is dropped */
 
-/* Asks for a call of disk_poll. Called on the tier's threads, with no lock held. */
+/* Asks to be served. Called on the tier's threads, with no lock held. */
 typedef struct waker {
     void *self;
     void (*wake)(void *self);
@@ -39,8 +39,13 @@ typedef struct disk_outcome {
     int length; /* that of the block table; after a failure, that of a shorter snapshot to try, or 0 */
 } disk_outcome;
 
-/* Moves the runs that are due, and returns whether a load has ended. It never waits for the disk. */
-bool disk_poll(disk_tier *d, disk_outcome *load);
+/* Each copies the run of blocks that its thread has asked for, and never waits for the disk. The first
+ * returns whether a load has ended. While the engine is `busy` with steps, the second waits until a save is
+ * due. */
+bool disk_serve_loads(disk_tier *d, disk_outcome *load);
+void disk_serve_saves(disk_tier *d, bool busy);
+bool disk_save_is_due(disk_tier *d);
+
 bool disk_busy(const disk_tier *d);
 
 /* For any thread. The first reads the folder, as store_find. */

@@ -369,6 +369,11 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return cudaSuccess;
 }
 
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    if (event->stream) land_uploads(event->stream, std::exchange(event->uploads, 0));
+    return cudaSuccess;
+}
+
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
     delete event;
     return cudaSuccess;
