@@ -3,6 +3,18 @@
 
 _Static_assert((int)MAX_CANDIDATES <= (int)MAX_TOP_LOGPROBS, "a row's top tokens are its candidates");
 
+/* In LANES independent sums, which vectorise: a GPU stands idle during the walk. */
+static float dot(const float *a, const float *b, int count) {
+    enum { LANES = 16 };
+    float sums[LANES] = {0}, total = 0;
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) sums[lane] += a[i + lane] * b[i + lane];
+    for (; i < count; i++) total += a[i] * b[i];
+    for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+    return total;
+}
+
 void selector_score(const selector_weights *w, int32_t previous, const float *gate, const sample_result *row,
                     float *scores) {
     const int rank = w->predecessor.cols;
@@ -13,9 +25,7 @@ void selector_score(const selector_weights *w, int32_t previous, const float *ga
         scores[i] = row->top[i].logprob;
         if (row->top[i].token < 0) continue; /* the vocabulary has fewer tokens, and that is -infinity */
         matrix_row(&w->successor, row->top[i].token, key);
-        float sum = 0;
-        for (int r = 0; r < rank; r++) sum += query[r] * key[r];
-        scores[i] += sum;
+        scores[i] += dot(query, key, rank);
     }
 }
 

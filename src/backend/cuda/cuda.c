@@ -42,6 +42,7 @@ typedef struct cuda_backend {
     cudaEvent_t uploaded;
     cudaEvent_t sampled;
     sample_result *results; /* [max_outputs], host memory that the GPU writes */
+    float *gates;           /* [max_outputs][the selector's padded rank], likewise */
     int result_count;
     mach_err result_error;
 } cuda_backend;
@@ -140,6 +141,12 @@ static void cuda_logits(backend *b) {
     if (c->graph && is_sound(c)) check(c, graph_launch(&c->graphs, c->graph, c->queue.stream));
 }
 
+static void fetch_gates(cuda_backend *c) {
+    const size_t bytes = sizeof *c->gates * c->step->output_count * c->model.draft.selector.m;
+    check(c, cudaMemcpyAsync(c->gates, c->model.scratch.selector.out, bytes, cudaMemcpyDeviceToHost,
+                             c->queue.stream));
+}
+
 /* The requests cross on a stream of their own, while the forward pass runs. */
 static void cuda_sample(backend *b) {
     cuda_backend *c = self(b);
@@ -149,6 +156,7 @@ static void cuda_sample(backend *b) {
         check(c, cudaStreamWaitEvent(c->queue.stream, c->uploaded, 0));
         if (is_sound(c)) forward_sample(&c->pass, (sample_request *)c->requests.buffer.device, c->results);
         check(c, cudaGetLastError());
+        if (has_selector(c->step->draft)) fetch_gates(c);
     }
     check(c, cudaEventRecord(c->sampled, c->queue.stream));
     c->result_count = c->step->output_count;
@@ -183,15 +191,11 @@ static mach_status cuda_read_logits(backend *b, int output, float *logits, mach_
                         "read logits", err);
 }
 
-/* The device's rows are padded, so they are read one by one unless the rank needs no padding. */
 static mach_status cuda_read_gates(backend *b, int outputs, float *gates, mach_err *err) {
-    const device_model *m = &self(b)->model;
-    const size_t rank = b->draft->selector.projection.rows, stride = m->draft.selector.m;
-    const int together = rank == stride ? outputs : 1;
-    for (int i = 0; i < outputs; i += together)
-        TRY(device_check(cudaMemcpy(gates + i * rank, (const float *)m->scratch.selector.out + i * stride,
-                                    sizeof *gates * together * rank, cudaMemcpyDeviceToHost),
-                         "read a draft's gates", err));
+    (void)err;
+    const size_t rank = b->draft->selector.projection.rows, stride = self(b)->model.draft.selector.m;
+    for (int i = 0; i < outputs; i++)
+        memcpy(gates + i * rank, self(b)->gates + i * stride, rank * sizeof *gates);
     return MACH_OK;
 }
 
@@ -214,6 +218,7 @@ static void cuda_close(backend *b) {
     upload_buffer_free(&c->metadata.upload);
     upload_buffer_free(&c->requests);
     for (int kind = 0; kind < BLOCK_KINDS; kind++) block_pool_close(&c->blocks[kind], free_slab);
+    cudaFreeHost(c->gates);
     cudaFreeHost(c->results);
     device_model_free(&c->model);
     if (c->sampled) cudaEventDestroy(c->sampled);
@@ -229,6 +234,8 @@ static mach_status cuda_load(backend *b, mach_err *err) {
     TRY(device_model_load(&c->model, b, c->threads, err));
     TRY(device_check(cudaMallocHost((void **)&c->results, b->max_outputs * sizeof *c->results), "start",
                      err));
+    const size_t gate_bytes = sizeof *c->gates * b->max_outputs * c->model.draft.selector.m;
+    if (gate_bytes) TRY(device_check(cudaMallocHost((void **)&c->gates, gate_bytes), "start", err));
     TRY(device_queue_open(&c->queue, err));
     TRY(device_check(cudaStreamCreateWithFlags(&c->uploads, cudaStreamNonBlocking), "start", err));
     TRY(device_event_open(&c->uploaded, err));

@@ -71,6 +71,10 @@ static void embed(backend *base) {
     b->error.status = gpu_stage_step(b, &b->error);
 }
 
+static size_t gate_bytes(const gpu_backend *b) {
+    return matrix_out_dim(b->model.selector.w) * sizeof(float);
+}
+
 static void sample(backend *base) {
     gpu_backend *b = gpu_backend_of(base);
     gpu *g = b->gpu;
@@ -80,6 +84,8 @@ static void sample(backend *base) {
         gpu_sample(b);
         g->driver->copy(g, b->results.device, b->model.scratch.results,
                         b->result_count * sizeof(sample_result));
+        if (has_selector(b->step->draft))
+            g->driver->copy(g, b->gates.device, b->model.scratch.gates, b->result_count * gate_bytes(b));
     }
     g->driver->signal(g);
     b->result_error = b->error;
@@ -107,14 +113,12 @@ static mach_status read_logits(backend *base, int output, float *logits, mach_er
     return gpu_read(b->gpu, logits, at, base->weights->config.vocab * sizeof *logits, err);
 }
 
-/* The device's rows are padded, so they are read one by one unless the rank needs no padding. */
 static mach_status read_gates(backend *base, int outputs, float *gates, mach_err *err) {
-    gpu_backend *b = gpu_backend_of(base);
-    const size_t rank = base->draft->selector.projection.rows, stride = matrix_out_dim(b->model.selector.w);
-    const int together = rank == stride ? outputs : 1;
-    for (int i = 0; i < outputs; i += together)
-        TRY(gpu_read(b->gpu, gates + i * rank, b->model.scratch.gates + sizeof *gates * i * stride,
-                     sizeof *gates * together * rank, err));
+    (void)err;
+    const gpu_backend *b = gpu_backend_of(base);
+    const size_t rank = base->draft->selector.projection.rows;
+    for (int i = 0; i < outputs; i++)
+        memcpy(gates + i * rank, (const char *)b->gates.host + i * gate_bytes(b), rank * sizeof *gates);
     return MACH_OK;
 }
 
@@ -160,6 +164,7 @@ static mach_status load(backend *base, mach_err *err) {
     TRY(alloc_shared(b, &b->chained_embeddings, base->weights->config.hidden * sizeof(float), err));
     TRY(alloc_shared(b, &b->chained_spans, sizeof(delta_span), err));
     TRY(alloc_shared(b, &b->results, sizeof(sample_result), err));
+    if (has_selector(base->draft)) TRY(alloc_shared(b, &b->gates, gate_bytes(b), err));
     if (b->gpu->driver->tune) TRY(b->gpu->driver->tune(b->gpu, base->weights, time_step, b, err));
     TRY(gpu_self_test(b, err));
     b->loaded = true;

@@ -61,6 +61,7 @@ typedef struct gpu_backend {
 
     /* The step that was sampled last. */
     shared_array results; /* sample_result */
+    shared_array gates;   /* float[the selector's padded rank], if the draft has one */
     int result_count;
     mach_err result_error;
 } gpu_backend;

@@ -229,6 +229,7 @@ mach_status gpu_commit(backend *base, const int *accepted, mach_err *err) {
         b->gpu->kernels->deltanet(b->gpu, &args, spans);
     }
     gpu_barrier(b->gpu);
+    b->gpu->driver->submit(b->gpu); /* so it runs while the host lays out the next step */
     return MACH_OK;
 }
 
