@@ -17,7 +17,7 @@
 #include "backend/decoder.h"
 #include "base/json.h"
 
-enum { MAX_STATES = 4096 };
+enum { MAX_STATES = 4096, MAX_OUTPUTS = 4096 };
 
 /* One sequence, which its state's id identifies. */
 typedef struct voice {
@@ -73,15 +73,21 @@ static void do_nothing(backend *b) {
 
 static const step *current;
 
-static mach_status recite(backend *b, sample_result *results, mach_err *err) {
-    (void)b;
-    const step *s = current;
-    int pause = 0;
+/* The step that was sampled last. */
+static struct {
+    sample_result results[MAX_OUTPUTS];
+    int count;
+    int milliseconds;
+    mach_err failure;
+} sampled;
+
+static mach_status recite(const step *s, sample_result *results, mach_err *err) {
     for (int i = 0, row = 0; i < s->span_count; row += s->spans[i++].rows) {
         const step_span *span = &s->spans[i];
         voice *v = &voices[span->state % MAX_STATES];
+        if (s->chained && s->outputs[i].forced >= 0) continue; /* the engine has discarded it */
         TRY(listen(v, span, s->tokens + row, err));
-        pause = json_object_get_int(json_member(v->script, "step_ms"));
+        sampled.milliseconds = json_object_get_int(json_member(v->script, "step_ms"));
 
         bool spoken = false;
         for (int j = 0; j < s->output_count; j++) {
@@ -97,7 +103,21 @@ static mach_status recite(backend *b, sample_result *results, mach_err *err) {
             if (v->last == -1) return FAIL(err, MACH_ERR_DEVICE, "the scripted device is lost");
         }
     }
-    poll(NULL, 0, pause);
+    return MACH_OK;
+}
+
+static void sample(backend *b) {
+    (void)b;
+    sampled.count = current->output_count;
+    sampled.failure.status = recite(current, sampled.results, &sampled.failure);
+}
+
+static mach_status finish(backend *b, sample_result *results, mach_err *err) {
+    (void)b;
+    if (sampled.failure.status != MACH_OK)
+        return FAIL(err, sampled.failure.status, "%s", sampled.failure.message);
+    memcpy(results, sampled.results, (size_t)sampled.count * sizeof *results);
+    poll(NULL, 0, sampled.milliseconds);
     return MACH_OK;
 }
 
@@ -108,10 +128,10 @@ mach_status decoder_forward(backend *b, const step *s, step_watch watch, mach_er
     current = s;
     if (b->ops == &ops) return MACH_OK;
     ops = *b->ops;
-    ops.sample = ops.write_draft_kv = do_nothing;
-    ops.finish = recite;
+    ops.sample = sample;
+    ops.write_draft_kv = do_nothing;
+    ops.finish = finish;
     ops.commit = keep_nothing;
     b->ops = &ops;
-    b->chains_steps = false;
     return MACH_OK;
 }

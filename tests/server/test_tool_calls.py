@@ -6,7 +6,7 @@ import re
 
 import pytest
 from dialects import DIALECTS, Reply, assistant, chat, json_call, messages, tool, user, xml_call
-from serving import CHAT, END, END_THINK, HELLO, PACK, THINK, Server, encode, refusal
+from serving import CHAT, COMPLETIONS, END, END_THINK, HELLO, PACK, THINK, Server, encode, refusal
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 CLOCK = tool("clock", "Tells the time.", properties={})
@@ -526,3 +526,16 @@ def test_limits_on_tools(scripted):
         assert param([tool(name)]) == "tools[0].function.name"
     assert param([{"type": "local_shell"}]) == "tools[0].type"
     assert param([{"type": "function", "function": {"name": "a", "parameters": "{}"}}]).endswith("parameters")
+
+
+@pytest.mark.parametrize("ending", ["end token", "stop string", "only call", "only call, with no grammar"])
+def test_however_a_reply_ends_the_step_after_it_leaves_its_state_to_the_cache(script, ending):
+    fields = {"stop": "look"} if ending == "stop string" else {"parallel_tool_calls": ending == "end token"}
+    with script.serve("--target-only", *["--no-tool-grammar"] * ("grammar" in ending)) as server:
+        script.say(*THOUGHT, "I'll look.\n\n", xml_call("clock"), END)
+        first = server.post(CHAT, messages=HELLO, tools=TOOLS, return_token_ids=True, **fields)
+        tokens = first["prompt_token_ids"] + first["choices"][0]["token_ids"]
+        usage = server.post(COMPLETIONS, prompt=tokens + encode("\n"), max_tokens=1)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == len(tokens) - 1
+        chained = json.loads(server.request("GET", "/v1/stats").data)["chained_steps"]
+        assert (chained > 0) == (ending != "stop string")
