@@ -40,19 +40,23 @@ __global__ void __maxnreg__(SHAPES[SHAPE].registers) gemv(ARGUMENTS(Args) a) {
         dense_gemv_as<W4, INPUTS, WARPS>(a.jobs[j], a.parts[j], a.rows);
 }
 
-/* Shared memory for the partial sums. A block that has all of an SM's registers may have its memory too. */
-int partial_bytes(Shape shape, const device_queue *q) {
-    return shape.inputs > 8 && shape.blocks == 1 ? q->shared_limit - CODEBOOK_BYTES : MIN_PARTIAL_BYTES;
+/* A block that has all of an SM's registers may have its shared memory too. */
+int shared_bytes(Shape shape, const device_queue *q) {
+    if (shape.inputs > 8 && shape.blocks == 1) return q->shared_limit;
+    return MIN(CODEBOOK_BYTES + MIN_PARTIAL_BYTES,
+               q->shared_limit / shape.blocks - (shape.blocks - 1) * 1024);
 }
 
 /* Gives each job the blocks that let all finish soonest. Returns the estimated cycles, or INT64_MAX if the
- * shape has too few warps. */
+ * shape has too few warps or too little shared memory. */
 int64_t partition_jobs(Args *a, int jobs, Shape shape, const device_queue *q) {
     const int inputs = shape.inputs, groups = CEIL_DIV(a->rows, inputs);
     int spare = q->sm_count * shape.blocks - jobs;
     for (int j = 0; j < jobs; j++) {
         const device_matrix &w = a->jobs[j].w;
-        if (!a->parts[j].fit(w, inputs, shape.warps, partial_bytes(shape, q), RUN_BYTES / shape.blocks))
+        const int partial_bytes = shared_bytes(shape, q) - codebook_bytes(w);
+        if (partial_bytes < MIN_PARTIAL_BYTES ||
+            !a->parts[j].fit(w, inputs, shape.warps, partial_bytes, shape.blocks))
             return INT64_MAX;
         a->parts[j].assign(w, groups, groups * w.strips);
     }
@@ -80,9 +84,9 @@ int64_t partition_jobs(Args *a, int jobs, Shape shape, const device_queue *q) {
 template <int SHAPE> void launch_as(const device_queue *q, const Args &a, bool quantized_draft) {
     constexpr Shape shape = SHAPES[SHAPE];
     const int blocks = a.parts[MAX_JOBS - 1].first_block + a.parts[MAX_JOBS - 1].blocks;
-    (quantized_draft ? launch<gemv<SHAPE, true>, Args>
-                     : launch<gemv<SHAPE, false>, Args>)(q, blocks, shape.warps * WARP,
-                                                         CODEBOOK_BYTES + partial_bytes(shape, q), a);
+    (quantized_draft
+         ? launch<gemv<SHAPE, true>, Args>
+         : launch<gemv<SHAPE, false>, Args>)(q, blocks, shape.warps * WARP, shared_bytes(shape, q), a);
 }
 
 } // namespace
@@ -98,7 +102,6 @@ void launch_gemv(const device_queue *q, const matmul_args *a) {
         if (other_time < time) best = other, shape = larger, time = other_time;
     }
     if (shape <= N16 && time > LONG_CYCLES &&
-        q->shared_limit > 2 * (CODEBOOK_BYTES + MIN_PARTIAL_BYTES + 4096) &&
         partition_jobs(&other, a->job_count, SHAPES[shape + N8_X2], q) < INT64_MAX)
         best = other, shape += N8_X2;
     static void (*const launchers[])(const device_queue *, const Args &, bool) = {

@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int RUN_BYTES = 100 << 10;        /* every SM's first run must fit in L2 */
+constexpr int PREFETCH_BYTES = 104 << 10;   /* of each SM's first run, which must all fit in L2 */
 constexpr int MIN_PARTIAL_BYTES = 32 << 10; /* of shared memory for the partial sums */
 
 /* A whole chunk of plain weights would not fit beside the inputs, so the second half is loaded when it is
@@ -39,6 +39,7 @@ struct Partition {
     int segments;     /* in a row */
     int segment_bits; /* a strip takes 2^segment_bits warps */
     int run;          /* the most strips in a run */
+    int prefetch_bytes;
 
     /* For a dense job. A block with few strips keeps to one group, since a second would double its time. */
     void assign(const device_matrix &w, int groups, int strips_each) {
@@ -60,12 +61,12 @@ struct Partition {
         for (segment_bits = 0; 1 << segment_bits < segments;) segment_bits++;
     }
     /* For a dense job. False if a strip takes more warps than there are. */
-    bool fit(const device_matrix &w, int inputs, int warps, int partial_bytes, int run_bytes) {
+    bool fit(const device_matrix &w, int inputs, int warps, int partial_bytes, int blocks_per_sm) {
         split_k(w);
+        prefetch_bytes = PREFETCH_BYTES / blocks_per_sm;
         const int concurrent_strips = warps >> segment_bits;
         const int max_strips = partial_bytes / (segments * inputs * strip_rows(w.codec) * (int)sizeof(float));
-        if (concurrent_strips)
-            run = MAX(MIN(max_strips, run_bytes / w.strip_bytes) / concurrent_strips, 1) * concurrent_strips;
+        if (concurrent_strips) run = MAX(max_strips / concurrent_strips, 1) * concurrent_strips;
         return concurrent_strips;
     }
 };
@@ -119,6 +120,14 @@ template <int PARTS> struct Inputs {
         if (!CODED<Codec> && more) fetch_chunk<Codec>(weights, next);
     }
 };
+
+/* A dense job without a codebook in shared memory has that room for partial sums too. */
+template <class Codec>
+constexpr bool HAS_CODEBOOK = std::is_same_v<Codec, Spine> || std::is_same_v<Codec, Lattice>;
+
+inline int codebook_bytes(const device_matrix &w) {
+    return w.codec == CODEC_SPINE || w.codec == CODEC_LATTICE ? CODEBOOK_BYTES : 0;
+}
 
 DEVICE float4 *partial_sums() {
     return (float4 *)(shared_memory() + CODEBOOK_BYTES);
@@ -188,7 +197,8 @@ template <class Codec, int INPUTS, int WARPS> struct DenseWorker {
 
     /* Partial sums are float4 [strips][segments][PARTS][pairs of rows][WARP]. */
     DEVICE float4 *partials(int strip, int of_segment) const {
-        return partial_sums() + (strip * part.segments + of_segment) * SUMS * WARP + lane_index();
+        return (HAS_CODEBOOK<Codec> ? partial_sums() : (float4 *)shared_memory()) +
+               (strip * part.segments + of_segment) * SUMS * WARP + lane_index();
     }
 
     /* Multiplies one chunk of columns, which begins at `now`, through a run's strips, and starts loading
@@ -254,7 +264,7 @@ DEVICE void dense_gemv_as(const matmul_job &job, const Partition &part, int rows
     if (now.exists) fetch_chunk<Codec>(worker.raw, now.weights);
     if (threadIdx.x < CODEBOOK_THREADS) Codec::load_codebook(w);
     cp_async_commit();
-    prefetch(strip_data(w, 0, run.first), run.count * w.strip_bytes);
+    prefetch(strip_data(w, 0, run.first), min(run.count * w.strip_bytes, part.prefetch_bytes));
 
     for (bool first = true; run.count;) {
         const int end = run.first + run.count;

@@ -279,7 +279,7 @@ void launch_grouped_gemv(const device_queue *q, const matmul_args *m) {
         a.part.split_k(w);
         a.part.run = partial_bytes / (2 * strip_rows(w.codec) * (int)sizeof(float)) >> a.part.segment_bits;
         if (has_dense) {
-            a.dense_part.fit(second.w, GEMV_GROUP, WARPS, partial_bytes, RUN_BYTES);
+            a.dense_part.fit(second.w, GEMV_GROUP, WARPS, partial_bytes, 1);
             partition_dense(&a, likely_groups, q->sm_count);
         }
         a.part.blocks = MAX(q->sm_count - a.part.first_block, CEIL_DIV(max_groups << fused, MAX_TASKS - 1));
