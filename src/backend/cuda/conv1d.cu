@@ -12,39 +12,22 @@ DEVICE void store_g_beta(const deltanet_args &a, const device_span &span, int fi
     }
 }
 
-/* For a step of verified spans, which leave the state alone, and single rows.
- *
- * Grid: rows; slices, and one more block for g and beta. Each block stages a whole row of QKV, which is
- * far less to read than the taps and the state of the other slices. */
-__global__ void __launch_bounds__(SLICE_THREADS, 4) conv1d_rows(ARGUMENTS(deltanet_args) a) {
-    constexpr int ITERS = RowStager::ITERS;
+/* For a step of verified spans and single rows, whose convolution is left to delta_verify. Grid: rows,
+ * slices. */
+__global__ void __launch_bounds__(SLICE_THREADS, 4) unrotate_qkv(ARGUMENTS(deltanet_args) a) {
     pdl_launch_dependents();
-    const bool does_g_beta = blockIdx.y == gridDim.y - 1;
     const int row = blockIdx.x, piece = own_piece(blockIdx.y);
     const device_span span = a.spans[a.rows[row].span];
-    const int own = row - span.first_row, earlier = min(own, CONV_STATE_ROWS);
     const Unrotation from(a.qkv, piece, RowStager::PIECES);
-    Conv1d conv(a, span, piece);
-    conv.load_state(span.position + own, earlier);
-    uint4 past_sum = materialize(conv.past_sum(earlier));
-    conv.stash(CONV_TAPS * ITERS);
     const uint4 sv = from.signs(0);
     const RowStager stage(from, row, piece & -RowStager::PIECES, RowStager::PIECES);
+    uint4 *const to = materialize(kept_input(a, span, row - span.first_row, piece));
     pdl_wait(a);
 
-    if (does_g_beta) return store_g_beta(a, span, own, 1);
-    NO_UNROLL for (int i = 0; i <= earlier; i++) stage.run(staging_at(i * ITERS), -i);
+    stage.run();
     __syncthreads();
-    conv.unstash(CONV_TAPS * ITERS);
-    UNROLL for (int i = CONV_STATE_ROWS; i > 0; i--) {
-        if (i <= earlier)
-            past_sum = conv.add_tap(past_sum, CONV_STATE_ROWS - i,
-                                    from.finish(staging_at(i * ITERS), row - i, sv).halves());
-    }
     const uint4 x = from.finish(staging_at(0), row, sv).halves();
-    conv.store(first_input(a, span) + own, past_sum, x);
-    if (conv.present())
-        *(span.replay_row < 0 ? conv.state_at(span.position) : replay_record(a, span, own, piece)) = x;
+    if (piece * PIECE < a.channels) *to = x;
 }
 
 struct RunArgs {
@@ -109,7 +92,7 @@ void launch_conv1d(const device_queue *q, int rows, int spans, const deltanet_ar
         launch_slices<conv1d_prefill>(q, dim3(spans + CEIL_DIV(rows, run), slices), threads, 2 + CONV_TAPS,
                                       RunArgs{*a, spans, run});
     } else {
-        launch_slices<conv1d_rows>(q, dim3(rows, CEIL_DIV(a->channels, SLICE_THREADS * PIECE) + 1),
-                                   SLICE_THREADS, CONV_TAPS * (RowStager::ITERS + 1), *a);
+        launch_slices<unrotate_qkv>(q, dim3(rows, CEIL_DIV(a->channels, SLICE_THREADS * PIECE)),
+                                    SLICE_THREADS, RowStager::ITERS, *a);
     }
 }

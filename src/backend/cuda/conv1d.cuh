@@ -29,6 +29,26 @@ DEVICE uint4 *replay_record(const deltanet_args &a, const device_span &span, int
     return (uint4 *)(a.replay_qkv + (size_t)(span.replay_row + row) * a.channels) + piece;
 }
 
+/* Where the input of a verified row is kept, or that of a span's only row. */
+DEVICE uint4 *kept_input(const deltanet_args &a, const device_span &span, int row, int piece) {
+    return span.replay_row < 0 ? ConvState(a, span, piece).state_at(span.position)
+                               : replay_record(a, span, row, piece);
+}
+
+DEVICE uint4 add_tap(uint4 sum, uint4 tap, uint4 x) {
+    return {half2_fma(tap.x, x.x, sum.x), half2_fma(tap.y, x.y, sum.y), half2_fma(tap.z, x.z, sum.z),
+            half2_fma(tap.w, x.w, sum.w)};
+}
+
+/* Applies SiLU to a piece of the convolution, and L2-normalises each head of the queries and keys. */
+DEVICE uint4 activate(const deltanet_args &a, uint4 convolved, bool is_value) {
+    Piece y = Piece::from_halves(convolved);
+    UNROLL for (float &value : y.v) value = silu(value);
+    const float unit = rsqrtf(y.squares(a.key_dim / PIECE) + 1e-6F);
+    y *= is_value ? 1.0F : unit;
+    return y.halves();
+}
+
 /* A piece of the channels, its taps, and its last inputs. */
 struct Conv1d : ConvState {
     uint4 taps[CONV_TAPS];
@@ -52,11 +72,9 @@ struct Conv1d : ConvState {
     DEVICE bool present() const {
         return piece * PIECE < a.channels;
     }
-    /* Here and below, the last `skipped` inputs are left out. */
-    DEVICE void load_state(int position, int skipped = 0) {
+    DEVICE void load_state(int position) {
         UNROLL for (int i = 1; i < CONV_TAPS; i++) {
-            if (present() && position >= i && i > skipped)
-                past[CONV_STATE_ROWS - i] = __ldcg(state_at(position - i));
+            if (present() && position >= i) past[CONV_STATE_ROWS - i] = __ldcg(state_at(position - i));
         }
     }
     DEVICE void store_state(int position) const {
@@ -68,26 +86,15 @@ struct Conv1d : ConvState {
         past[0] = past[1], past[1] = past[2], past[2] = x;
     }
 
-    DEVICE uint4 add_tap(uint4 sum, int i, uint4 x) const {
-        return {half2_fma(taps[i].x, x.x, sum.x), half2_fma(taps[i].y, x.y, sum.y),
-                half2_fma(taps[i].z, x.z, sum.z), half2_fma(taps[i].w, x.w, sum.w)};
-    }
     /* What the last inputs add to the next output. */
-    DEVICE uint4 past_sum(int skipped = 0) const {
+    DEVICE uint4 past_sum() const {
         uint4 sum = {};
-        UNROLL for (int i = 0; i < CONV_STATE_ROWS; i++) {
-            if (i + skipped < CONV_STATE_ROWS) sum = add_tap(sum, i, past[i]);
-        }
+        UNROLL for (int i = 0; i < CONV_STATE_ROWS; i++) sum = add_tap(sum, taps[i], past[i]);
         return sum;
     }
-
-    /* Ends the convolution, applies SiLU, and L2-normalises each head of the queries and keys. */
     DEVICE uint4 apply(uint4 past_sum, uint4 x) const {
-        Piece y = Piece::from_halves(add_tap(past_sum, CONV_STATE_ROWS, x));
-        UNROLL for (float &value : y.v) value = silu(value);
-        const float unit = rsqrtf(y.squares(a.key_dim / PIECE) + 1e-6F);
-        y *= piece * PIECE < 2 * a.key_heads * a.key_dim ? unit : 1.0F;
-        return y.halves();
+        return activate(a, add_tap(past_sum, taps[CONV_STATE_ROWS], x),
+                        piece * PIECE >= 2 * a.key_heads * a.key_dim);
     }
     DEVICE void store(int row, uint4 past_sum, uint4 x) const {
         const uint4 y = apply(past_sum, x);

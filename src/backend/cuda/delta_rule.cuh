@@ -45,6 +45,19 @@ struct Tile16 {
     DEVICE float &operator[](int e) {
         return halves[e / 4][e % 4];
     }
+    /* The element in row(2h) and a given column, for the lanes that have any of that. */
+    DEVICE float in_column(int column, int h) const {
+        const float low = column % 2 ? halves[0][h * 2 + 1] : halves[0][h * 2],
+                    high = column % 2 ? halves[1][h * 2 + 1] : halves[1][h * 2];
+        return column < 8 ? low : high;
+    }
+    DEVICE void store(float4 *to, int stride) const {
+        UNROLL for (int h = 0; h < 2; h++)
+            to[h * stride] = {halves[h][0], halves[h][1], halves[h][2], halves[h][3]};
+    }
+    DEVICE void load(const float4 *from, int stride) {
+        UNROLL for (int h = 0; h < 2; h++) unpack(from[h * stride], halves[h]);
+    }
     /* += a b^T, where `a` comes from as_a and `b` from as_b. */
     DEVICE void add_matmul(uint4 a, uint4 b) {
         mma(halves[0], a, b.x, b.y);

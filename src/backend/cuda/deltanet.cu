@@ -1,5 +1,5 @@
-/* Gated DeltaNet's kernels: delta_step decodes, delta_scan prefills and verifies, and delta_commit replays
- * the accepted draft tokens.
+/* Gated DeltaNet's kernels: delta_step decodes, delta_verify takes draft tokens, delta_commit replays those
+ * that are accepted, and delta_scan prefills.
  *
  * A sequence's state holds, for each head, the matrix as of the last full chunk and the inputs since. So a
  * decoded token reads half of the matrix's bits, and only every sixteenth needs the rest and writes it. */
@@ -70,6 +70,11 @@ struct Head {
         return (unsigned)(which * a.key_heads * a.key_dim +
                           (which < 2 ? key_head * a.key_dim : index * a.value_dim)) /
                PIECE;
+    }
+
+    /* Of the heads that share a query and a key, the first stores them. */
+    DEVICE bool owns(int which) const {
+        return which == 2 || index * a.key_heads == key_head * a.value_heads;
     }
 
     /* Starts loading a cell of the chunk at position `first`. Rows before the span come from the state,
@@ -148,7 +153,7 @@ DEVICE void conv1d_head(const deltanet_args &a, const Head &head, DeltaChunk &ch
               first_piece = which < 3 ? head.first_piece(which) : ROUND_UP(a.channels, CHUNK) / PIECE;
     const int piece = (first_piece & -WARP) + lane_index(), p = piece - first_piece;
     const bool in_head = p >= 0 && p * PIECE < (which < 2 ? a.key_dim : a.value_dim);
-    const bool writes_state = which == 2 || head.index * a.key_heads == head.key_head * a.value_heads;
+    const bool writes_state = head.owns(which);
     const GBeta g_beta = {a, head.index};
     __shared__ GBeta::Constants constants; /* there are no registers to spare */
     if (threadIdx.x == 3 * WARP) constants = g_beta.constants();
@@ -193,19 +198,34 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
         if (head.has_matrix() && head.fills_chunk())
             warp_prefetch(head.remainders(0) - lane_index(), KEY_TILES * WARP * sizeof(uint4));
     });
-    __syncthreads();
-
-    if (head.warp < ChunkMatrices::PARTS) matrices.derive(chunk, head.warp);
     cp_async_wait<0>();
-    ChunkStep chunk_step = {chunk};
-    UNROLL for (int i = 0; i < KEY_TILES; i++) chunk_step.read(i, state[i * THREADS]);
     __syncthreads();
-    head.store_open(chunk, position - r);
-    if (!head.has_values) return;
 
-    chunk_step.solve(matrices, head.warp);
-    head.store(head.outputs(), chunk_step.out, position - r);
-    if (!head.fills_chunk()) return;
+    /* While the first warps derive the matrices, the next ones read the state for them too. */
+    constexpr int PARTS = ChunkMatrices::PARTS;
+    ChunkStep chunk_step = {chunk};
+    float4 *const handed = (float4 *)staging_at(0) + threadIdx.x % (PARTS * WARP);
+    if (head.warp < PARTS) {
+        matrices.derive(chunk, head.warp);
+    } else {
+        NO_UNROLL for (int back = head.warp < 2 * PARTS ? PARTS * WARP : 0; back >= 0; back -= PARTS * WARP) {
+            chunk_step.error = chunk_step.out = {};
+            UNROLL for (int i = 0; i < KEY_TILES; i++) chunk_step.read(i, state[i * THREADS - back]);
+            if (back)
+                chunk_step.error.store(handed, THREADS), chunk_step.out.store(handed + PARTS * WARP, THREADS);
+        }
+    }
+    __syncthreads();
+    if (head.warp < PARTS)
+        chunk_step.error.load(handed, THREADS), chunk_step.out.load(handed + PARTS * WARP, THREADS);
+    if (head.has_values) {
+        chunk_step.solve(matrices, head.warp);
+        float *const outputs = head.outputs();
+        UNROLL for (int h = 0; h < 2; h++) store_if(lane_index() % 4 == r % 8 / 2, outputs + h * 8,
+                                                    chunk_step.out.in_column(r, h) * a.query_scale);
+    }
+    if (!head.fills_chunk()) return head.store_open(chunk, position - r);
+    if (!head.has_values) return;
 
     const StateUpdate advance(chunk_step, matrices);
     uint4 next = head.fetch_remainders(0);
@@ -216,7 +236,164 @@ __global__ void __launch_bounds__(THREADS, 4) delta_step(ARGUMENTS(deltanet_args
     }
 }
 
-/* ---- Prefill and verification ---- */
+/* ---- Verification: spans of up to a chunk's length, which so lie in one chunk or two ---- */
+
+/* The convolution for a head's query, key and value. */
+struct HeadConv {
+    uint4 taps[3][CONV_TAPS][HEAD_PIECES];
+    uint4 inputs[3][CONV_STATE_ROWS + DELTA_CHUNK][HEAD_PIECES];
+
+    DEVICE static bool has(const deltanet_args &a, int which, int p) {
+        return p * PIECE < (which < 2 ? a.key_dim : a.value_dim);
+    }
+
+    /* Starts loading the taps, and the inputs before the span. */
+    DEVICE void load_past(const Head &head, Cell cell = {}) {
+        const deltanet_args &a = head.a;
+        const int which = cell.r / CONV_TAPS, i = cell.r % CONV_TAPS,
+                  position = head.span.position - CONV_STATE_ROWS + i;
+        if (which >= 3) return;
+        const bool present = has(a, which, cell.p);
+        const int piece = present ? head.first_piece(which) + cell.p : 0;
+        cp_async(&taps[which][i][cell.p], (const uint4 *)(a.conv + i * a.channels) + piece, present);
+        if (i < CONV_STATE_ROWS)
+            cp_async(&inputs[which][i][cell.p], ConvState(a, head.span, piece).state_at(max(position, 0)),
+                     present && position >= 0);
+    }
+    /* `row` is where the inputs of the span's row cell.r are. */
+    DEVICE void load_row(const Head &head, const uint4 *row, Cell cell = {}) {
+        uint4 x[3];
+        UNROLL for (int which = 0; which < 3; which++) {
+            x[which] = cell.r < head.span.rows && has(head.a, which, cell.p)
+                           ? __ldcg(row + head.first_piece(which))
+                           : uint4{};
+        }
+        UNROLL for (int which = 0; which < 3; which++) {
+            inputs[which][CONV_STATE_ROWS + cell.r][cell.p] = x[which];
+        }
+    }
+
+    /* Puts the span's rows in their chunks, and in their replay records. Half a warp takes a row's q, k or v.
+     */
+    DEVICE void run(const Head &head, DeltaChunk *chunks, Cell cell = {}) const {
+        const deltanet_args &a = head.a;
+        NO_UNROLL for (int item = cell.r; (item & ~1) < 3 * head.span.rows; item += DELTA_CHUNK) {
+            const int which = item % 3, row = item / 3, r = head.span.position % DELTA_CHUNK + row;
+            uint4 y = {};
+            UNROLL for (int i = 0; i < CONV_TAPS; i++) {
+                y = add_tap(y, taps[which][i][cell.p], inputs[which][row + i][cell.p]);
+            }
+            y = activate(a, y, which == 2);
+            if (row >= head.span.rows || !has(a, which, cell.p)) continue;
+            DeltaChunk &chunk = chunks[r / DELTA_CHUNK];
+            (which == 0 ? chunk.q : which == 1 ? chunk.k : chunk.v)[r % DELTA_CHUNK][cell.p ^ r % 8] = y;
+            if (head.span.replay_row >= 0 && head.owns(which))
+                ((uint4 *)(a.conv_out + (size_t)(first_input(a, head.span) + row) *
+                                            a.channels))[head.first_piece(which) + cell.p] = y;
+        }
+    }
+};
+
+struct VerifyShared {
+    DeltaChunk chunks[2];
+    ChunkMatrices matrices[2];
+    device_span span;
+    uint4 rounded[KEY_TILES][THREADS];
+    union {
+        HeadConv conv;
+        uint4 remainders[KEY_TILES][THREADS];
+    };
+};
+
+/* One head of a span that verifies, or that has one row and advances the state. */
+struct ShortHead : Head {
+    const int first = span.position & -DELTA_CHUNK;
+    const bool crosses = end > first + DELTA_CHUNK; /* into a second chunk */
+    const bool commits = span.replay_row < 0;
+    const bool advances = crosses || (commits && fills_chunk());
+};
+
+/* Fills the chunks. As in delta_step, all that comes from the state is loaded while earlier kernels run. */
+DEVICE void conv1d_span(const deltanet_args &a, const ShortHead &head, VerifyShared &shared) {
+    const Cell cell;
+    const int position = head.span.position, first = head.first;
+    if (threadIdx.x == 0) shared.span = head.span;
+    head.load(shared.chunks[0], first, position);
+    if (head.crosses) head.load(shared.chunks[1], first + DELTA_CHUNK, position);
+    shared.conv.load_past(head);
+    cp_async_commit();
+    UNROLL for (int i = 0; i < KEY_TILES; i++)
+        cp_async(&shared.rounded[i][threadIdx.x], head.rounded(i), head.has_matrix());
+    cp_async_commit();
+    if (head.advances && head.has_matrix())
+        warp_prefetch(head.remainders(0) - lane_index(), KEY_TILES * WARP * sizeof(uint4));
+
+    /* The last warp has the least to convolve, so its lanes take the rows' g and beta. */
+    const GBeta g_beta = {a, head.index};
+    const GBeta::Constants constants = g_beta.constants();
+    const unsigned gate_row = threadIdx.x - (THREADS - WARP);
+    const bool has_gates = gate_row < (unsigned)head.span.rows;
+    const uint4 *const inputs = materialize(kept_input(a, head.span, cell.r, cell.p));
+    pdl_wait(a);
+
+    const float2 ab = has_gates ? g_beta.fetch(head.span.first_row + gate_row) : float2{};
+    shared.conv.load_row(head, inputs);
+    cp_async_wait<1>();
+    __syncthreads();
+    shared.conv.run(head, shared.chunks);
+    if (has_gates) {
+        const int r = position - first + gate_row;
+        const float4 gates = shared.chunks[r / DELTA_CHUNK].g_beta[r % DELTA_CHUNK] =
+            GBeta::derive(constants, ab);
+        if (!head.commits)
+            ((float4 *)a.g_beta)[(first_input(a, head.span) + gate_row) * a.value_heads + head.index] = gates;
+    }
+}
+
+/* Grid: heads, spans. */
+__global__ void __launch_bounds__(THREADS, 4) delta_verify(ARGUMENTS(deltanet_args) a) {
+    auto &shared = *(VerifyShared *)shared_memory();
+    pdl_launch_dependents();
+    conv1d_span(a, {{a, a.spans[blockIdx.y]}}, shared);
+    __syncthreads();
+
+    const ShortHead head = {{a, shared.span}}; /* afresh, or registers would spill */
+    if (head.advances) {
+        UNROLL for (int i = 0; i < KEY_TILES; i++)
+            cp_async(&shared.remainders[i][threadIdx.x], head.remainders(i), head.has_matrix());
+    }
+    cp_async_commit();
+    const int derived = head.warp / ChunkMatrices::PARTS;
+    if (derived <= head.crosses)
+        shared.matrices[derived].derive(shared.chunks[derived], head.warp % ChunkMatrices::PARTS);
+    cp_async_wait<1>();
+    ChunkStep step = {shared.chunks[0]};
+    UNROLL for (int i = 0; i < KEY_TILES; i++) step.read(i, shared.rounded[i][threadIdx.x]);
+    __syncthreads();
+    if (head.commits) head.store_open(shared.chunks[0], head.first);
+    cp_async_wait<0>();
+    if (!head.has_values) return;
+
+    step.solve(shared.matrices[0], head.warp);
+    head.store(head.outputs(), step.out, head.first);
+    if (!head.advances) return;
+
+    const StateUpdate advance(step, shared.matrices[0]);
+    auto advanced = [&](int i) {
+        return advance(
+            i, StoredTile{shared.rounded[i][threadIdx.x], shared.remainders[i][threadIdx.x]}.joined());
+    };
+    if (head.commits) {
+        NO_UNROLL for (int i = 0; i < KEY_TILES; i++) head.store_tile(i, advanced(i));
+        return;
+    }
+    ChunkStep next = {shared.chunks[1]};
+    UNROLL_BY(2) for (int i = 0; i < KEY_TILES; i++) next.read(i, advanced(i).as_a());
+    next.solve(shared.matrices[1], head.warp);
+    head.store(head.outputs(), next.out, head.first + DELTA_CHUNK);
+}
+
+/* ---- Prefill, and any other spans in its step ---- */
 
 /* What a producer warp hands to the consumers. */
 struct alignas(128) Prepared {
@@ -350,6 +527,8 @@ void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_
         return launch<delta_step>(q, heads, THREADS, shared, *a);
     }
     launch_conv1d(q, rows, spans, a);
+    if (a->max_span_rows <= 1) return launch<delta_verify>(q, heads, THREADS, sizeof(VerifyShared), *a);
+
     /* Two blocks share a head if the longest span would otherwise outlast all the rest. */
     const int parts =
         a->max_span_rows > 2 * DELTA_CHUNK && a->max_span_rows * q->sm_count >= 2 * rows * a->value_heads ? 2
