@@ -153,7 +153,7 @@ static void random_output(fixture *f, int index) {
     *o = (step_output){.row = random_below(seed, ROWS), .adjustments = f->adjustments[index]};
     o->draw = random_word(1, *seed);
     o->sampling.temperature = PICK(seed, 0, 1e-30F, 0.05F, 0.7F, 1, 1, 1, 2, 2, 100);
-    o->sampling.top_k = (int)PICK(seed, 0, 0, 0, 0, 1, 2, 3, 20, 20, 65, 1000, 4000, 1e6F);
+    o->sampling.top_k = (int)PICK(seed, 0, 0, 0, 0, 1, 2, 3, 20, 20, 65, 128, 129, 1000, 4000, 1e6F);
     o->sampling.top_p = PICK(seed, 1, 1, 1, 0, 1e-6F, 0.3F, 0.8F, 0.95F, 0.9999F);
     o->sampling.min_p = PICK(seed, 0, 0, 0, 0, 1e-4F, 0.05F, 0.5F, 1);
     o->sampling.repetition_penalty = PICK(seed, 1, 1.3F, 0.5F);

@@ -29,8 +29,9 @@ static const depth_case long_cases[] = {
     {7, 1, 128, 9000}, {32, 4, 128, 4200}, {2, 1, 128, 66700}, {16, 2, 256, 35900}, {4, 4, 256, 4200},
     {17, 1, 64, 4200}, {1, 1, 256, 9000},  {32, 1, 32, 2400},  {10, 2, 128, 2400},  {4, 1, 64, 140000}};
 
-/* Where a page ends, and where some back end's splits grow. Rows on both sides of each are probed. */
-static const int edges[] = {1, 64, 128, 256, 2048, 2304, 8192, 8448, 34816, 35840, 65536, 66560};
+/* Where a page ends, and where some back end's splits grow or its sections end. Rows on both sides of each
+ * are probed. */
+static const int edges[] = {1, 64, 128, 256, 2048, 2304, 6144, 8192, 8448, 34816, 35840, 43008, 65536, 66560};
 
 /* The rows of a span, and the spans of a step, on both sides of every change of kernel or tile. */
 static const int brief_counts[] = {1, 3, 9, 65},

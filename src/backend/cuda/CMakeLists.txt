@@ -1,7 +1,7 @@
 # Adds the CUDA back end to mach_backend if there is a CUDA compiler, or if the emulator is asked for.
 
-set(host arena.c cuda.c driver_version.c forward.c graphs.c metadata.c model.c pinned.c repack.c runtime.c scratch.c
-  stager.c tower.c upload.c upload_embedding.c upload_model.c)
+set(host arena.c attention_plan.c cuda.c driver_version.c forward.c graphs.c metadata.c model.c pinned.c repack.c
+  runtime.c scratch.c stager.c tower.c upload.c upload_embedding.c upload_model.c)
 set(kernels add_norm.cu attention_merge.cu attention_q8.cu attention_q64.cu attention_q128.cu block_conv.cu
   conv1d.cu deltanet.cu embed.cu gemm.cu gemv.cu grouped_gemv.cu make_input.cu persistent/persistent.cu
   qk_norm_rope.cu route.cu sample.cu swiglu.cu tower_attention.cu tower_rows.cu)

@@ -3,8 +3,8 @@
  *
  * Within a split, pages are taken in order with an online softmax. A page's exponentials are added up in
  * eight sums, of every eighth key: each half of the page in order, then the halves, then the eight sums as
- * a tree. The splits' results are merged in order: by the same block if its task covers them all, or else
- * by attention_merge. */
+ * a tree. A section's splits are merged in order, and then the sections: by the same block if its task covers
+ * them, or else by attention_merge. */
 #pragma once
 
 #include "backend/cuda/wgmma.cuh"
@@ -19,7 +19,7 @@ struct SoftmaxStats {
     float max_score = NO_SCORE;
     float sum = 0;
 
-    /* Merges in a later split. Returns the factors for the sum of values so far, and for the split's. */
+    /* Merges in a later split or section. Returns the factors for the sum of values so far, and for its. */
     DEVICE float2 merge(SoftmaxStats split) {
         float new_max = fmaxf(max_score, split.max_score);
         float2 factors = {fast_exp2(max_score - new_max), fast_exp2(split.max_score - new_max)};
@@ -35,9 +35,9 @@ struct SoftmaxStats {
 /* One query's mask and online softmax. */
 struct Softmax {
     int first_visible;
-    unsigned visible;   /* keys from there on */
-    SoftmaxStats split; /* the current one */
-    SoftmaxStats total; /* of the splits before it */
+    unsigned visible;     /* keys from there on */
+    SoftmaxStats split;   /* the current one */
+    SoftmaxStats section; /* of the section's splits before it */
 
     DEVICE float masked(float score, int key, float scale) const {
         return (unsigned)(key - first_visible) < visible ? score * scale : -INFINITY;
@@ -49,7 +49,7 @@ struct Softmax {
         return rescale;
     }
     DEVICE float2 end_split() {
-        const float2 factors = total.merge(split);
+        const float2 factors = section.merge(split);
         split = {};
         return factors;
     }
@@ -70,7 +70,6 @@ struct Task : attention_task {
     const device_span sequence = a.spans[span];
     const int kv_head;
     const int gqa_group = a.shape.heads / a.shape.kv_heads;
-    const int first_slot = a.rows[sequence.first_row].first_partial;
     /* The first key of the first page that a sliding window reaches. */
     const int start = max(first_key, first_visible_key(a, sequence.position) & -PAGE_KEYS);
     const float scale = a.scale;
@@ -96,33 +95,92 @@ struct Task : attention_task {
         const uint8_t *page = sequence.block_table[key / PAGE_KEYS] + a.shape.page_offset;
         return (const uint4 *)page + (values * a.shape.page_heads + kv_head) * PAGE_KEYS * DIM / 8;
     }
-    template <int DIM> DEVICE void prefetch_first_page() const {
-        const int bytes = min(end_key - start, (int)PAGE_KEYS) * DIM * (int)sizeof(f16);
-        prefetch(page_of<DIM>(start, 0), bytes), prefetch(page_of<DIM>(start, 1), bytes);
-    }
     DEVICE bool ends_split(int key) const {
         return key + PAGE_KEYS >= end_key || ((key + PAGE_KEYS) & (split_length(key) - 1)) == 0;
     }
 
-    DEVICE bool is_partial() const {
-        return first_slot >= 0;
+    DEVICE bool ends_section(int key) const {
+        return key + PAGE_KEYS >= end_key || section_start(key + PAGE_KEYS) > key;
     }
+
     DEVICE size_t partial_of(int query) const {
-        const int slots_per_row = split_index(sequence.position + sequence.rows - 1) + 1;
-        return (size_t)(first_slot + offset_of(query) * slots_per_row + split_index(first_key)) *
-                   a.shape.heads +
-               head_of(query);
+        const attention_plan &plan = sequence.attention;
+        const int slot = plan.first_slot + offset_of(query) * plan.row_slots + part_index(&plan, first_key) -
+                         plan.first_part;
+        return (size_t)slot * a.shape.heads + head_of(query);
     }
-    DEVICE void store_stats(int query, SoftmaxStats stats) const {
-        if (is_partial() && query < queries) ((SoftmaxStats *)a.partial_stats)[partial_of(query)] = stats;
+};
+
+/* What becomes of a query's sums of values at the end of a section. No registers are left for the earlier
+ * sections' sums, so those wait where the result will be. */
+struct Output {
+    float *sums; /* NULL past the task's last query */
+    float2 factors;
+    float scale;
+    bool resumed; /* there were earlier sections */
+
+    DEVICE float merged(float earlier, float section) const {
+        return SoftmaxStats::blend(earlier, section, factors) * scale;
     }
-    /* Where a query's sum of values goes, and what it is first multiplied by. */
-    DEVICE float *output(int query) const {
-        return is_partial() ? a.partial_sums + partial_of(query) * a.shape.padded_dim
-                            : a.mixer_out + index_of(query) * a.shape.head_dim;
+};
+
+/* A query's progress through its task's sections. It lies in shared memory. */
+struct Progress {
+    SoftmaxStats all;
+    int index; /* of its result, in heads; -1 past the task's last query */
+    bool is_partial;
+    bool resumed;
+
+    DEVICE static Progress start(const Task &task, int query) {
+        const bool is_partial = task.sequence.attention.row_slots > 0;
+        const int index = is_partial ? task.partial_of(query) : task.index_of(query);
+        return {{}, query < task.queries ? index : -1, is_partial, false};
     }
-    DEVICE float output_factor(float denominator) const {
-        return is_partial() ? 1.0F : 1.0F / denominator;
+    /* One thread for each query `stores_stats`. */
+    DEVICE Output end_section(const attention_args &a, SoftmaxStats section, bool last, bool stores_stats) {
+        Output out = {nullptr, all.merge(section), 1.0F, resumed};
+        resumed = true;
+        if (index < 0) return out;
+        if (is_partial && stores_stats) ((SoftmaxStats *)a.partial_stats)[index] = all;
+        if (!is_partial && last) out.scale = 1.0F / all.sum;
+        out.sums = is_partial ? a.partial_sums + (size_t)index * a.shape.padded_dim
+                              : a.mixer_out + (size_t)index * a.shape.head_dim;
+        return out;
+    }
+};
+
+/* For kernels whose queries are rows of `mma`. Each warp has 16, and each query four lanes. */
+struct RowProgress {
+    Progress of_warp[WARPS][16];
+
+    DEVICE void start(const Task &task, int first_query) {
+        if (lane_index() < 16)
+            of_warp[threadIdx.x / WARP][lane_index()] = Progress::start(task, first_query + lane_index());
+        __syncwarp();
+    }
+    /* For the lane's query i, of which it has COUNT pairs of dimensions, 8 apart. `sums_of(k)` gives one. */
+    template <int COUNT, class SumsOf>
+    DEVICE void end_section(const attention_args &a, int i, SoftmaxStats section, bool last, int first_dim,
+                            SumsOf sums_of) {
+        const int t = lane_index() % 4, pairs = (a.shape.head_dim - first_dim) / 8;
+        Progress &kept = of_warp[threadIdx.x / WARP][i * 8 + lane_index() / 4], progress = kept;
+        const Output out = progress.end_section(a, section, last, first_dim == 0 && t == 0);
+        __syncwarp();
+        if (t == 0) kept = progress;
+        __syncwarp();
+        if (!out.sums) return;
+
+        float2 *const to = (float2 *)(out.sums + first_dim) + t, earlier[COUNT] = {};
+        if (out.resumed) {
+            UNROLL for (int k = 0; k < COUNT; k++) {
+                if (k < pairs) earlier[k] = __ldcg(to + k * 4);
+            }
+        }
+        UNROLL for (int k = 0; k < COUNT; k++) {
+            const float2 sums = sums_of(k),
+                         merged = {out.merged(earlier[k].x, sums.x), out.merged(earlier[k].y, sums.y)};
+            if (k < pairs) __stcg(to + k * 4, merged);
+        }
     }
 };
 
@@ -135,13 +193,69 @@ template <int DIM, int THREADS> struct TileLoader {
     const int piece = thread % PIECES;
 
     DEVICE uint4 *place(Panel *tile, int row) const {
-        return &tile[piece / 8][first_row + row][(piece ^ first_row ^ row) % 8];
+        return &tile[piece / 8][first_row + row][(piece ^ (first_row + row)) % 8];
     }
     /* Starts on the first `count` of a page's keys or values. The rest may be stale, so they become zeros. */
     DEVICE void load_tile(Panel *tile, const uint4 *page, int count) const {
         UNROLL for (int row = 0; row < PAGE_KEYS; row += ROWS) {
             cp_async(place(tile, row), page + thread + row * PIECES, row < count - first_row);
         }
+    }
+};
+
+/* Each page's keys and then its values, which come in turn through SLOTS tiles of shared memory. */
+template <int DIM, int SLOTS> struct Ring {
+    using Tile = Panel[DIM / QUAD];
+    Tile *const slots;
+    const Task &task;
+    const TileLoader<DIM, THREADS> loader = {};
+    static constexpr int EARLY = MIN(SLOTS - 1, 2);
+    const uint4 *first_page[EARLY];
+    int loaded = EARLY;
+
+    /* Earlier steps wrote the keys before the span, so the first page's need not wait for this step's
+     * kernels. The block calls `start`, pdl_wait, and then `resume` for the span's own. */
+    DEVICE void start() {
+        const int old = task.sequence.position - task.start, count = task.end_key - task.start;
+        UNROLL for (int i = 0; i < EARLY; i++) {
+            first_page[i] = materialize(task.page_of<DIM>(task.start, i) + loader.piece);
+            UNROLL for (int step = 0; step < PAGE_KEYS; step += loader.ROWS) {
+                const int row = loader.first_row + step;
+                if (row < old || row >= count)
+                    cp_async(loader.place(slots[i], step), first_page[i] + row * loader.PIECES, row < count);
+            }
+            cp_async_commit();
+        }
+        if (EARLY == 1)
+            prefetch(task.page_of<DIM>(task.start, 1), min(count, (int)PAGE_KEYS) * DIM * (int)sizeof(f16));
+    }
+    DEVICE void resume() const {
+        const int old = max(task.sequence.position - task.start, 0),
+                  count = min(task.end_key - task.start, (int)PAGE_KEYS);
+        if (old >= count) return;
+        NO_UNROLL for (int step = old; loader.first_row + step < count; step += loader.ROWS) {
+            UNROLL for (int i = 0; i < EARLY; i++) {
+                cp_async(loader.place(slots[i], step),
+                         first_page[i] + (loader.first_row + step) * loader.PIECES);
+            }
+        }
+        cp_async_commit();
+        cp_async_wait<0>();
+    }
+    DEVICE void load_tile() {
+        const int key = task.start + loaded / 2 * PAGE_KEYS;
+        if (key < task.end_key)
+            loader.load_tile(slots[loaded % SLOTS], task.page_of<DIM>(key, loaded % 2), task.end_key - key);
+        cp_async_commit(), loaded++;
+    }
+    /* SLOTS - 1 tiles must be on their way. The whole block calls it, once it is done with the tile before.
+     */
+    DEVICE const Tile &next() {
+        cp_async_wait<SLOTS - 2>();
+        fence_proxy_async();
+        __syncthreads();
+        load_tile();
+        return slots[loaded % SLOTS];
     }
 };
 

@@ -1,71 +1,162 @@
-/* Merges the splits of attention that were left as partial sums, as flash-decoding's second kernel does. */
+/* Merges the parts of attention that were left as partial sums, as flash-decoding's second kernel does. */
 #include "backend/cuda/attention.cuh"
 
 namespace {
 
-/* An exclusive scan: the max of `floor` and the values of the threads before this one. `*all` gets that of
- * all. */
-DEVICE float prefix_max(float own, float floor, float *all) {
-    __shared__ float max_scores[WARPS];
+/* An exclusive scan: the max of the values before this lane's, in its aligned group of `lanes`. */
+DEVICE float prefix_max(float own, int lanes) {
+    const int place = lane_index() & (lanes - 1);
     UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
-        own = fmaxf(own, __shfl_up_sync(ALL_LANES, own, distance));
+        const float earlier = __shfl_up_sync(ALL_LANES, own, distance);
+        if (place >= distance) own = fmaxf(own, earlier);
     }
-    if (lane_index() == WARP - 1) max_scores[threadIdx.x / WARP] = own;
     own = __shfl_up_sync(ALL_LANES, own, 1);
-    __syncthreads();
-    float before = lane_index() ? fmaxf(own, floor) : floor;
-    UNROLL for (int warp = 0; warp < WARPS; warp++) {
-        if (warp < (int)threadIdx.x / WARP) before = fmaxf(before, max_scores[warp]);
-        floor = fmaxf(floor, max_scores[warp]);
-    }
-    *all = floor;
-    return before;
+    return place ? own : NO_SCORE;
 }
 
-/* Grid: rows, heads, runs of DIMS dimensions. A thread finds one split's factors, then sums one dimension. */
+/* The parts that the block's row can see. It has none if its tasks finished it. */
+struct RowParts {
+    int begin;
+    int end;
+    int slot; /* that part 0 would have */
+    bool by_section;
+
+    DEVICE RowParts(const attention_args &a) {
+        const device_row row = a.rows[blockIdx.x];
+        const device_span span = a.spans[row.span];
+        const attention_plan &plan = span.attention;
+        begin = materialize(part_index(&plan, first_visible_key(a, row.position)));
+        end =
+            materialize(plan.row_slots ? part_index(&plan, last_visible_key(a, span, row.position)) + 1 : 0);
+        slot =
+            materialize(plan.first_slot + (row.position - span.position) * plan.row_slots - plan.first_part);
+        by_section = plan.by_section;
+    }
+    DEVICE size_t partial_of(const attention_args &a, int part, int head) const {
+        return (size_t)(slot + part) * a.shape.heads + head;
+    }
+    /* How many share a section with this one. */
+    DEVICE int with(int part) const {
+        return by_section ? 1 : section_splits(part);
+    }
+};
+
+DEVICE float *mixer_out_at(const attention_args &a, int column) {
+    return materialize(a.mixer_out + ((size_t)blockIdx.x * a.shape.heads * a.shape.head_dim + column));
+}
+
+DEVICE void store_input(const matmul_input &to, int column, float x) {
+    to.values[blockIdx.x * to.width + input_index(&to, column)] = (f16)half2_pack(x, 0);
+    if (column == 0) to.row_scales[blockIdx.x] = 1;
+}
+
+/* For few rows. Grid: rows, heads, runs of DIMS dimensions. Parts come in batches of whole sections. A thread
+ * finds one part's factors; each group of DIMS threads sums some of the sections; and the first group merges
+ * those. */
 template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(ARGUMENTS(attention_args) a) {
-    constexpr int BATCH = THREADS * WARP / DIMS;
+    constexpr int GROUPS = THREADS / DIMS, BATCH = GROUPS * WARP;
     __shared__ __align__(16) float sums[BATCH][DIMS];
-    __shared__ float4 merges[BATCH]; /* the two factors, and the split's sum of exponentials */
+    __shared__ float4 merges[BATCH]; /* the two factors, the part's sum of exponentials, and the max so far */
+    __shared__ SoftmaxStats sections[BATCH]; /* at each one's first part, as are its sums */
     pdl_launch_dependents();
     const attention_shape &s = a.shape;
-    const device_row row = a.rows[blockIdx.x];
-    const int first_split = materialize(split_index(first_visible_key(a, row.position))),
-              splits = materialize(split_index(last_visible_key(a, a.spans[row.span], row.position)) + 1);
-    const int first_dim = blockIdx.z * DIMS, own = threadIdx.x;
+    const RowParts parts(a);
+    const int begin = parts.begin, end = parts.end;
+    const int own = threadIdx.x, first_dim = blockIdx.z * DIMS, dim = own % DIMS;
+    const int column = blockIdx.y * s.head_dim + first_dim + dim;
+    float *const out = mixer_out_at(a, column);
     pdl_wait(a);
-    if (row.first_partial < 0) return;
 
     SoftmaxStats stats;
     float total = 0;
-    for (int first = first_split; first < splits; first += BATCH) {
-        const int count = min(splits - first, BATCH);
-        auto partial_of = [&](int i) {
-            return (size_t)(row.first_partial + first + i) * s.heads + blockIdx.y;
-        };
-        if (first > first_split) __syncthreads();
-        for (int i = own / (DIMS / 4), d = own % (DIMS / 4) * 4; i < count; i += THREADS / (DIMS / 4))
+    NO_UNROLL for (int first = begin & -WARP; first < end; first += BATCH) {
+        const int from = max(begin - first, 0), to = min(end - first, BATCH);
+        auto partial_of = [&](int i) { return parts.partial_of(a, first + i, blockIdx.y); };
+        auto section_end = [&](int i) { return min((i | (parts.with(first + i) - 1)) + 1, to); };
+        if (first > begin) __syncthreads();
+        for (int i = from + own / (DIMS / 4), d = own % (DIMS / 4) * 4; i < to; i += THREADS / (DIMS / 4))
             cp_async(&sums[i][d],
                      a.partial_sums + partial_of(i) * s.padded_dim + min(first_dim + d, s.padded_dim - 4));
         cp_async_commit();
 
-        const float2 split =
-            own < count ? __ldcg((const float2 *)a.partial_stats + partial_of(own)) : float2{NO_SCORE, 0};
-        const float2 factors =
-            SoftmaxStats{prefix_max(split.x, stats.max_score, &stats.max_score), 0}.merge({split.x, split.y});
-        if (own < count) merges[own] = {factors.x, factors.y, split.y, 0};
+        const bool has_part = own >= from && own < to;
+        const float2 part =
+            has_part ? __ldcg((const float2 *)a.partial_stats + partial_of(own)) : float2{NO_SCORE, 0};
+        SoftmaxStats so_far = {prefix_max(part.x, parts.with(first + own)), 0};
+        const float2 factors = so_far.merge({part.x, part.y});
+        if (has_part) merges[own] = {factors.x, factors.y, part.y, so_far.max_score};
         cp_async_wait<0>();
         __syncthreads();
+
+        NO_UNROLL for (int i = from, n = 0; i < to; i = section_end(i), n++) {
+            if (n % GROUPS != own / DIMS) continue;
+            SoftmaxStats section;
+            float sum = 0;
+            UNROLL_BY(8) for (int k = i, stop = section_end(i); k < stop; k++) {
+                const float4 entry = merges[k];
+                sum = SoftmaxStats::blend(sum, sums[k][dim], {entry.x, entry.y});
+                section = {entry.w, SoftmaxStats::blend(section.sum, entry.z, {entry.x, entry.y})};
+            }
+            sums[i][dim] = sum;
+            if (dim == 0) sections[i] = section;
+        }
+        __syncthreads();
         if (own >= DIMS) continue;
-        UNROLL_BY(8) for (int i = 0; i < count; i++) {
-            const float4 entry = merges[i];
-            total = SoftmaxStats::blend(total, sums[i][own], {entry.x, entry.y});
-            stats.sum = SoftmaxStats::blend(stats.sum, entry.z, {entry.x, entry.y});
+        NO_UNROLL for (int i = from; i < to; i = section_end(i)) {
+            total = SoftmaxStats::blend(total, sums[i][dim], stats.merge(sections[i]));
         }
     }
-    if (own < DIMS && first_dim + own < s.head_dim)
-        a.mixer_out[((size_t)blockIdx.x * s.heads + blockIdx.y) * s.head_dim + first_dim + own] =
-            total * (1.0F / stats.sum);
+
+    if (own >= DIMS || first_dim + dim >= s.head_dim) return;
+    total *= 1.0F / stats.sum;
+    if (a.next_input.values)
+        store_input(a.next_input, column, end ? total : __ldcg(out));
+    else
+        store_if(end, out, total);
+}
+
+/* For many rows, which fill the GPU though a thread takes its parts in turn. Grid: rows, runs of columns. */
+__global__ void __launch_bounds__(THREADS) attention_merge_serial(ARGUMENTS(attention_args) a) {
+    constexpr int BATCH = 4;
+    pdl_launch_dependents();
+    const attention_shape &s = a.shape;
+    const RowParts parts(a);
+    const int column = (blockIdx.y * THREADS + threadIdx.x) * 4, head = column / s.head_dim;
+    float4 *const out = (float4 *)mixer_out_at(a, column);
+    pdl_wait(a);
+    if (head >= s.heads || !(parts.end || a.next_input.values)) return;
+
+    SoftmaxStats all, section;
+    float4 total = {}, sum = {};
+    auto blend = [](float4 x, float4 y, float2 factors) {
+        return float4{SoftmaxStats::blend(x.x, y.x, factors), SoftmaxStats::blend(x.y, y.y, factors),
+                      SoftmaxStats::blend(x.z, y.z, factors), SoftmaxStats::blend(x.w, y.w, factors)};
+    };
+    NO_UNROLL for (int first = parts.begin; first < parts.end; first += BATCH) {
+        float2 stats[BATCH];
+        float4 sums[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            const size_t partial = parts.partial_of(a, min(first + i, parts.end - 1), head);
+            stats[i] = __ldcg((const float2 *)a.partial_stats + partial);
+            sums[i] = __ldcg(
+                (const float4 *)(a.partial_sums + partial * s.padded_dim + (column - head * s.head_dim)));
+        }
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            const int part = first + i;
+            if (part >= parts.end) break;
+            sum = blend(sum, sums[i], section.merge({stats[i].x, stats[i].y}));
+            if (part + 1 < parts.end && (part + 1) & (parts.with(part) - 1)) continue;
+            total = blend(total, sum, all.merge(section));
+            section = {}, sum = {};
+        }
+    }
+    const float scale = 1.0F / all.sum;
+    total =
+        parts.end ? float4{total.x * scale, total.y * scale, total.z * scale, total.w * scale} : __ldcg(out);
+    if (!a.next_input.values) return __stcg(out, total);
+    float values[4];
+    unpack(total, values);
+    UNROLL for (int i = 0; i < 4; i++) store_input(a.next_input, column + i, values[i]);
 }
 
 } // namespace
@@ -76,6 +167,8 @@ void launch_attention_merge(const device_queue *q, int rows, const attention_arg
         launch<attention_merge<WARP>>(q, dim3(rows, heads, CEIL_DIV(dim, WARP)), THREADS, 0, *a);
     else if (rows <= 8)
         launch<attention_merge<64>>(q, dim3(rows, heads, CEIL_DIV(dim, 64)), THREADS, 0, *a);
-    else
+    else if (rows <= 32)
         launch<attention_merge<MAX_HEAD_DIM>>(q, dim3(rows, heads), THREADS, 0, *a);
+    else
+        launch<attention_merge_serial>(q, dim3(rows, CEIL_DIV(heads * dim, THREADS * 4)), THREADS, 0, *a);
 }

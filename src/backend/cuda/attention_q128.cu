@@ -2,7 +2,7 @@
  *
  * Two warpgroups have 64 queries each. Keys and values come in turn through a ring buffer of tiles. The
  * second warpgroup is a tile behind, so that one's softmax overlaps the other's matmuls, as in
- * FlashAttention-3's ping-pong. The registers hold the queries and a split's sums, and the totals lie in
+ * FlashAttention-3's ping-pong. The registers hold the queries and a split's sums, and a section's lie in
  * shared memory. Only Hopper has that much. */
 #include "backend/cuda/attention.cuh"
 
@@ -13,7 +13,8 @@ static_assert(Q128_QUERIES == WARPS * 16);
 
 template <int DIM> struct Shared {
     Panel ring[SLOTS][DIM / QUAD];
-    float4 totals[DIM / 8][THREADS];
+    float4 section[DIM / 8][THREADS];
+    RowProgress progress;
 };
 
 DEVICE void wait_for_tile() {
@@ -44,7 +45,8 @@ template <int DIM> struct Queries {
             operands[d] = {__ldcg(rows[0] + d * 8), __ldcg(rows[1] + d * 8), __ldcg(rows[0] + d * 8 + 4),
                            __ldcg(rows[1] + d * 8 + 4)};
         }
-        NO_UNROLL for (int k = 0; k < DIM / 8; k++) shared.totals[k][threadIdx.x] = {};
+        clear_section();
+        shared.progress.start(task, threadIdx.x / WARP * 16);
     }
 
     DEVICE void softmax_page(int key, const Panel *keys, bool unmasked) {
@@ -101,25 +103,28 @@ template <int DIM> struct Queries {
         /* The next page's `rescale` will be 0, which empties the sums. */
         const float2 first = softmax[0].end_split(), second = softmax[1].end_split();
         each_four([&](float (&sums)[4], int k) {
-            float4 &all = shared.totals[k][threadIdx.x];
+            float4 &all = shared.section[k][threadIdx.x];
             all = {SoftmaxStats::blend(all.x, sums[0], first), SoftmaxStats::blend(all.y, sums[1], first),
                    SoftmaxStats::blend(all.z, sums[2], second), SoftmaxStats::blend(all.w, sums[3], second)};
         });
     }
 
-    DEVICE void store() const {
+    DEVICE void end_section(int key) {
         UNROLL for (int i = 0; i < 2; i++) {
-            if (query(i) >= task.queries) continue;
-            float *const out = task.output(query(i));
-            const float factor = task.output_factor(softmax[i].total.sum);
-            UNROLL_BY(4) for (int k = 0; k < task.a.shape.head_dim / 8; k++) {
-                const float2 sums = ((const float2 *)&shared.totals[k][threadIdx.x])[i];
-                ((float2 *)out)[k * 4 + lane_index() % 4] = {sums.x * factor, sums.y * factor};
-            }
+            shared.progress.template end_section<DIM / 8>(
+                task.a, i, softmax[i].section, key + PAGE_KEYS >= task.end_key, 0,
+                [&](int k) { return ((const float2 *)&shared.section[k][threadIdx.x])[i]; });
+            softmax[i].section = {};
         }
+        if (key + PAGE_KEYS < task.end_key) clear_section();
+        /* This frees their registers for the loads above. */
+        each_four([](float (&sums)[4], int) { UNROLL for (float &sum : sums) sum = 0; });
     }
 
   private:
+    DEVICE void clear_section() {
+        UNROLL_BY(4) for (int k = 0; k < DIM / 8; k++) shared.section[k][threadIdx.x] = {};
+    }
     template <class Visit> DEVICE void each_four(Visit visit) {
         UNROLL for (int k = 0; k < DIM / 8; k++) visit(split[k / 8][k % 8], k);
     }
@@ -157,15 +162,17 @@ template <int DIM> DEVICE void run_task(const Task &task) {
         load_tile(next, key + PAGE_KEYS, tile + 2);
         scheduling_barrier();
         queries.add_values(ring[(tile + 1) % SLOTS], task.ends_split(key));
+        if (task.ends_section(key)) queries.end_section(key);
     }
     if (!warpgroup) block_barrier();
-    queries.store();
 }
 
 /* Grid: tasks and KV heads. */
 template <int DIM> __global__ void __launch_bounds__(THREADS, 1) attention_q128(ARGUMENTS(attention_args) a) {
     pdl_launch_dependents();
-    run_task<DIM>(Task(a, a.lists[TILE_Q128], blockIdx.x));
+    const Task task(a, a.lists[TILE_Q128], blockIdx.x);
+    if (task.start < task.end_key) run_task<DIM>(task);
+    if (blockIdx.x == 0) pdl_wait(); /* as in run_tasks */
 }
 
 template <int DIM> void launch_with(const device_queue *q, int blocks, const attention_args &a) {

@@ -1,8 +1,8 @@
 /* Attention for tiles of 64 queries, which are the rows of its matmuls.
  *
  * Two warpgroups each hold all the queries, sixteen to a warp. A warpgroup scores half of a page's keys,
- * exchanges their exponentials with the other, and then sums half of the values' dimensions. Queries, keys
- * and values come in turn through a ring buffer of tiles. */
+ * exchanges their exponentials with the other, and then sums half of the values' dimensions. The queries
+ * pass through the ring's last tile before any keys or values need it. */
 #include "backend/cuda/attention.cuh"
 
 namespace {
@@ -11,44 +11,12 @@ constexpr int WARPGROUP_WARPS = WARPS / 2, HALF_PAGE = PAGE_KEYS / 2;
 static_assert((int)Q64_QUERIES == PAGE_KEYS && Q64_QUERIES == WARPGROUP_WARPS * 16);
 
 template <int DIM, int SLOTS> struct Shared {
-    using Tile = Panel[DIM / QUAD];
-    Tile ring[SLOTS];
+    Panel ring[SLOTS][DIM / QUAD];
+    RowProgress progress;
     /* What a lane exchanges with its twin in the other warpgroup. */
     float2 max_scores[2][WARPGROUP_WARPS][WARP];
     float4 sums[2][WARPGROUP_WARPS][WARP];
     uint4 probs[PAGE_KEYS / 16][WARPGROUP_WARPS][WARP];
-};
-
-/* Tile 0 is the queries; then come each page's keys and values. */
-template <int DIM, int SLOTS> struct Ring {
-    using Tile = typename Shared<DIM, SLOTS>::Tile;
-    Tile *const slots;
-    const Task &task;
-    const TileLoader<DIM, THREADS> loader = {};
-    int loaded = 0;
-
-    DEVICE void load_queries() {
-        NO_UNROLL for (int row = 0; row < Q64_QUERIES; row += loader.ROWS) {
-            const f16 *query = task.a.queries + task.index_of(loader.first_row + row) * DIM;
-            cp_async(loader.place(slots[0], row), (const uint4 *)query + loader.piece);
-        }
-        cp_async_commit(), loaded++;
-    }
-    DEVICE void load_tile() {
-        const int key = task.start + (loaded - 1) / 2 * PAGE_KEYS;
-        if (key < task.end_key)
-            loader.load_tile(slots[loaded % SLOTS], task.page_of<DIM>(key, (loaded - 1) % 2),
-                             task.end_key - key);
-        cp_async_commit(), loaded++;
-    }
-    /* The whole block calls it, once it is done with the tile before. */
-    DEVICE const Tile &next() {
-        cp_async_wait<SLOTS - 2>();
-        fence_proxy_async();
-        __syncthreads();
-        load_tile();
-        return slots[loaded % SLOTS];
-    }
 };
 
 /* A warp's 16 queries. With g = lane / 4, a lane has a part of queries g and g + 8. */
@@ -61,7 +29,7 @@ template <int DIM> struct Queries {
     Softmax softmax[2];
     float scores[HALF_PAGE / 8][4] = {};
     float split[PANELS][QUAD / 8][4] = {};
-    float total[PANELS][QUAD / 8][4] = {};
+    float section[PANELS][QUAD / 8][4] = {};
 
     DEVICE int query(int i) const {
         return warp * 16 + i * 8 + lane / 4;
@@ -70,11 +38,18 @@ template <int DIM> struct Queries {
         return warpgroup * QUAD < DIM;
     }
 
-    DEVICE void load(const Task &task, const Panel *tile) {
+    DEVICE static void fetch(const Task &task, Panel *tile) {
+        const TileLoader<DIM, THREADS> loader;
+        NO_UNROLL for (int row = 0; row < Q64_QUERIES; row += loader.ROWS) {
+            const f16 *query = task.a.queries + task.index_of(loader.first_row + row) * DIM;
+            cp_async(loader.place(tile, row), (const uint4 *)query + loader.piece);
+        }
+        cp_async_commit();
+    }
+    DEVICE void load(const Panel *tile) {
         UNROLL for (int d = 0; d < DIM / 16; d++) {
             operands[d] = ldmatrix(&tile[d / 4][warp * 16 + lane % 16][(d % 4 * 2 + lane / 16) ^ lane % 8]);
         }
-        UNROLL for (int i = 0; i < 2; i++) softmax[i] = task.softmax_of(query(i));
     }
 
     /* Leaves the greatest of each query's scores in `max_scores`. */
@@ -140,25 +115,23 @@ template <int DIM> struct Queries {
             [&](float &sum, float &all, int i) { all = SoftmaxStats::blend(all, sum, factors[i]), sum = 0; });
     }
 
-    DEVICE void store(const Task &task) const {
+    DEVICE void end_section(const Task &task, int key, RowProgress &progress) {
         UNROLL for (int i = 0; i < 2; i++) {
-            if (warpgroup == 0 && lane % 4 == 0) task.store_stats(query(i), softmax[i].total);
-            if (query(i) >= task.queries) continue;
-            float *out = task.output(query(i));
-            const float factor = task.output_factor(softmax[i].total.sum);
-            UNROLL for (int k = 0; k < PANELS * QUAD / 8; k++) {
-                const int d = warpgroup * PANELS * QUAD + k * 8 + lane % 4 * 2;
-                const float *sums = total[k / 8][k % 8] + i * 2;
-                if (d < task.a.shape.head_dim) *(float2 *)(out + d) = {sums[0] * factor, sums[1] * factor};
-            }
+            progress.end_section<PANELS * QUAD / 8>(
+                task.a, i, softmax[i].section, key + PAGE_KEYS >= task.end_key, warpgroup * PANELS * QUAD,
+                [&](int k) {
+                    return float2{section[k / 8][k % 8][i * 2], section[k / 8][k % 8][i * 2 + 1]};
+                });
+            softmax[i].section = {};
         }
+        each_sum([](float &sum, float &so_far, int) { sum = so_far = 0; });
     }
 
   private:
-    /* Visits each of the split's sums, with its total and its row. */
+    /* Visits each of the split's sums, with its section's and its row. */
     template <class Visit> DEVICE void each_sum(Visit visit) {
         UNROLL for (int e = 0; e < PANELS * QUAD / 2; e++)
-            visit(split[e / 32][e / 4 % 8][e % 4], total[e / 32][e / 4 % 8][e % 4], e / 2 % 2);
+            visit(split[e / 32][e / 4 % 8][e % 4], section[e / 32][e / 4 % 8][e % 4], e / 2 % 2);
     }
 };
 
@@ -166,20 +139,25 @@ template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
     auto &shared = *(Shared<DIM, SLOTS> *)shared_memory();
     Ring<DIM, SLOTS> ring = {shared.ring, task};
     Queries<DIM> queries;
-    if (task.is_partial()) task.prefetch_first_page<DIM>();
+    ring.start();
+    shared.progress.start(task, queries.warp * 16);
+    UNROLL for (int i = 0; i < 2; i++) queries.softmax[i] = task.softmax_of(queries.query(i));
     pdl_wait(task.a);
 
-    ring.load_queries();
-    NO_UNROLL for (int i = 2; i < SLOTS; i++) ring.load_tile();
-    queries.load(task, ring.next());
+    queries.fetch(task, shared.ring[SLOTS - 1]);
+    ring.resume();
+    NO_UNROLL while (ring.loaded < SLOTS - 1) ring.load_tile();
+    cp_async_wait<SLOTS - 1 - Ring<DIM, SLOTS>::EARLY>();
+    __syncthreads();
+    queries.load(shared.ring[SLOTS - 1]);
     NO_UNROLL for (int key = task.start; key < task.end_key; key += PAGE_KEYS) {
         queries.score(task, key, ring.next(), shared.max_scores);
         __syncthreads();
         const float2 max_score = queries.softmax_page(shared);
         queries.add_values(shared, max_score, ring.next(), task.ends_split(key));
+        if (task.ends_section(key)) queries.end_section(task, key, shared.progress);
     }
     __syncthreads();
-    queries.store(task);
 }
 
 template <int DIM, int SLOTS>

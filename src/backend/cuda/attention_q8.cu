@@ -1,160 +1,167 @@
-/* Attention for tiles of 8 queries, such as one decoded row's GQA group. The queries are the 8 columns of
- * `mma`, and keys its rows. One warp scores a page; then each warp sums its own dimensions of the values. */
+/* Attention for tiles of 8 queries, such as one decoded row's GQA group. The queries are the 8
+ * columns of `mma`, and keys its rows. Four warps each score 16 of the keys. Then every warp finds the
+ * softmax for itself, and sums its own dimensions of the values. */
 #include "backend/cuda/attention.cuh"
 
 namespace {
 
 constexpr int KEY_TILES = PAGE_KEYS / 16;
+static_assert(Q8_QUERIES == WARPS);
 
-template <int DIM> struct Shared {
-    uint4 keys[PAGE_KEYS][DIM / 8];            /* a row's pieces are swizzled by key % 8 */
-    uint4 values[PAGE_KEYS][DIM / 8];          /* likewise */
-    uint32_t probs[PAGE_KEYS][Q8_QUERIES / 2]; /* half2: exp2(score - max) */
-    float2 merge_factors[Q8_QUERIES];
-    float rescale[Q8_QUERIES];
-    float denominator[Q8_QUERIES];
-};
-
-/* Keys from `count` on may be stale, so they become zeros. */
-template <int DIM> DEVICE void load_page(uint4 (&to)[PAGE_KEYS][DIM / 8], const uint4 *from, int count) {
-    constexpr int KEYS = THREADS / (DIM / 8); /* at a time: a multiple of 8 */
-    const int first = threadIdx.x / (DIM / 8), slot = threadIdx.x % (DIM / 8) ^ first % 8;
-    UNROLL for (int key = 0; key < PAGE_KEYS; key += KEYS) {
-        cp_async(&to[first + key][slot], from + threadIdx.x + key * (DIM / 8), key < count - first);
-    }
-    cp_async_commit();
+/* Piece `piece` of a row, in panels that are swizzled by row % 8. */
+template <class Panels> DEVICE auto piece_at(Panels *tile, int row, int piece) {
+    return &tile[piece / 8][row][(piece ^ row) % 8U];
 }
 
-/* Over the eight lanes that hold one query's scores. */
-template <class Combine> DEVICE float across_keys(float x, Combine combine) {
-    UNROLL for (int distance = 4; distance < WARP; distance *= 2) {
-        x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
-    }
-    return x;
-}
-
-/* A lane keeps the softmax of queries 2t and 2t + 1. */
+/* It lies in shared memory. */
 template <int DIM> struct Scorer {
-    uint32_t query[DIM / 8];
-    Softmax softmax[2];
+    PanelRow queries[DIM / QUAD][Q8_QUERIES];
+    float scores[Q8_QUERIES][PAGE_KEYS + 8]; /* padded against bank conflicts */
 
-    DEVICE void score_page(Shared<DIM> &shared, const Task &task, int key) {
-        const int lane = lane_index(), g = lane / 4, t = lane % 4;
-        float scores[KEY_TILES][4] = {};
-        UNROLL for (int d = 0; d < DIM / 16; d++) {
-            UNROLL for (int k = 0; k < KEY_TILES; k++) {
-                uint4 keys = ldmatrix(&shared.keys[k * 16 + lane % 16][(d * 2 + lane / 16) ^ lane % 8]);
-                mma(scores[k], keys, query[d * 2], query[d * 2 + 1]);
-            }
+    /* With t = lane % 4, masks[i] is that of query 2t + i. */
+    DEVICE void score(const Panel *keys, int key, const Softmax (&masks)[2], float scale) {
+        const int warp = threadIdx.x / WARP, lane = lane_index();
+        if (warp >= KEY_TILES) return;
+        float dots[4] = {};
+        UNROLL for (int piece = 0; piece < DIM / 8; piece += 4) {
+            const uint4 b = ldmatrix(piece_at(queries, lane % 8, piece + lane / 8));
+            mma(dots, ldmatrix(piece_at(keys, warp * 16 + lane % 16, piece + lane / 16)), b.x, b.y);
+            mma(dots, ldmatrix(piece_at(keys, warp * 16 + lane % 16, piece + 2 + lane / 16)), b.z, b.w);
         }
-        UNROLL for (int i = 0; i < 2; i++) {
-            float max_score = softmax[i].split.max_score, halves[2] = {};
-            UNROLL for (int k = 0; k < KEY_TILES * 2; k++) {
-                float &score = scores[k / 2][k % 2 * 2 + i];
-                score = softmax[i].masked(score, key + k * 8 + g, task.scale);
-                max_score = fmaxf(max_score, score);
-            }
-            max_score = across_keys(max_score, [](float x, float y) { return fmaxf(x, y); });
-            UNROLL for (int k = 0; k < KEY_TILES * 2; k++) {
-                float &score = scores[k / 2][k % 2 * 2 + i];
-                halves[k / KEY_TILES] += score = fast_exp2(score - max_score);
-            }
-            const int q = t * 2 + i;
-            const float rescale = softmax[i].add(
-                max_score, across_keys(halves[0] + halves[1], [](float x, float y) { return x + y; }));
-            if (g == 0) shared.rescale[q] = rescale;
-            if (task.ends_split(key)) {
-                const float2 factors = softmax[i].end_split();
-                if (g == 0) shared.merge_factors[q] = factors, shared.denominator[q] = softmax[i].total.sum;
-            }
-        }
-        UNROLL for (int k = 0; k < KEY_TILES * 2; k++) {
-            shared.probs[k * 8 + g][t] = half2_pack(scores[k / 2][k % 2 * 2], scores[k / 2][k % 2 * 2 + 1]);
+        UNROLL for (int e = 0; e < 4; e++) {
+            const int row = warp * 16 + e / 2 * 8 + lane / 4;
+            scores[lane % 4 * 2 + e % 2][row] = masks[e % 2].masked(dots[e], key + row, scale);
         }
     }
 };
 
-/* A warp's dimensions of every query's sum of values. */
+/* A warp's dimensions of every query's sum of values. With lane 4g + t, `softmax` is that of query g, and the
+ * rest belongs to queries 2t and 2t + 1. */
 template <int DIM> struct ValueSums {
     static constexpr int TILES = CEIL_DIV(DIM / 16, WARPS);
+    Softmax softmax = {};
+    Progress progress[2];
     float split[TILES][4] = {};
-    float total[TILES][4] = {};
+    float section[TILES][4] = {};
 
-    DEVICE void add_page(const Shared<DIM> &shared, int warp, bool ends_split) {
-        const int lane = lane_index(), t = lane % 4;
-        UNROLL for (int i = 0; i < TILES * 4; i++) split[i / 4][i % 4] *= shared.rescale[t * 2 + i % 2];
-        UNROLL for (int key = 0; key < PAGE_KEYS; key += 32) {
-            const uint4 probs = ldmatrix_trans(shared.probs[key + lane]);
-            UNROLL for (int i = 0; i < 2 * TILES; i++) {
-                const int half = i / TILES, row = key + half * 16 + lane / 16 * 8 + lane % 8,
-                          piece = (warp * TILES + i % TILES) * 2 + lane / 8 % 2;
-                mma(split[i % TILES], ldmatrix_trans(&shared.values[row][piece ^ lane % 8]),
-                    word_of(probs, half * 2), word_of(probs, half * 2 + 1));
+    /* What the lanes that have the softmax of query 2t + i pass in. */
+    DEVICE static float of_query(int i, float x) {
+        return __shfl_sync(ALL_LANES, x, (lane_index() % 4 * 2 + i) * 4);
+    }
+
+    DEVICE void add_page(const Scorer<DIM> &scorer, const Panel *values) {
+        const int lane = lane_index();
+        float2 scores[PAGE_KEYS / 8];
+        float max_score = softmax.split.max_score, halves[2][2] = {};
+        UNROLL for (int k = 0; k < PAGE_KEYS / 8; k++) {
+            scores[k] = ((const float2 *)scorer.scores[lane / 4])[k * 4 + lane % 4];
+            max_score = fmaxf(max_score, fmaxf(scores[k].x, scores[k].y));
+        }
+        UNROLL for (int lanes = 1; lanes < 4; lanes *= 2) {
+            max_score = fmaxf(max_score, __shfl_xor_sync(ALL_LANES, max_score, lanes));
+        }
+        uint32_t probs[PAGE_KEYS / 8];
+        UNROLL for (int k = 0; k < PAGE_KEYS / 8; k++) {
+            const float x = fast_exp2(scores[k].x - max_score), y = fast_exp2(scores[k].y - max_score);
+            halves[k / KEY_TILES][0] += x, halves[k / KEY_TILES][1] += y;
+            probs[k] = half2_pack(x, y);
+        }
+        const float rescale = softmax.add(
+            max_score, warp_sum((halves[0][0] + halves[1][0]) + (halves[0][1] + halves[1][1]), 4));
+        const float factors[] = {of_query(0, rescale), of_query(1, rescale)};
+        UNROLL for (int e = 0; e < TILES * 4; e++) split[e / 4][e % 4] *= factors[e % 2];
+        UNROLL for (int k = 0; k < KEY_TILES; k++) {
+            UNROLL for (int i = 0; i < TILES; i++) {
+                const int row = k * 16 + lane / 16 * 8 + lane % 8,
+                          piece = (threadIdx.x / WARP * TILES + i) * 2 + lane / 8 % 2;
+                mma(split[i], ldmatrix_trans(piece_at(values, row, piece)), probs[k * 2], probs[k * 2 + 1]);
             }
         }
-        if (!ends_split) return;
-        UNROLL for (int i = 0; i < TILES * 4; i++) {
-            float &sum = split[i / 4][i % 4], &all = total[i / 4][i % 4];
-            all = SoftmaxStats::blend(all, sum, shared.merge_factors[t * 2 + i % 2]);
+    }
+
+    DEVICE void end_split() {
+        const float2 own = softmax.end_split();
+        const float2 factors[] = {{of_query(0, own.x), of_query(0, own.y)},
+                                  {of_query(1, own.x), of_query(1, own.y)}};
+        UNROLL for (int e = 0; e < TILES * 4; e++) {
+            float &sum = split[e / 4][e % 4], &so_far = section[e / 4][e % 4];
+            so_far = SoftmaxStats::blend(so_far, sum, factors[e % 2]);
             sum = 0;
         }
     }
-};
 
-template <int DIM> DEVICE void run_task(const Task &task) {
-    auto &shared = *(Shared<DIM> *)shared_memory();
-    const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
-    const bool scores = warp == 0, sums = warp < DIM / 16;
-    const uint4 *first_keys = task.page_of<DIM>(task.start, 0);
-    task.prefetch_first_page<DIM>(); /* no other task reads its pages, so they come from DRAM */
-    pdl_wait(task.a);
-
-    load_page<DIM>(shared.keys, first_keys, task.end_key - task.start);
-    Scorer<DIM> scorer;
-    ValueSums<DIM> value_sums;
-    if (scores) {
-        const uint32_t *query = (const uint32_t *)(task.a.queries + task.index_of(g) * DIM);
-        UNROLL for (int i = 0; i < DIM / 8; i++) scorer.query[i] = __ldcg(query + i * 4 + t);
-        UNROLL for (int i = 0; i < 2; i++) scorer.softmax[i] = task.softmax_of(t * 2 + i);
-    }
-
-    for (int key = task.start; key < task.end_key; key += PAGE_KEYS) {
-        const int next = key + PAGE_KEYS;
-        load_page<DIM>(shared.values, task.page_of<DIM>(key, 1), task.end_key - key);
-        cp_async_wait<1>();
-        __syncthreads();
-        if (scores) scorer.score_page(shared, task, key);
-        cp_async_wait<0>();
-        __syncthreads();
-        if (next < task.end_key) load_page<DIM>(shared.keys, task.page_of<DIM>(next, 0), task.end_key - next);
-        if (sums) value_sums.add_page(shared, warp, task.ends_split(key));
-        __syncthreads();
-    }
-
-    UNROLL for (int i = 0; i < 2; i++) {
-        const int q = t * 2 + i;
-        if (scores && g == 0) task.store_stats(q, scorer.softmax[i].total);
-        if (!sums || q >= task.queries) continue;
-        float *out = task.output(q);
-        const float factor = task.output_factor(shared.denominator[q]);
-        UNROLL for (int k = 0; k < value_sums.TILES * 2; k++) {
-            const int d = warp * value_sums.TILES * 16 + k * 8 + g;
-            if (d < task.a.shape.head_dim) out[d] = value_sums.total[k / 2][k % 2 * 2 + i] * factor;
+    DEVICE void end_section(const attention_args &a, bool last) {
+        const int first_dim = threadIdx.x / WARP * TILES * 16 + lane_index() / 4;
+        const SoftmaxStats own = softmax.section;
+        softmax.section = {};
+        UNROLL for (int i = 0; i < 2; i++) {
+            const Output out = progress[i].end_section(a, {of_query(i, own.max_score), of_query(i, own.sum)},
+                                                       last, first_dim == 0);
+            if (!out.sums || first_dim >= a.shape.head_dim) continue;
+            float *const to = out.sums + first_dim, earlier[TILES * 2] = {};
+            if (out.resumed) {
+                UNROLL for (int k = 0; k < TILES * 2; k++) earlier[k] = __ldcg(to + k * 8);
+            }
+            UNROLL for (int k = 0; k < TILES * 2; k++) {
+                float &sum = section[k / 2][k % 2 * 2 + i];
+                __stcg(to + k * 8, out.merged(earlier[k], sum));
+                sum = 0;
+            }
         }
     }
+};
+
+template <int DIM, int SLOTS> struct Shared {
+    Panel ring[SLOTS][DIM / QUAD];
+    Scorer<DIM> scorer;
+};
+
+template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
+    auto &shared = *(Shared<DIM, SLOTS> *)shared_memory();
+    const int t = lane_index() % 4, query = threadIdx.x / WARP; /* which the warp fetches */
+    Ring<DIM, SLOTS> ring = {shared.ring, task};
+    ring.start();
+    ValueSums<DIM> sums;
+    UNROLL for (int i = 0; i < 2; i++) sums.progress[i] = Progress::start(task, t * 2 + i);
+    const Softmax masks[] = {task.softmax_of(t * 2), task.softmax_of(t * 2 + 1)};
+    const uint4 *const source =
+        materialize((const uint4 *)(task.a.queries + task.index_of(query) * DIM) + lane_index());
+    pdl_wait(task.a);
+
+    const uint4 piece = lane_index() < DIM / 8 ? __ldcg(source) : uint4{};
+    ring.resume();
+    if (lane_index() < DIM / 8) *piece_at(shared.scorer.queries, query, lane_index()) = piece;
+    NO_UNROLL for (int key = task.start; key < task.end_key; key += PAGE_KEYS) {
+        shared.scorer.score(ring.next(), key, masks, task.scale);
+        const Panel *values = ring.next();
+        if (threadIdx.x / WARP >= DIM / 16) continue;
+        sums.add_page(shared.scorer, values);
+        if (task.ends_split(key)) sums.end_split();
+        if (task.ends_section(key)) sums.end_section(task.a, key + PAGE_KEYS >= task.end_key);
+    }
+    __syncthreads();
 }
 
-template <int DIM> __global__ void __launch_bounds__(THREADS, 2) attention_q8(ARGUMENTS(attention_args) a) {
-    run_tasks(a, TILE_Q8, [](const Task &task) { run_task<DIM>(task); });
+template <int DIM, int SLOTS>
+__global__ void __launch_bounds__(THREADS, DIM < MAX_HEAD_DIM ? 3 : 2)
+    attention_q8(ARGUMENTS(attention_args) a) {
+    run_tasks(a, TILE_Q8, [](const Task &task) { run_task<DIM, SLOTS>(task); });
 }
 
-template <int DIM> void launch_with(const device_queue *q, int blocks, const attention_args &a) {
-    launch<attention_q8<DIM>>(q, blocks, THREADS, sizeof(Shared<DIM>), a);
+template <int DIM, int SLOTS = 3>
+void launch_with(const device_queue *q, int blocks, const attention_args &a) {
+    launch<attention_q8<DIM, SLOTS>>(q, blocks, THREADS, sizeof(Shared<DIM, SLOTS>), a);
 }
 
 } // namespace
 
+int attention_q8_blocks(int padded_dim) {
+    return padded_dim < MAX_HEAD_DIM ? 3 : 2;
+}
+
 void launch_attention_q8(const device_queue *q, int blocks, const attention_args *a) {
     const int dim = a->shape.padded_dim;
-    (dim == 64 ? launch_with<64> : dim == 128 ? launch_with<128> : launch_with<256>)(q, blocks, *a);
+    const auto widest =
+        (int)sizeof(Shared<256, 3>) <= q->shared_limit ? launch_with<256> : launch_with<256, 2>;
+    (dim == 64 ? launch_with<64> : dim == 128 ? launch_with<128> : widest)(q, blocks, *a);
 }

@@ -5,7 +5,7 @@
  *     MLP         add_norm, gate-up, swiglu, down
  *     experts     add_norm, router and shared gate-up, route, gate-up, swiglu, down
  *
- * In DFlash 2, conv_proj and conv_input follow add_norm, and conv_output follows the last matmul.
+ * In DFlash 2, conv_add_norm and conv_input take the place of add_norm.
  *
  * A *mixer* is attention or DeltaNet. A *job* is one matrix's matmul; a launch runs up to three. A trellis
  * matrix has a Hadamard transform on either side, with the signs and scales `su` on its input and `sv` on its
@@ -101,37 +101,44 @@ static void advance_residual(forward_pass *p) {
     p->aux_hidden = NULL;
 }
 
+static block_conv_args block_conv_of(const forward_pass *p, const device_sublayer *l) {
+    return (block_conv_args){.rows = p->meta->rows,
+                             .spans = p->meta->spans,
+                             .base = l->conv_base,
+                             .dynamic = p->model->scratch.conv_kernels,
+                             .hidden = p->model->config->hidden,
+                             .taps = l->host->conv.taps,
+                             .group = l->host->conv.group};
+}
+
+/* add_norm, in the form that suits what is pending. */
+static void add_pending(const forward_pass *p, int rows, const add_norm_args *a) {
+    if (p->pending_conv) {
+        const block_conv_args conv = block_conv_of(p, p->pending_conv);
+        launch_conv_add_norm(p->queue, rows, a, &conv);
+    } else {
+        launch_add_norm(p->queue, rows, a);
+    }
+}
+
 /* Makes the jobs' inputs, and `normed` if that is not NULL. */
 static void add_norm(forward_pass *p, const float *norm, const matmul_job *jobs, int count, float *normed) {
     add_norm_args a = add_norm_of(p, norm, jobs, count);
     a.next_residual = next_residual(p);
     a.normed = normed;
     advance_residual(p);
-    launch_add_norm(p->queue, p->meta->shape.rows, &a);
-}
-
-static block_conv_args block_conv_of(const forward_pass *p, const device_sublayer *l, conv_side side) {
-    const block_conv *w = &l->host->conv;
-    const int hidden = p->model->config->hidden, skipped = (int)side * w->taps * hidden;
-    return (block_conv_args){.rows = p->meta->rows,
-                             .spans = p->meta->spans,
-                             .base = l->conv_base + skipped,
-                             .dynamic = p->model->scratch.conv_kernels + skipped / w->group,
-                             .dynamic_stride = l->conv_proj.m,
-                             .hidden = hidden,
-                             .taps = w->taps,
-                             .group = w->group};
+    add_pending(p, p->meta->shape.rows, &a);
 }
 
 /* add_norm and a convolution. A draft's matrices are not rotated, so its jobs can share the one input. */
 static void add_norm_and_convolve(forward_pass *p, const device_sublayer *l, matmul_job *jobs, int count) {
     const device_scratch *w = &p->model->scratch;
-    const matmul_job kernels =
-        job_of(&l->conv_proj, &(job_buffers){.in = (f16 *)jobs[1].in, .out = w->conv_kernels}, JOB_DENSE);
-    add_norm(p, l->norm, &kernels, 1, w->normed);
-    matmul(p, &kernels, 1, false);
+    const matmul_job projection = job_of(&l->conv_proj, &(job_buffers){.in = (f16 *)jobs[1].in}, JOB_DENSE);
+    add_norm(p, l->norm, &projection, 1, w->normed);
     launch_conv_input(p->queue, p->meta->shape.rows,
-                      &(conv_input_args){.conv = block_conv_of(p, l, CONV_INPUT),
+                      &(conv_input_args){.conv = block_conv_of(p, l),
+                                         .projection = projection.w,
+                                         .projection_input = projection.in,
                                          .normed = w->normed,
                                          .next_input = input_of(jobs),
                                          .gain = l->conv_gain});
@@ -149,19 +156,12 @@ static void begin_sublayer(forward_pass *p, const device_sublayer *l, matmul_job
     matmul(p, jobs, count, normed != NULL);
 }
 
-/* The sublayer's output projection, whose result is left pending, unless a convolution adds it at once. */
+/* The sublayer's output projection, whose result is left pending. */
 static void end_sublayer(forward_pass *p, const device_sublayer *l, const matmul_job *job) {
     matmul(p, job, 1, false);
     p->pending = output_of(job);
     p->pending_routed = (matmul_output){0};
-    if (!has_block_conv(l->host)) return;
-    launch_conv_output(p->queue, p->meta->shape.rows,
-                       &(conv_output_args){.conv = block_conv_of(p, l, CONV_OUTPUT),
-                                           .branch = p->pending,
-                                           .residual = p->residual,
-                                           .next_residual = next_residual(p)});
-    advance_residual(p);
-    p->pending = (matmul_output){0};
+    p->pending_conv = has_block_conv(l->host) ? l : NULL;
 }
 
 void forward_embed(forward_pass *p) {
@@ -401,7 +401,7 @@ static qk_norm_rope_args qk_norm_rope_of(const forward_pass *p, const device_dec
 }
 
 static void attend(const forward_pass *p, const qk_norm_rope_args *cached, float scale,
-                   const attention_weights *mask) {
+                   const attention_weights *mask, matmul_input next_input) {
     static void (*const launchers[QUERY_TILES])(const device_queue *, int, const attention_args *) = {
         launch_attention_q8, launch_attention_q64, launch_attention_q128};
     const device_scratch *w = &p->model->scratch;
@@ -415,6 +415,7 @@ static void attend(const forward_pass *p, const qk_norm_rope_args *cached, float
         .partial_sums = w->partial_sums,
         .partial_stats = w->partial_stats,
         .mixer_out = w->mixer_out,
+        .next_input = next_input,
         .scale = scale * (float)M_LOG2E,
         .window = mask->window ? mask->window : INT32_MAX,
         .bidirectional = mask->bidirectional,
@@ -422,11 +423,13 @@ static void attend(const forward_pass *p, const qk_norm_rope_args *cached, float
     /* A graph's launches cannot depend on the number of tasks, or on whether any are split. */
     for (int tile = 0; tile < QUERY_TILES; tile++) {
         if (!s->task_counts[tile]) continue;
-        int blocks = s->shape.use_graph ? (tile == TILE_Q8 ? 2 : 1) * p->queue->sm_count
-                                        : s->task_counts[tile] * a.shape.kv_heads;
+        const int sm_blocks = tile == TILE_Q8 ? attention_q8_blocks(a.shape.padded_dim) : 1;
+        int blocks =
+            s->shape.use_graph ? sm_blocks * p->queue->sm_count : s->task_counts[tile] * a.shape.kv_heads;
         launchers[tile](p->queue, blocks, &a);
     }
-    if (s->needs_merge || s->shape.use_graph) launch_attention_merge(p->queue, s->shape.rows, &a);
+    if (s->needs_merge || s->shape.use_graph || next_input.values)
+        launch_attention_merge(p->queue, s->shape.rows, &a);
 }
 
 static void forward_attention(forward_pass *p, const device_sublayer *l) {
@@ -438,8 +441,16 @@ static void forward_attention(forward_pass *p, const device_sublayer *l) {
         launch_biased_qk_norm_rope(p->queue, p->meta->shape.rows, &a, l->bias);
     else
         launch_qk_norm_rope(p->queue, p->meta->shape.rows, &a);
-    attend(p, &a, l->attention_scale, &l->host->attention);
+
+    /* A draft's heads need neither a gate nor a rotation, so the merge can make the next matmul's input. */
     const int head_dim = a.shape.head_dim, width = a.shape.heads * head_dim;
+    const bool direct = p->meta->shape.drafting && l->out.width == width;
+    const matmul_job out = out_job(p, l);
+    attend(p, &a, l->attention_scale, &l->host->attention, direct ? input_of(&out) : (matmul_input){0});
+    if (direct) {
+        end_sublayer(p, l, &out);
+        return;
+    }
     end_mixer(p, l,
               (output_gate_args){.gates = {.values = a.gates, .m = a.gates ? width : 0, .gain = 1},
                                  .width = width,
@@ -539,7 +550,7 @@ void forward_logits(forward_pass *p) {
     run_deferred(p);
     add_norm_args a = add_norm_of(p, p->meta->decoder->final_norm, heads.jobs, 1);
     a.gather = p->meta->output_rows;
-    launch_add_norm(p->queue, heads.rows, &a);
+    add_pending(p, heads.rows, &a);
     launch_gemv(p->queue, &heads);
 }
 
@@ -552,7 +563,7 @@ void forward_sample(forward_pass *p, const sample_request *requests, sample_resu
         .adjusted = w->adjusted,
         .exact = w->exact.out,
         .exact_ids = m->exact_ids,
-        .chunk_best = w->chunk_best,
+        .summaries = w->summaries,
         .candidates = w->candidates,
         .results = results,
         .sampled = w->sampled,

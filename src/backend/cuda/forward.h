@@ -16,7 +16,8 @@ typedef struct forward_pass {
     /* The last sublayer's output, which the next add_norm adds to the residual. */
     matmul_output pending;
     matmul_output pending_routed;
-    routing route; /* of pending_routed */
+    routing route;                       /* of pending_routed */
+    const device_sublayer *pending_conv; /* whose convolution `pending` has yet to pass, or NULL */
 
     /* A mixer's output projection and the experts after it are deferred. The persistent kernel may then fuse
      * them with the next mixer's input projections. After the last layer, only outputs need them at all. */

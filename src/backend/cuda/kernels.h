@@ -118,6 +118,20 @@ typedef struct device_embedding {
 
 /* ---- Step metadata ---- */
 
+/* Each size of query tile has its own kernel, and its own list of tasks. */
+typedef enum { TILE_Q8, TILE_Q64, TILE_Q128, QUERY_TILES } query_tile;
+enum { Q8_QUERIES = 8, Q64_QUERIES = 64, Q128_QUERIES = 128 };
+
+/* How a span's attention is divided into tasks. Each takes a tile of its queries, and either all of the keys
+ * or one *part* of them: a split or a section. A part leaves each row a partial sum, in a *slot*. */
+typedef struct attention_plan {
+    query_tile tile;
+    int first_slot;
+    int row_slots;  /* 0 if tasks take all of the keys */
+    int first_part; /* which has a row's first slot. Its task takes the sections before it too */
+    bool by_section;
+} attention_plan;
+
 /* Consecutive rows of one sequence. */
 typedef struct device_span {
     uint8_t *state;              /* the sequence's DeltaNet state */
@@ -126,13 +140,13 @@ typedef struct device_span {
     int rows;
     int position;   /* of the first row */
     int replay_row; /* if it verifies draft tokens, its first replay record, and the state stays. Else -1 */
+    attention_plan attention;
 } device_span;
 
 typedef struct device_row {
     int32_t token;
     int32_t span;
     int32_t position;
-    int32_t first_partial; /* the slot of its first attention split, or -1 if one block takes all its keys */
     int32_t position_ids[ROPE_AXES];
     const float *embedding; /* [hidden] in place of the token's, or NULL */
 } device_row;
@@ -158,20 +172,18 @@ typedef struct attention_task {
     int32_t end_key;
 } attention_task;
 
-/* Each size of query tile has its own kernel, and its own list of tasks. */
-typedef enum { TILE_Q8, TILE_Q64, TILE_Q128, QUERY_TILES } query_tile;
-enum { Q8_QUERIES = 8, Q64_QUERIES = 64, Q128_QUERIES = 128 };
-
 typedef struct attention_tasks {
     const attention_task *tasks;
     int count;
 } attention_tasks;
 
-/* Keys are summed in splits, as in flash-decoding. For batch invariance, splits depend on position alone.
- * Short ones let a short context fill the GPU, and long ones keep a long context's partial sums few.
+/* Keys are summed in splits, as in flash-decoding, and splits in sections. For batch invariance, both depend
+ * on position alone. Short splits let one row fill the GPU at a short context, and long ones keep a long
+ * context's partial sums few. Sections do the same for hundreds of rows.
  *
- *     position   0           2,048         34,816
- *                | 32 of 64  | 128 of 256  | then of 1,024 keys
+ *     position   0            2,048          34,816
+ *     splits     | 32 of 64   | 128 of 256   | then of 1,024 keys
+ *     sections   | 1 of 2,048 | 8 of 4,096   | then of 8,192
  */
 enum { SPLIT_MEDIUM_FROM = 2048, SPLIT_LONG_FROM = 2048 + 32768 };
 
@@ -182,6 +194,28 @@ SHARED_INLINE int split_length(int key) {
 SHARED_INLINE int split_index(int key) {
     return MIN(key, SPLIT_MEDIUM_FROM) / 64 + MAX(MIN(key, SPLIT_LONG_FROM) - SPLIT_MEDIUM_FROM, 0) / 256 +
            MAX(key - SPLIT_LONG_FROM, 0) / 1024;
+}
+
+SHARED_INLINE int section_length(int key) {
+    return key < SPLIT_MEDIUM_FROM ? 2048 : key < SPLIT_LONG_FROM ? 4096 : 8192;
+}
+
+SHARED_INLINE int section_start(int key) {
+    return key - ((key - SPLIT_MEDIUM_FROM) & (section_length(key) - 1));
+}
+
+SHARED_INLINE int section_index(int key) {
+    return (MIN(key, SPLIT_LONG_FROM) + SPLIT_MEDIUM_FROM) / 4096 + MAX(key - SPLIT_LONG_FROM, 0) / 8192;
+}
+
+/* The splits in the section that has this one. Its first is a multiple of that. */
+SHARED_INLINE int section_splits(int split) {
+    return split < split_index(SPLIT_MEDIUM_FROM) ? 32 : split < split_index(SPLIT_LONG_FROM) ? 16 : 8;
+}
+
+/* The part whose task takes a key. */
+SHARED_INLINE int part_index(const attention_plan *plan, int key) {
+    return MAX(plan->by_section ? section_index(key) : split_index(key), plan->first_part);
 }
 
 /* ---- Matmul (gemv.cu, grouped_gemv.cu, gemm.cu) ---- */
@@ -257,6 +291,13 @@ typedef struct matmul_input {
     bool interleaved;  /* in GEMM's order */
     float *row_scales; /* [rows]: what each row was divided by, if no norm comes before it */
 } matmul_input;
+
+/* Where a column lies in its row. */
+SHARED_INLINE int input_index(const matmul_input *in, int column) {
+    const int tile = column % QUAD / TILE, pair = column % TILE / 2;
+    const int place = in->interleaved ? pair * 4 + tile : pair / 4 * 16 + tile * 4 + pair % 4;
+    return (column & -QUAD) + place * 2 + column % 2;
+}
 
 /* A span's end tokens. */
 typedef struct end_list {
@@ -432,7 +473,10 @@ typedef struct deltanet_args {
     int max_span_rows; /* as in step_metadata */
 } deltanet_args;
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a);
-void launch_conv1d(const device_queue *q, int rows, int spans, const deltanet_args *a); /* its first part */
+
+/* Its first part, unless it only decodes. If some span prefills, that is the whole convolution. Otherwise it
+ * only unrotates QKV, to the replay records or the convolution's state. */
+void launch_conv1d(const device_queue *q, int rows, int spans, const deltanet_args *a);
 
 enum { MAX_VERIFY_ROWS = 192 }; /* in a step */
 
@@ -490,6 +534,7 @@ typedef struct attention_args {
     float *partial_sums;          /* [slots][heads][padded_dim]: a split's weighted sum of values */
     float *partial_stats;         /* [slots][heads][2]: its max score, and its sum of exponentials */
     float *mixer_out;             /* out: [rows][heads][head_dim] */
+    matmul_input next_input;      /* if it has values, the merge writes them in place of mixer_out */
     float scale;                  /* of a score, times log2(e) */
     int window;                   /* as in attention_weights, but INT32_MAX for none */
     bool bidirectional;
@@ -498,49 +543,55 @@ typedef struct attention_args {
 /* Any number of blocks runs all the list's tasks. */
 void launch_attention_q8(const device_queue *q, int blocks, const attention_args *a);
 void launch_attention_q64(const device_queue *q, int blocks, const attention_args *a);
+int attention_q8_blocks(int padded_dim); /* that share an SM. The other kernels have one */
 
-/* Needs a block for each task and KV head, and writes no partial sums. */
+/* Needs a block for each task and KV head. */
 void launch_attention_q128(const device_queue *q, int blocks, const attention_args *a);
 bool supports_q128(const device_queue *q, int padded_dim);
 
-/* Merges the partial sums of the rows that have them. */
+/* Merges the partial sums of the rows that have them. A next_input must be unrotated and unpadded. It needs
+ * no scaling, since a mean of FP16 values lies within their range. */
 void launch_attention_merge(const device_queue *q, int rows, const attention_args *a);
 
 /* ---- DFlash 2 (block_conv.cu) ---- */
 
-/* One side of a block_conv; see checkpoint/weights.h. */
+/* A block_conv; see checkpoint/weights.h. */
 typedef struct block_conv_args {
     const device_row *rows;
     const device_span *spans;
-    const float *base;    /* [taps][hidden] */
-    const float *dynamic; /* [rows][dynamic_stride], which begin with [taps][hidden / group] */
-    int dynamic_stride;
+    const float *base; /* [sides][taps][hidden] */
+    float *dynamic;    /* [rows][taps][hidden / group]: the output side's */
     int hidden;
     int taps;
     int group;
 } block_conv_args;
 
-/* next_input = gain * conv(normed) */
+/* Projects each row to both sides' dynamic kernels, and makes next_input = gain * conv(normed). */
 typedef struct conv_input_args {
     block_conv_args conv;
-    const float *normed; /* [rows][hidden] */
+    device_matrix projection;
+    const f16 *projection_input; /* `normed`, as a GEMV's input */
+    const float *normed;         /* [rows][hidden] */
     matmul_input next_input;
     float gain;
 } conv_input_args;
 void launch_conv_input(const device_queue *q, int rows, const conv_input_args *a);
 
-/* next_residual = residual + conv(branch) */
-typedef struct conv_output_args {
-    block_conv_args conv;
-    matmul_output branch;  /* not rotated */
-    const float *residual; /* [rows][hidden] */
-    float *next_residual;  /* likewise */
-} conv_output_args;
-void launch_conv_output(const device_queue *q, int rows, const conv_output_args *a);
+/* As launch_add_norm, but it adds conv(pending). That is not rotated, and there is one next input. */
+void launch_conv_add_norm(const device_queue *q, int rows, const add_norm_args *a,
+                          const block_conv_args *conv);
 
 /* ---- Sampling (sample.cu) ---- */
 
-enum { SAMPLE_CHUNK = 1024 }; /* the vocabulary is summarised in chunks of this many tokens */
+/* The vocabulary is summarised in groups of up to SAMPLE_GROUP tokens. */
+enum { SAMPLE_GROUP = 256 };
+enum { SUMMARY_BEST, SUMMARY_ADJUSTED_BEST, SUMMARY_MASS, SUMMARY_FIELDS };
+
+SHARED_INLINE int sample_groups(int vocab) {
+    int groups = 64;
+    while (groups * SAMPLE_GROUP < vocab) groups *= 2;
+    return groups;
+}
 
 typedef struct sample_args {
     const sample_request *outputs;
@@ -548,7 +599,7 @@ typedef struct sample_args {
     float *adjusted;          /* scratch: [outputs][stride], the logits after penalties and the mask */
     const float *exact;       /* [outputs][exact_stride]: the logits of the head's protected rows */
     const int32_t *exact_ids; /* [exact_count]: the tokens whose logits those replace */
-    uint64_t *chunk_best;     /* scratch: [outputs][adjusted, unadjusted][chunks] */
+    uint64_t *summaries;      /* scratch: [outputs][SUMMARY_FIELDS][groups] */
     uint64_t *candidates;     /* scratch: [outputs][stride] */
     sample_result *results;   /* out: [outputs], for the host */
     int32_t *sampled;         /* out: [outputs], their tokens, for a chained step */

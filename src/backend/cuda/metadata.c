@@ -1,38 +1,24 @@
 /* Builds a step's metadata: its rows, spans and sampling requests, and attention's schedule of tasks. */
 #include "backend/cuda/metadata.h"
 
+#include "backend/cuda/attention_plan.h"
+
 enum { MAX_GRAPH_ROWS = 64 };
 enum { ARRAYS = 6 + QUERY_TILES }; /* rows, spans twice, outputs, ends, the lists, and each list's tasks */
 
 _Static_assert((int)PAGE_KEYS == (int)PAGE_TOKENS, "attention takes one page at a time");
 _Static_assert((int)MAX_VERIFY_SPAN <= (int)DELTA_CHUNK, "a verified span completes one chunk at most");
 
-static int span_splits(const step_span *span) {
-    return split_index(span->position + span->rows - 1) + 1;
-}
-
-static int gqa_group(const model_config *c) {
-    return c->heads / c->kv_heads;
-}
-
-/* For each KV head. */
-static int span_queries(const step_span *span, const model_config *c) {
-    return c->attention_layers ? span->rows * gqa_group(c) : 0;
-}
-
 static const float *embedding_of(const step *s, int row) {
     return s->embeddings ? s->embeddings[row] : NULL;
 }
 
-static size_t size_bound(const step *s, const model_config *c) {
+static size_t size_bound(const step *s, const device_model *m, const model_config *c) {
     size_t size = step_buffer_spans_bound(s, ARRAYS + s->span_count) + sizeof(attention_tasks[QUERY_TILES]) +
-                  s->rows * sizeof(device_row) + s->output_count * sizeof(int32_t);
-    for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
-        size_t tasks = (size_t)CEIL_DIV(span_queries(span, c), Q64_QUERIES) *
-                       (span->rows <= MAX_SPLIT_ROWS ? span_splits(span) : 1);
-        size += sizeof(device_span[KV_HOMES]) + tasks * sizeof(attention_task) + sizeof(end_list) +
-                span->end_count * sizeof(int32_t);
-    }
+                  s->rows * sizeof(device_row) + s->output_count * sizeof(int32_t) +
+                  attention_task_bound(s, c, m->scratch.partial_slots) * sizeof(attention_task);
+    for (const step_span *span = s->spans; span < s->spans + s->span_count; span++)
+        size += sizeof(device_span[KV_HOMES]) + sizeof(end_list) + span->end_count * sizeof(int32_t);
     for (int row = 0; row < s->rows; row++) size += embedding_of(s, row) ? c->hidden * sizeof(float) : 0;
     return size;
 }
@@ -73,11 +59,9 @@ static device_row stage_row(step_metadata *meta, const step *s, int row, int pos
     return to;
 }
 
-/* A short span has too few queries to fill the GPU. So, while slots for partial sums last, each split of
- * its keys is a task of its own. */
 static void stage_spans(step_metadata *meta, const step *s, const device_model *m,
                         const block_pool blocks[BLOCK_KINDS], device_row *rows, device_span *spans) {
-    int first_row = 0, slots = 0;
+    int first_row = 0;
     for (int i = 0; i < s->span_count; i++) {
         const step_span *span = &s->spans[i];
         spans[i] = (device_span){.first_row = first_row, .rows = span->rows, .position = span->position};
@@ -89,17 +73,11 @@ static void stage_spans(step_metadata *meta, const step *s, const device_model *
         spans[i].block_table =
             (uint8_t *const *)step_buffer_block_table(&meta->upload.buffer, span, &blocks[BLOCK_PAGE]);
 
-        const int splits = span_splits(span);
-        const bool split =
-            span->rows <= MAX_SPLIT_ROWS && slots + span->rows * splits <= m->scratch.partial_slots;
         for (int k = 0; k < span->rows; k++, first_row++) {
             rows[first_row] = stage_row(meta, s, first_row, span->position + k, m->config->hidden);
             rows[first_row].span = i;
-            rows[first_row].first_partial = split ? slots : -1;
-            if (split) slots += splits;
         }
     }
-    meta->needs_merge = slots > 0;
 }
 
 static void stage_ring_spans(step_metadata *meta, const step *s, const kv_layout *draft,
@@ -111,53 +89,24 @@ static void stage_ring_spans(step_metadata *meta, const step *s, const kv_layout
     }
 }
 
-/* No layer sees a key before this. */
-static int first_key_of(const step_span *span, const kv_layout *kv) {
-    return kv->layers[KV_PAGES] ? 0 : MAX(span->position - kv->ring_window, 0);
-}
-
-/* Tiles of 128 make half as many tasks as tiles of 64, and each takes longer. So they pay only if the
- * smaller tiles, weighed by the fraction of keys that they see, would outnumber the SMs. */
-static query_tile query_tile_of(const step_span *span, const device_decoder *d, const device_queue *q) {
-    const model_config *c = &d->weights->config;
-    const int queries = span_queries(span, c), keys = span->position + span->rows;
-    if (queries <= Q8_QUERIES) return TILE_Q8;
-    const int64_t tasks =
-        (int64_t)CEIL_DIV(queries, Q64_QUERIES) * c->kv_heads * (keys - span->rows / 2) / keys;
-    return span->rows > MAX_SPLIT_ROWS && tasks > q->sm_count && supports_q128(q, d->padded_dim) ? TILE_Q128
-                                                                                                 : TILE_Q64;
-}
-
-/* Later queries and later splits have more keys. They go first, so that short tasks fill the last gaps. */
-static attention_tasks stage_tasks(step_metadata *meta, const step *s, const model_config *c,
-                                   const device_row *rows, query_tile tile, const device_queue *q) {
-    const int tile_queries = tile == TILE_Q128 ? Q128_QUERIES : Q64_QUERIES;
-    attention_task *tasks =
-        step_buffer_alloc(&meta->upload.buffer, 0, sizeof *tasks); /* claimed once they are counted */
-    attention_tasks list = {.tasks = step_buffer_address(&meta->upload.buffer, tasks)};
-    for (int i = 0; i < s->span_count; rows += s->spans[i++].rows) {
-        const step_span *span = &s->spans[i];
-        if (query_tile_of(span, meta->decoder, q) != tile) continue;
-        for (int end = span_queries(span, c); end > 0; end -= tile_queries) {
-            const int first = MAX(end - tile_queries, 0);
-            const int rows_seen = s->draft ? span->rows : (end - 1) / gqa_group(c) + 1;
-            for (int end_key = span->position + rows_seen;
-                 end_key > first_key_of(span, &meta->decoder->kv);) {
-                const int first_key =
-                    rows->first_partial < 0 ? 0 : (end_key - 1) & -split_length(end_key - 1);
-                tasks[list.count++] = (attention_task){.span = i,
-                                                       .first_query = first,
-                                                       .queries = end - first,
-                                                       .first_key = first_key,
-                                                       .end_key = end_key};
-                end_key = first_key;
-            }
-        }
+static void stage_attention(step_metadata *meta, const device_model *m, const device_queue *q,
+                            device_span *spans, attention_tasks *lists) {
+    const attention_planner planner = {.decoder = meta->decoder,
+                                       .queue = q,
+                                       .rows = meta->shape.rows,
+                                       .slots = m->scratch.partial_slots,
+                                       .drafting = meta->shape.drafting,
+                                       .use_graph = meta->shape.use_graph};
+    step_buffer *buffer = &meta->upload.buffer;
+    meta->needs_merge = attention_plan_spans(&planner, spans, meta->shape.spans) > 0;
+    for (query_tile tile = 0; tile < QUERY_TILES; tile++) {
+        attention_task *tasks = step_buffer_alloc(buffer, 0, sizeof *tasks); /* claimed once counted */
+        const int count = attention_list_tasks(&planner, spans, meta->shape.spans, tile, tasks);
+        step_buffer_alloc(buffer, count, sizeof *tasks);
+        lists[tile] = (attention_tasks){.tasks = step_buffer_address(buffer, tasks), .count = count};
+        meta->task_counts[tile] = count;
+        meta->shape.query_tiles |= (uint16_t)((count > 0) << tile);
     }
-    step_buffer_alloc(&meta->upload.buffer, list.count, sizeof *tasks);
-    meta->task_counts[tile] = list.count;
-    meta->shape.query_tiles |= (uint16_t)((list.count > 0) << tile);
-    return list;
 }
 
 static const end_list *stage_ends(step_buffer *buffer, const step *s) {
@@ -183,7 +132,7 @@ mach_status metadata_stage(step_metadata *meta, const step *s, const device_mode
                            const block_pool blocks[BLOCK_KINDS], const device_queue *q, mach_err *err) {
     const device_decoder *decoder = s->draft ? &m->draft.decoder : &m->target;
     const model_config *c = &decoder->weights->config;
-    TRY(reserve(&meta->upload, size_bound(s, c), err));
+    TRY(reserve(&meta->upload, size_bound(s, m, c), err));
 
     meta->replay_rows = meta->max_span_rows = 0;
     meta->decoder = decoder;
@@ -208,8 +157,8 @@ mach_status metadata_stage(step_metadata *meta, const step *s, const device_mode
     meta->host_spans = spans;
 
     stage_spans(meta, s, m, blocks, rows, spans);
+    stage_attention(meta, m, q, spans, lists);
     if (draft_kv->ring_window) stage_ring_spans(meta, s, draft_kv, &blocks[BLOCK_STATE], ring_spans);
-    for (int tile = 0; tile < QUERY_TILES; tile++) lists[tile] = stage_tasks(meta, s, c, rows, tile, q);
     for (int i = 0; i < s->output_count; i++) output_rows[i] = s->outputs[i].row;
     if (!s->chained) return upload(buffer, q->stream, err);
 

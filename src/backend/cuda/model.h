@@ -6,7 +6,6 @@
 #include "backend/cuda/upload.h"
 
 enum { STEP_ROWS = 2048 };
-enum { MAX_SPLIT_ROWS = 64 }; /* the longest span whose attention is split among blocks, and then merged */
 
 typedef struct device_mlp {
     device_matrix gate;
@@ -96,7 +95,7 @@ typedef struct device_scratch {
     float *mixer_out;
 
     /* DFlash 2. */
-    float *conv_kernels; /* [max_verify_rows]: the outputs of a conv_proj */
+    float *conv_kernels; /* [max_verify_rows]: the output side's dynamic kernels */
     job_buffers selector;
 
     /* DeltaNet. */
@@ -122,7 +121,7 @@ typedef struct device_scratch {
     job_buffers head;
     job_buffers exact;
     float *adjusted;
-    uint64_t *chunk_best;
+    uint64_t *summaries;
     uint64_t *candidates;
     int32_t *sampled;
     uint8_t *sink; /* the state of every span that halts */

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #define DEVICE __device__ __forceinline__
+#define OUT_OF_LINE __device__ __noinline__
 
 DEVICE uint8_t *shared_memory() {
     extern __shared__ __align__(1024) uint8_t dynamic_shared[];

@@ -1,7 +1,8 @@
 /* Sizes and allocates the scratch of one step. */
 #include "backend/cuda/model.h"
 
-enum { MAX_PARTIAL_SLOTS = 8192 };
+/* Attention has slots for every split of this many rows, or of every output, up to a limit. */
+enum { SPLIT_ROWS = 64, MAX_PARTIAL_SLOTS = 8192 };
 
 /* The most bytes in one input and in one output, among the matrices that share a job's buffers. */
 typedef struct row_bytes {
@@ -47,7 +48,7 @@ static void fit_decoder(row_needs *n, const device_decoder *d) {
         fit_matrix(&n->dense[BUFFER_DOWN], &l->out);
         fit_matrix(&n->dense[BUFFER_ROUTER], &l->router);
         fit_mlp(n->dense, &l->dense);
-        n->conv_kernels = MAX(n->conv_kernels, (size_t)l->conv_proj.m);
+        n->conv_kernels = MAX(n->conv_kernels, (size_t)l->conv_proj.m / CONV_SIDES);
         fit_mlp(n->routed, &l->routed);
         if (l->host->kind == SUBLAYER_ATTENTION && l->host->attention.gated)
             n->gates = MAX(n->gates, (size_t)c->heads * c->head_dim);
@@ -81,7 +82,7 @@ static void alloc_for_layers(device_model *m, const row_needs *n, cuda_arena *ar
     w->mixer_out = alloc_floats(arena, rows * n->mixer_out);
     w->queries = cuda_arena_alloc(arena, rows * n->head_values, sizeof(f16));
     w->partial_slots =
-        MIN(MAX(m->max_outputs, MAX_SPLIT_ROWS) * (split_index(m->context) + 1), MAX_PARTIAL_SLOTS);
+        MIN(MAX(m->max_outputs, SPLIT_ROWS) * (split_index(m->context) + 1), MAX_PARTIAL_SLOTS);
     w->partial_sums = alloc_floats(arena, w->partial_slots * n->head_values);
     w->partial_stats = alloc_floats(arena, w->partial_slots * n->heads * 2);
     w->normed = alloc_floats(arena, rows * c->hidden);
@@ -145,6 +146,6 @@ void scratch_alloc(device_model *m, cuda_arena *arena) {
     w->exact = (job_buffers){.in = w->head.in, .out = alloc_floats(arena, outputs * m->exact.m)};
     w->selector = (job_buffers){.in = w->head.in, .out = alloc_floats(arena, outputs * m->draft.selector.m)};
     w->conv_kernels = alloc_floats(arena, m->max_verify_rows * n.conv_kernels);
-    w->chunk_best =
-        cuda_arena_alloc(arena, outputs * 2 * CEIL_DIV(m->head.m, SAMPLE_CHUNK), sizeof(uint64_t));
+    w->summaries =
+        cuda_arena_alloc(arena, outputs * SUMMARY_FIELDS * sample_groups(m->head.m), sizeof(uint64_t));
 }

@@ -160,6 +160,10 @@ template <class T, class U> T atomicAdd(T *to, U value) {
     return (*to += value) - value;
 }
 
+inline void atomicMax(uint32_t *to, uint32_t value) {
+    *to = max(*to, value);
+}
+
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {
     return (uint32_t)(((uint64_t)high << 32 | low) >> shift);
 }

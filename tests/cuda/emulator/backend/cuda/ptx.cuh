@@ -5,6 +5,7 @@
 #include "language.h"
 
 #define DEVICE inline
+#define OUT_OF_LINE inline
 
 uint8_t *shared_memory();
 
