@@ -200,43 +200,67 @@ static void that_tolerance_would_catch_a_wrong_mask(void **state) {
 
 /* ---- The ring ---- */
 
-enum { RING_TEXT = CONTEXT - BLOCK - 9 };
+typedef struct ring_run {
+    int window;
+    int length; /* of the text */
+    int context;
+    bool chunks;
+} ring_run;
 
-/* Drafts after RING_TEXT tokens. They come in one step, of which the ring keeps only the last pages; or in
- * `chunks` of growing size, each followed by a block and by rows that are rejected. */
-static void draft_after_ring(const subject *s, const plain_target *target, const draft_model *d, bool chunks,
-                             float *logits) {
+/* Drafts after a text. It comes in one step, of which a ring keeps only the last pages; or in `chunks` of
+ * growing size, each followed by a block and by rows that are rejected. Returns whether there was a ring. */
+static bool draft_after_text(const subject *s, const plain_target *target, ring_run run, float *logits) {
     int32_t text[CONTEXT], wrong[CONTEXT] = {0};
     random_text(text);
-    backend *b = open_drafting(s, &target->weights, draft_model_weights(d), VOCAB, CONTEXT);
-    for (int done = 0, rows = chunks ? 47 : RING_TEXT; done < RING_TEXT; done += rows, rows += 13) {
-        rows = MIN(rows, RING_TEXT - done);
+    const synthetic_draft_options sizes = {
+        .layers = 1, .heads = 1, .kv_heads = 1, .window = run.window, .dflash2 = true};
+    draft_model *d = small_draft(&target->weights, sizes, DRAFT_QUANT_W4);
+    backend *b = open_drafting(s, &target->weights, draft_model_weights(d), VOCAB, run.context);
+    const bool has_ring = b->block_bytes[BLOCK_STATE] > 0;
+    for (int done = 0, rows = run.chunks ? 47 : run.length; done < run.length; done += rows, rows += 13) {
+        rows = MIN(rows, run.length - done);
         prefill(b, text, own_span(done, rows));
-        if (chunks) draft_block(b, 0, done + rows, NULL);
-        if (chunks) prefill(b, wrong, own_span(done + rows, BLOCK));
+        if (run.chunks) draft_block(b, 0, done + rows, NULL);
+        if (run.chunks) prefill(b, wrong, own_span(done + rows, BLOCK));
     }
-    draft_block(b, text[RING_TEXT], RING_TEXT, logits);
+    draft_block(b, text[run.length], run.length, logits);
     b->ops->close(b);
+    draft_close(d);
+    return has_ring;
 }
 
-/* The reference has no ring. With a window of 64 one has two pages, and with 65 three. */
+/* The text is the longest whose window can also lie in the pages, and it laps the ring.
+ *
+ * A ring must give the very bits of the pages. How far rounding moves a row depends on the text, and so does
+ * how far one key does, so the reference is also run with a key less and a key more. */
+static void check_ring(const subject *s, const plain_target *target, int window, int ring_pages) {
+    static float paged[BLOCK * VOCAB], other[BLOCK * VOCAB];
+    const int short_context = (ring_pages + 1) * PAGE_TOKENS - 1, length = short_context - BLOCK;
+    const bool ring_if_short =
+        draft_after_text(s, target, (ring_run){window, length, short_context, false}, paged);
+    for (int chunks = 0; chunks < 2; chunks++) {
+        assert_true(draft_after_text(s, target, (ring_run){window, length, CONTEXT, chunks}, other));
+        assert_true(same_bits(other, paged, sizeof paged));
+    }
+    assert_false(ring_if_short);
+
+    double errors[3];
+    for (int i = 0; i < 3; i++) {
+        draft_after_text(&REFERENCE, target, (ring_run){window - 1 + i, length, CONTEXT, false}, other);
+        errors[i] = worst_error(paged, other, BLOCK, VOCAB);
+    }
+    print_message("window %d: error %.2g; with a key less %.2g, and one more %.2g\n", window, errors[1],
+                  errors[0], errors[2]);
+    assert_true(errors[1] < DRAFT_TOLERANCE / 4 && errors[1] < fmin(errors[0], errors[2]) / 4);
+}
+
 static void a_ring_holds_the_whole_window(void **state) {
     const subject *s = subject_of(state);
-    if (s->is_reference) skip();
-    static float whole[BLOCK * VOCAB], chunked[BLOCK * VOCAB], expected[BLOCK * VOCAB];
+    if (s->is_reference) skip(); /* it has no ring */
     plain_target target;
     plain_target_open(&target, 1);
-    for (int window = PAGE_TOKENS; window <= PAGE_TOKENS + !s->is_brief; window++) {
-        const synthetic_draft_options sizes = {
-            .layers = 1, .heads = 1, .kv_heads = 1, .window = window, .dflash2 = true};
-        draft_model *d = small_draft(&target.weights, sizes, DRAFT_QUANT_W4);
-        draft_after_ring(s, &target, d, false, whole);
-        draft_after_ring(s, &target, d, true, chunked);
-        draft_after_ring(&REFERENCE, &target, d, false, expected);
-        draft_close(d);
-        assert_true(same_bits(chunked, whole, sizeof whole));
-        assert_true(worst_error(whole, expected, BLOCK, VOCAB) < DRAFT_TOLERANCE / 4);
-    }
+    check_ring(s, &target, PAGE_TOKENS, 2);
+    if (!s->is_brief) check_ring(s, &target, PAGE_TOKENS + 1, 3);
     plain_target_close(&target);
 }
 
