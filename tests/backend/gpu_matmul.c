@@ -102,6 +102,12 @@ const float *check_matmul(fixture *f, const char *name, matrix w, double toleran
     return all;
 }
 
+void check_long_rows(fixture *f) {
+    const int dim = f->gpu->caps.max_rotation_dim + 512;
+    check_matmul(f, "long inputs", random_trellis(f, false, 2 * TILE, dim, 2 * TILE, dim), 0.02);
+    check_matmul(f, "long outputs", random_trellis(f, false, dim, TILE, dim, TILE), 0.02);
+}
+
 void check_plain_formats(fixture *f, int rows, int cols) {
     size_t count = (size_t)rows * cols;
     float *floats = host_alloc(f, count, sizeof *floats);

@@ -34,3 +34,6 @@ const float *check_matmul(fixture *f, const char *name, matrix w, double toleran
 
 /* The same for a matrix in each format but the trellis codes. */
 void check_plain_formats(fixture *f, int rows, int cols);
+
+/* Trellis matrices whose inputs, and then outputs, are more than workgroup memory holds. */
+void check_long_rows(fixture *f);

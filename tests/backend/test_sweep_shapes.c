@@ -12,6 +12,9 @@ enum { VOCAB = 320, JUDGED_ROWS = 20, MAX_OUTPUTS = 132 };
 
 typedef enum { LLAMA, QWEN3, GRANITE, HYBRID, HYBRID_MOE, QWEN3_MOE, QWEN2, FAMILIES } family;
 
+/* Back ends that have limits. SHADERS are Vulkan and Metal. */
+enum { CUDA = 1, SHADERS = 2 };
+
 typedef struct shape {
     family family;
     synthetic_format format;
@@ -28,7 +31,7 @@ typedef struct shape {
     int key_dim;
     int value_dim;
     bool tied;
-    bool too_wide; /* for a device that takes only the usual shapes, which must refuse it */
+    int refused_by;
 } shape;
 
 /* clang-format off */
@@ -62,21 +65,44 @@ static const shape long_shapes[] = {
     /* The most experts, and the longest rows. */
     {GRANITE,    SYNTHETIC_CONVERTED,    128,  2, 1,  64,     0, 512, 16,   32, .tied = false},
     {GRANITE,    SYNTHETIC_PLAIN,        136,  2, 1,  64,     0, 257,  5,   24, .tied = false},
-    {HYBRID_MOE, SYNTHETIC_CONVERTED,   8192,  2, 1,  64,    64,  16, 16,   64,  1,  1,  64,  64, .too_wide = true},
+    {HYBRID_MOE, SYNTHETIC_CONVERTED,   8192,  2, 1,  64,    64,  16, 16,   64,  1,  1,  64,  64, .refused_by = SHADERS},
     {LLAMA,      SYNTHETIC_CONVERTED,    192,  3, 1,  64,  4096, .tied = true},
     {LLAMA,      SYNTHETIC_CONVERTED,    192,  3, 1,  64,  4112, .tied = true},
     {LLAMA,      SYNTHETIC_PUBLISHED,    256, 32, 4, 256,  8192, .tied = false},
-    {QWEN3,      SYNTHETIC_CONVERTED,    320, 40, 8, 256, 11008, .too_wide = true},
+    {QWEN3,      SYNTHETIC_CONVERTED,    320, 40, 8, 256, 11008, .tied = false},
     {QWEN3,      SYNTHETIC_PLAIN,       2056,  4, 2, 128,  8200, .tied = true},
     {HYBRID,     SYNTHETIC_PLAIN,        264,  2, 1, 256,   520,   0,  0,    0, 16, 96, 128, 128, .tied = false},
-    {HYBRID,     SYNTHETIC_CONVERTED,   2560, 24, 4, 256,  2304,   0,  0,    0, 16, 48, 128, 128, true, true},
+    {HYBRID,     SYNTHETIC_CONVERTED,   2560, 24, 4, 256,  2304,   0,  0,    0, 16, 48, 128, 128, .tied = true},
     /* Qwen3-30B-A3B's layers, with fewer experts. */
     {QWEN3_MOE,  SYNTHETIC_CONVERTED,   2048, 32, 4, 128,  1024,  32,  8,  768, .tied = false},
     {QWEN3_MOE,  SYNTHETIC_PUBLISHED,   2048, 32, 4, 128,  1024,  32,  8,  768, .tied = false},
     {HYBRID_MOE, SYNTHETIC_PUBLISHED,    768,  2, 1,  64,    64,   4,  2,  700,  1,  1,  64,  64, .tied = false},
-    /* Those of Qwen2.5-Coder-1.5B, and the attention of the 7B. */
+    /* Qwen2.5-Coder-1.5B's layers; the MLPs of the 3B, 7B, 14B and 32B; and the last three's attention. */
     {QWEN2,      SYNTHETIC_CONVERTED,   1536, 12, 2, 128,  8960, .tied = true},
+    {QWEN2,      SYNTHETIC_CONVERTED,    128,  1, 1, 128, 11008, .tied = true},
+    {QWEN2,      SYNTHETIC_CONVERTED,    128,  1, 1, 128, 18944, .tied = false},
+    {QWEN2,      SYNTHETIC_CONVERTED,    128,  1, 1, 128, 13824, .tied = false},
+    {QWEN2,      SYNTHETIC_CONVERTED,    128,  1, 1, 128, 27648, .tied = false},
     {QWEN2,      SYNTHETIC_PLAIN,       3584, 28, 4, 128,   512, .tied = false},
+    {QWEN2,      SYNTHETIC_CONVERTED,   5120, 40, 8, 128,   512, .tied = false},
+    /* Both sides of each limit. An MLP's width, where Metal changes kernel and where it ends: */
+    {LLAMA,      SYNTHETIC_PLAIN,         64,  1, 1,  64, 16384, .tied = false},
+    {LLAMA,      SYNTHETIC_CONVERTED,     64,  1, 1,  64, 16448, .tied = false},
+    {LLAMA,      SYNTHETIC_CONVERTED,     64,  1, 1,  64, 32704, .tied = false},
+    {LLAMA,      SYNTHETIC_PLAIN,         64,  1, 1,  64, 32768, .tied = false},
+    {LLAMA,      SYNTHETIC_PLAIN,         64,  1, 1,  64, 32776, .refused_by = SHADERS},
+    /* A rotation: three of 8,192, and one of 16,384. */
+    {LLAMA,      SYNTHETIC_CONVERTED,     64,  1, 1,  64, 24576, .tied = false},
+    {LLAMA,      SYNTHETIC_CONVERTED,     64,  1, 1,  64, 16384, .refused_by = CUDA | SHADERS},
+    /* Experts of 1.5 bits. */
+    {GRANITE,    SYNTHETIC_PUBLISHED,     64,  1, 1,  64,     0,   2,  1, 8192, .tied = false},
+    {GRANITE,    SYNTHETIC_PUBLISHED,     64,  1, 1,  64,     0,   2,  1, 8448, .refused_by = SHADERS},
+    /* Queries with their gates. */
+    {HYBRID,     SYNTHETIC_CONVERTED,     64, 63, 9, 128,    64,   0,  0,    0,  1,  1, 128, 128, .tied = false},
+    {HYBRID,     SYNTHETIC_CONVERTED,     64, 65, 5, 128,    64,   0,  0,    0,  1,  1, 128, 128, .refused_by = SHADERS},
+    /* The hidden size. */
+    {LLAMA,      SYNTHETIC_CONVERTED,  16128,  1, 1,  64,    64, .refused_by = CUDA},
+    {LLAMA,      SYNTHETIC_PLAIN,      16392,  1, 1,  64,    64, .refused_by = CUDA | SHADERS},
 };
 /* clang-format on */
 
@@ -245,7 +271,7 @@ static void check_shape(const subject *device, const shape *sizes, uint64_t seed
     if (device->usual_shapes && taken.format == SYNTHETIC_OFF_LATTICE) taken.format = SYNTHETIC_PUBLISHED;
     checkpoint *model = make_model(&taken);
     const weights *w = checkpoint_weights(model);
-    if (device->usual_shapes && taken.too_wide) {
+    if (taken.refused_by & (device->usual_shapes ? SHADERS : subject_is(device, "cuda") ? CUDA : 0)) {
         backend *refused;
         assert_int_equal(backend_open(w, &(backend_options){.device = device->device}, &refused, NULL),
                          MACH_ERR_UNSUPPORTED);

@@ -52,7 +52,7 @@ endfunction()
 set(source ${PROJECT_SOURCE_DIR}/src/backend/metal)
 set(here ${CMAKE_CURRENT_BINARY_DIR})
 
-plant(${MACH_METAL_TEXT} ${here}/barrier/kernels.metal "sync_threads[()]+[^i]+int4 sums" "int4 sums")
+plant(${MACH_METAL_TEXT} ${here}/barrier/kernels.metal "sync_threads[()]+[^r]+return g.expert" "return g.expert")
 compile_kernels(barrier/kernels.o on_fibers.clcpp ${here}/barrier/kernels.metal -c -O1 -march=native -fPIC)
 planted_test(barrier "failed the Metal self-test" ${here}/barrier/kernels.o)
 

@@ -32,6 +32,14 @@ static void trellis_matmuls_are_right(void **state) {
     close_fixture(&f);
 }
 
+static void rows_longer_than_a_rotation_are_right(void **state) {
+    subject_of(state);
+    fixture f;
+    open_fixture(&f);
+    check_long_rows(&f);
+    close_fixture(&f);
+}
+
 /* One input rotates to 127 in every column, and every weight is the lattice's largest odd integer. So the
  * spine's sums pass what FP32 holds exactly, and the experts' come near the end of 32 bits. */
 static void the_largest_sums_are_exact(void **state) {
@@ -102,6 +110,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(trellis_matmuls_are_right),
         cmocka_unit_test(the_largest_sums_are_exact),
+        cmocka_unit_test(rows_longer_than_a_rotation_are_right),
         cmocka_unit_test(plain_matmuls_are_right_in_every_format),
         cmocka_unit_test(no_number_of_rows_changes_a_bit),
     };

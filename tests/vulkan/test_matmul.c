@@ -39,6 +39,14 @@ static void trellis_matmuls_are_right_with_and_without_fast_paths(void **state) 
     }
 }
 
+static void rows_longer_than_a_rotation_are_right(void **state) {
+    subject_of(state);
+    fixture f;
+    open_fixture(&f, true);
+    check_long_rows(&f);
+    close_fixture(&f);
+}
+
 static void plain_matmuls_are_right_in_every_format(void **state) {
     const subject *s = subject_of(state);
     fixture f;
@@ -50,6 +58,7 @@ static void plain_matmuls_are_right_in_every_format(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(trellis_matmuls_are_right_with_and_without_fast_paths),
+        cmocka_unit_test(rows_longer_than_a_rotation_are_right),
         cmocka_unit_test(plain_matmuls_are_right_in_every_format),
     };
     return harness_main_on("vulkan", argc, argv, tests, COUNT_OF(tests));

@@ -98,9 +98,10 @@ typedef struct gpu_caps {
 
     /* What the kernels can take. A model beyond these is refused. */
     int max_step_rows;
-    int max_row_dim;      /* the hidden size, an MLP's, and all of a mixer's heads together */
+    int max_row_dim;      /* the hidden size, a mixer's heads together, and each of its trellis projections */
+    int max_mlp_dim;      /* an MLP's width */
     int max_moe_hidden;   /* the hidden size of a model with experts */
-    int max_rotation_dim; /* either side of a trellis matrix */
+    int max_rotation_dim; /* a Hadamard block, and the inputs of a matrix in the experts' code */
     int max_vocab;
     int max_tile_queries; /* the most that attention_tile_queries returns */
 } gpu_caps;

@@ -71,7 +71,8 @@ static bool is_present(const matrix *w) {
 static fused_matrix fused_shape(gpu_loader *l, const matrix *const *parts) {
     const matrix *first = parts[0];
     bool trellis = first->format == MATRIX_TRELLIS;
-    uint format = format_of(first), count = 0, max_rotation = l->arena->gpu->caps.max_rotation_dim;
+    uint format = format_of(first), count = 0;
+    const int max_rotation = l->arena->gpu->caps.max_rotation_dim;
     fused_matrix fused = {.in_dim = trellis ? first->trellis.n : ROUND_UP(first->cols, PAD_VALUES),
                           .first_out_dim = padded_out_dim(first),
                           .other_out_dim = is_present(parts[1]) ? padded_out_dim(parts[1]) : 0};
@@ -81,9 +82,11 @@ static fused_matrix fused_shape(gpu_loader *l, const matrix *const *parts) {
             gpu_refuse(l, "matrices that read one input in different formats");
         else if (format_of(w) != format || (!trellis && w->cols % PAD_VALUES))
             format = FORMAT_F32;
-        if (trellis && MAX(padded_out_dim(w), fused.in_dim) > max_rotation)
-            gpu_refuse(l, "rotation of more than %u values", max_rotation);
+        if (trellis && MAX(hadamard_block(w->trellis.m), hadamard_block(w->trellis.n)) > max_rotation)
+            gpu_refuse(l, "rotation of more than %d values", max_rotation);
     }
+    if (format == FORMAT_EXPERT && first->trellis.n > max_rotation) /* gammas times sums must fit 32 bits */
+        gpu_refuse(l, "experts of 1.5 bits that are wider than %d", max_rotation);
     fused.kind = format + 256 * count;
     return fused;
 }

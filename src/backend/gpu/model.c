@@ -18,6 +18,14 @@ static int input_width(const matrix *w) {
     return w->format == MATRIX_TRELLIS ? w->trellis.n : w->cols;
 }
 
+/* The longest row that a workgroup holds for a mixer. Only a trellis matrix's outputs are unrotated. */
+static int mixer_width(const sublayer *s) {
+    const bool attends = s->kind == SUBLAYER_ATTENTION;
+    const matrix *in = attends ? &s->attention.q : &s->deltanet.qkv;
+    return MAX(in->format == MATRIX_TRELLIS ? in->trellis.m : 0,
+               input_width(attends ? &s->attention.out : &s->deltanet.out));
+}
+
 mach_status gpu_model_supports(const backend *b, const gpu_caps *caps, const model_config *c,
                                const sublayer *s, mach_err *err) {
     const int max_dim = caps->max_row_dim;
@@ -30,14 +38,14 @@ mach_status gpu_model_supports(const backend *b, const gpu_caps *caps, const mod
     if (s->kind == SUBLAYER_MOE && input_width(&s->moe.experts->gate) > caps->max_moe_hidden)
         return backend_refuse(b, err, "experts with a hidden size over %d", caps->max_moe_hidden);
 
-    if (s->kind == SUBLAYER_ATTENTION || s->kind == SUBLAYER_DELTANET) {
-        const int width = input_width(s->kind == SUBLAYER_ATTENTION ? &s->attention.out : &s->deltanet.out);
-        return width <= max_dim ? MACH_OK : backend_refuse(b, err, "heads wider than %d together", max_dim);
-    }
+    if (s->kind == SUBLAYER_ATTENTION || s->kind == SUBLAYER_DELTANET)
+        return mixer_width(s) <= max_dim ? MACH_OK
+                                         : backend_refuse(b, err, "heads wider than %d together", max_dim);
     const int width = s->kind == SUBLAYER_MLP
                           ? input_width(&s->mlp.down)
                           : MAX(input_width(&s->moe.shared.down), input_width(&s->moe.experts->down));
-    return width <= max_dim ? MACH_OK : backend_refuse(b, err, "MLP wider than %d", max_dim);
+    return width <= caps->max_mlp_dim ? MACH_OK
+                                      : backend_refuse(b, err, "MLP wider than %d", caps->max_mlp_dim);
 }
 
 /* ---- Weights ---- */

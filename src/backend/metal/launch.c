@@ -57,7 +57,12 @@ static uint swiglu_dim(const swiglu_rotate_args *args) {
 }
 
 static void swiglu_rotate(gpu *g, const swiglu_rotate_args *args, uint rows) {
-    DISPATCH_ROWS(g, swiglu_rotate, swiglu_dim(args), args, rows);
+    const uint dim = swiglu_dim(args);
+    if (dim <= WIDE_ROW)
+        DISPATCH_ROWS(g, swiglu_rotate, dim, args, rows);
+    else
+        DISPATCH(g, KERNEL_swiglu_rotate_widest, args, .grid = {rows}, .simdgroups = row_simdgroups(dim),
+                 .memory_bytes = row_memory(dim));
 }
 
 static void add_layer_norm(gpu *g, const layer_norm_args *args, uint rows) {
@@ -99,7 +104,8 @@ static void gemv(gpu *g, gemv_role role, const matmul_args *args, const matmul_a
     gemv_shape shape = shape_for(g, role, 0);
     gemv_launch launch = {.job = gemv_job(*args, shape), .side = *side};
     DISPATCH(g, KERNEL_gemv, &launch, .grid = {gemv_blocks(&launch, shape), groups},
-             .simdgroups = shape.simdgroups, .memory_bytes = GEMV_MEMORY + args->w.in_dim * sizeof(f16));
+             .simdgroups = shape.simdgroups,
+             .memory_bytes = GEMV_MEMORY + MIN(args->w.in_dim, GEMV_COLUMNS) * sizeof(f16));
 }
 
 static bool is_thin(fused_matrix w) {

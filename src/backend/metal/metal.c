@@ -66,6 +66,7 @@ static const gpu_caps fixed_caps = {
     .small_batch = FUSED_ROWS,
     .max_step_rows = 4095,
     .max_row_dim = WIDE_ROW,
+    .max_mlp_dim = WIDEST_ROW,
     .max_moe_hidden = NARROW_ROW,
     .max_rotation_dim = MAX_ROTATION,
     .max_vocab = MAX_VOCAB,

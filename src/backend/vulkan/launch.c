@@ -66,8 +66,8 @@ static void trellis_gemm(gpu *g, const matmul_args *args, uint groups) {
 
 static void trellis_gemv(gpu *g, const matmul_args *args, uint groups) {
     uint strip_fragments = args->w.in_dim / TILE * 8;
-    uint fragments = strip_fragments > 4 * MAX_THREADS ? 8 : 4;
-    uint threads = ROUND_UP(CEIL_DIV(strip_fragments, fragments), 32);
+    uint fragments = 4, passes = CEIL_DIV(strip_fragments, fragments * MAX_THREADS);
+    uint threads = ROUND_UP(CEIL_DIV(strip_fragments, fragments * passes), 32);
     shader_variant v = {vulkan_of(g)->use_integer_dot ? &trellis_gemv_dot_shader : &trellis_gemv_shader,
                         {threads, fragments}};
     DISPATCH(g, with_shapes(v, args->w, no_matrix), grid_of(output_blocks(args->w, TILE), groups, 1), args);
@@ -84,10 +84,11 @@ static void matmul(gpu *g, const matmul_args *args, uint group_size, uint groups
 
 /* ---- Shaders that hold a row in a workgroup, through row.glsl ---- */
 
-/* For rows of up to `dim` values, rounded up to a power of two. A thread has two quads of them or more. */
+/* For rows of up to `dim` values, rounded up to a power of two, or to a multiple of the longest rotation. A
+ * thread has two quads of them or more. */
 static shader_variant row_variant(const shader *s, uint dim) {
     uint quads = 64;
-    while (4 * quads < dim) quads *= 2;
+    while (4 * quads < dim) quads += MIN(quads, MAX_ROTATION_DIM / 4);
     uint threads = MIN(quads / 2, MAX_THREADS), exchange_quads = MIN(quads, MAX_ROTATION_DIM / 4);
     return (shader_variant){s, {threads, quads / threads, exchange_quads}};
 }

@@ -37,6 +37,7 @@ static const gpu_caps fixed_caps = {
     .small_batch = 2,
     .max_step_rows = MAX_GRID / MAX_ACTIVE_EXPERTS, /* each routed row may be a workgroup along one axis */
     .max_row_dim = 16384,                           /* a row is in one workgroup's registers */
+    .max_mlp_dim = 32768,                           /* likewise */
     .max_moe_hidden = 4096,                         /* route.comp has other uses for workgroup memory */
     .max_rotation_dim = MAX_ROTATION_DIM,
     .max_vocab = 16 * MAX_GRID, /* a workgroup computes 16 logits */

@@ -68,7 +68,7 @@ INLINE void unrotate(constant unrotate_args &a, context t) {
 }
 
 INLINE void unrotate_wide(constant unrotate_args &a, context t) {
-    unrotate_rows<4>(a, t);
+    unrotate_rows<8>(a, t);
 }
 
 // ---- swiglu_rotate ----
@@ -123,6 +123,10 @@ INLINE void swiglu_rotate(constant swiglu_rotate_args &a, context t) {
 
 INLINE void swiglu_rotate_wide(constant swiglu_rotate_args &a, context t) {
     swiglu_rotate_rows<8>(a, t);
+}
+
+INLINE void swiglu_rotate_widest(constant swiglu_rotate_args &a, context t) {
+    swiglu_rotate_rows<16>(a, t);
 }
 
 // ---- DFlash 2's convolution. The grid is (run of channels, row of the block, block) ----

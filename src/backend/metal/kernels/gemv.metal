@@ -34,7 +34,7 @@ struct tile_input {
 };
 
 INLINE tile_input input_of(context t, uint column) {
-    const threadgroup uint4 *halves = memory_as<uint4>(t, GEMV_MEMORY) + 2 * column;
+    const threadgroup uint4 *halves = memory_as<uint4>(t, GEMV_MEMORY) + 2 * (column % (GEMV_COLUMNS / 16));
     uint4 a = halves[0], b = halves[1];
     return tile_input{
         {widen(uint2(a.x, a.y)), widen(uint2(a.z, a.w)), widen(uint2(b.x, b.y)), widen(uint2(b.z, b.w))}};
@@ -112,11 +112,12 @@ INLINE gemv_state begin_gemv(constant trellis_job &job, context t, uint block, u
     return g;
 }
 
-// Each iteration loads the next tiles before it multiplies.
-template <bool EXPERT> INLINE int4 strip_dots(constant trellis_job &job, context t, gemv_state g) {
-    float4 exact = float4(0.0f); // a lane has at most an eighth of MAX_ROTATION terms
+// Up to column `end`. Each iteration loads the next tiles before it multiplies.
+template <bool EXPERT>
+INLINE int4 strip_dots(constant trellis_job &job, context t, thread gemv_state &g, uint end) {
+    float4 exact = float4(0.0f); // a lane has at most an eighth of GEMV_COLUMNS terms
     int4 sums = int4(0);
-    while (g.column < g.s.columns) {
+    while (g.column < end) {
         quarter codes = g.codes;
         tile_input x = input_of(t, g.column);
         g.column += 8 * g.s.slices;
@@ -129,10 +130,14 @@ template <bool EXPERT> INLINE int4 strip_dots(constant trellis_job &job, context
     return EXPERT ? sums : int4(exact);
 }
 
-// The caller has written the input to threadgroup memory.
-INLINE void finish_gemv(constant trellis_job &job, context t, gemv_state g, uint row, float input_scale) {
+// The caller has written the input, up to column `end`, to threadgroup memory.
+INLINE int4 gemv_dots(constant trellis_job &job, context t, thread gemv_state &g, uint end) {
     sync_threads();
-    int4 sums = g.expert ? strip_dots<true>(job, t, g) : strip_dots<false>(job, t, g);
+    return g.expert ? strip_dots<true>(job, t, g, end) : strip_dots<false>(job, t, g, end);
+}
+
+INLINE void finish_gemv(constant trellis_job &job, context t, gemv_state g, int4 sums, uint row,
+                        float input_scale) {
     UNROLLED_STRIDES (stride, 4, LANES) sums += simd_shuffle_xor(sums, ushort(stride));
     if (t.lane < 4) memory_as<int4>(t, SPINE_TABLE_BYTES)[4 * t.simdgroup + t.lane] = sums;
     sync_threads();
@@ -140,7 +145,7 @@ INLINE void finish_gemv(constant trellis_job &job, context t, gemv_state g, uint
         store_trellis(job, g.s, row, t.index, memory_as<int>(t, SPINE_TABLE_BYTES), 16, input_scale);
 }
 
-// The same, for a row that is still to be rotated.
+// The dot products too, for a row that is still to be rotated.
 INLINE void rotate_and_finish(constant trellis_job &job, context t, gemv_state g, uint row, row_scales<2> su,
                               row_values<2> x) {
     quantized_row<2> q = rotated(row_context(t), job.args.w.in_dim, su, x);
@@ -148,7 +153,8 @@ INLINE void rotate_and_finish(constant trellis_job &job, context t, gemv_state g
     UNROLLED (k, 2)
         if (quad_index(t, k) < job.args.w.in_dim / 4)
             memory_as<half4>(t, GEMV_MEMORY)[quad_index(t, k)] = integers_of(q.quads[k]);
-    finish_gemv(job, t, g, row, q.scale);
+    int4 sums = gemv_dots(job, t, g, g.s.columns);
+    finish_gemv(job, t, g, sums, row, q.scale);
 }
 
 INLINE uint side_index(constant gemv_launch &l, context t) {
@@ -168,11 +174,17 @@ INLINE void gemv(constant gemv_launch &l, context t) {
     gemv_state g = begin_gemv(l.job, t, t.group.x, group.expert);
     gpu_ptr input = input_at(shape_of(a.w), a.inputs, row, g.s.block.part);
     float input_scale = *at<float>(input + a.w.in_dim);
-    for (uint column = t.index; column < g.s.columns; column += t.threads) {
-        uint4 bytes = at<uint4>(input)[column];
-        UNROLLED (i, 4) memory_as<half4>(t, GEMV_MEMORY)[4 * column + i] = integers_of(bytes[i]);
+    int4 sums = int4(0);
+    for (uint first = 0; first < g.s.columns; first += GEMV_COLUMNS / 16) {
+        uint count = min(g.s.columns - first, GEMV_COLUMNS / 16);
+        if (first > 0) sync_threads();
+        for (uint column = t.index; column < count; column += t.threads) {
+            uint4 bytes = at<uint4>(input)[first + column];
+            UNROLLED (i, 4) memory_as<half4>(t, GEMV_MEMORY)[4 * column + i] = integers_of(bytes[i]);
+        }
+        sums += gemv_dots(l.job, t, g, first + count);
     }
-    finish_gemv(l.job, t, g, row, input_scale);
+    finish_gemv(l.job, t, g, sums, row, input_scale);
 }
 
 // add_norm, and gemv.

@@ -7,8 +7,9 @@
 #include "backend/gpu/kernel_args.h"
 
 /* X(name, arguments, the most threads in a threadgroup). A `wide` kernel holds a row of over NARROW_ROW
- * values, and a number is the rows or queries that a threadgroup takes. int5_gemv allows twice the threads
- * that it uses, so that the compiler leaves registers for two threadgroups. */
+ * values, a `widest` one over WIDE_ROW, and a number is the rows or queries that a threadgroup takes.
+ * int5_gemv allows twice the threads that it uses, so that the compiler leaves registers for two
+ * threadgroups. */
 #define METAL_KERNELS(X)                                                                                     \
     X(copy_bytes, copy_launch, 256)                                                                          \
     X(add_norm, add_norm_launch, 512)                                                                        \
@@ -17,6 +18,7 @@
     X(unrotate_wide, unrotate_args, 512)                                                                     \
     X(swiglu_rotate, swiglu_rotate_args, 512)                                                                \
     X(swiglu_rotate_wide, swiglu_rotate_args, 512)                                                           \
+    X(swiglu_rotate_widest, swiglu_rotate_args, 512)                                                         \
     X(route, route_args, 512)                                                                                \
     X(sort_by_expert, sort_by_expert_args, 512)                                                              \
     X(gemv, gemv_launch, 512)                                                                                \
@@ -79,6 +81,7 @@ GPU_STRUCT(matrix_part) {
 #define ROW_THREADS 512U
 #define NARROW_ROW 4096U    /* values, which is two quads for each thread */
 #define WIDE_ROW 16384U     /* eight quads */
+#define WIDEST_ROW 32768U   /* sixteen, which only an MLP may have */
 #define MAX_ROTATION 8192U  /* values that fill threadgroup memory */
 #define MIN_ROW_MEMORY 512U /* bytes, for reductions */
 
@@ -127,6 +130,7 @@ GPU_STRUCT(swiglu_gemv_launch) {
 };
 
 #define GEMV_MEMORY (SPINE_TABLE_BYTES + 1024U) /* bytes, before the input row's */
+#define GEMV_COLUMNS 8192U                      /* of the input, in threadgroup memory at once */
 
 #define GEMM_ROWS 32U
 #define GEMM_SIMDGROUPS 8U

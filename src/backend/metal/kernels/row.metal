@@ -124,14 +124,20 @@ INLINE void hadamard_in_memory(context t, uint quads, uint block) {
 }
 
 // Of each run of hadamard_block(dim) values. The butterflies between simdgroups come first, so that
-// unrotate_deltanet can get the same bits for a few outputs without computing the rest.
+// unrotate_deltanet can get the same bits for a few outputs without computing the rest. They take a row in
+// slices that fit threadgroup memory.
 template <uint Q> INLINE row_values<Q> hadamard(context t, uint dim, row_values<Q> x) {
     uint quads = dim / 4, block = quads & (0 - quads);
-    if (block > LANES) {
-        share_row(t, dim, x);
-        hadamard_in_memory(t, quads, block);
-        UNROLLED (k, Q)
-            if (quad_index(t, k) < quads) x.quads[k] = t.memory[quad_index(t, k)];
+    const uint most = MAX_ROTATION / 4 / ROW_THREADS, S = Q < most ? Q : most; // a thread's quads of a slice
+    UNROLLED (slice, Q / S) {
+        uint first = slice * S * t.threads, count = min(quads - first, S * t.threads);
+        if (block <= LANES || first >= quads) continue;
+        row_values<S> own;
+        UNROLLED (k, S) own.quads[k] = x.quads[slice * S + k];
+        share_row(t, 4 * count, own);
+        hadamard_in_memory(t, count, block);
+        UNROLLED (k, S)
+            if (quad_index(t, k) < count) x.quads[slice * S + k] = t.memory[quad_index(t, k)];
     }
     UNROLLED (k, Q)
         if (simdgroup_has(t, k, dim)) x.quads[k] = hadamard_in_simdgroup(t, block, x.quads[k]);

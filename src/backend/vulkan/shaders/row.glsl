@@ -7,7 +7,7 @@
 // H is the Walsh-Hadamard transform, and Z the matrix's lattice integers. A *quad* is four values, a vec4.
 
 layout(constant_id = 1) const uint THREAD_QUADS = 1;    // of the row, in each thread
-layout(constant_id = 2) const uint EXCHANGE_QUADS = 64; // at least a rotated row's, and THREADS + 16
+layout(constant_id = 2) const uint EXCHANGE_QUADS = 64; // whole Hadamard blocks, and over THREADS + 16
 layout(constant_id = 14) const uint SUBGROUP = 4;       // its minimum size; gl_SubgroupSize may overstate it
 
 vec4 values[THREAD_QUADS]; // the row
@@ -75,6 +75,21 @@ vec4 butterfly(vec4 own, vec4 other, uint i, uint stride) {
     return x;
 }
 
+// The butterflies of one stride, and of the next if a block has it, for the quads from this thread's `first`
+// that fill `exchange`.
+void exchange_butterflies(uint first, uint stride, uint block) {
+    barrier();
+    UNROLLED (k, EXCHANGE_QUADS / THREADS) exchange[quad(k)] = values[first + k];
+    barrier();
+    UNROLLED (k, EXCHANGE_QUADS / THREADS) {
+        uint i = quad(k), far = i ^ 2 * stride;
+        vec4 x = butterfly(values[first + k], exchange[i ^ stride], i, stride);
+        if (2 * stride < block)
+            x = butterfly(x, butterfly(exchange[far], exchange[far ^ stride], i, stride), i, 2 * stride);
+        values[first + k] = x;
+    }
+}
+
 // The Walsh-Hadamard transform of each run of hadamard_block(dim) values. The matrix's scale normalises it.
 // The butterflies are within quads, then within subgroups, and then through `exchange`, two strides at a
 // time. They are the same ones whatever the size of a subgroup.
@@ -88,18 +103,9 @@ void hadamard(uint dim) {
     for (; stride < min(block, min(SUBGROUP, THREADS)); stride *= 2)
         UNROLLED (k, THREAD_QUADS)
             values[k] = butterfly(values[k], subgroupShuffleXor(values[k], stride), THREAD, stride);
-    for (; stride < block; stride *= 4) {
-        barrier();
-        UNROLLED (k, THREAD_QUADS) exchange[quad(k)] = values[k];
-        barrier();
-        UNROLLED (k, THREAD_QUADS) {
-            uint i = quad(k), far = i ^ 2 * stride;
-            values[k] = butterfly(values[k], exchange[i ^ stride], i, stride);
-            if (2 * stride < block)
-                values[k] = butterfly(values[k], butterfly(exchange[far], exchange[far ^ stride], i, stride),
-                                      i, 2 * stride);
-        }
-    }
+    for (; stride < block; stride *= 4)
+        UNROLLED (slice, THREAD_QUADS * THREADS / EXCHANGE_QUADS)
+            exchange_butterflies(slice * EXCHANGE_QUADS / THREADS, stride, block);
 }
 
 // Starts loading one part of a matmul's output row, and its sv, into buffer 0 or 1. Call it early.

@@ -10,11 +10,23 @@ layout(constant_id = 1) const uint FRAGMENTS = 4;
 
 #include "trellis_gemv.glsl"
 
+const uint PASS_COLUMNS = FRAGMENTS * THREADS / 8;
+
 shared int sums[GEMV_ROWS * 16];
 
 void load_activations(output_block b, uint row) {
     gpu_ptr inputs = input_at(MATRIX, args.inputs, row, b.part);
     UNROLLED (k, FRAGMENTS) activations[k] = load_uvec4(inputs, column_of(k));
+}
+
+// The fragments and the first row's activations have been loaded.
+void add_pass(output_block b, row_group group) {
+    decode_strip();
+    for (uint i = 0; i < group.count; i++) {
+        ivec2 partial = multiply_strip();
+        if (i + 1 < group.count) load_activations(b, row_of(group, i + 1));
+        UNROLLED (r, 2) atomicAdd(sums[16 * i + THREAD % 8 * 2 + r], partial[r]);
+    }
 }
 
 void main() {
@@ -25,14 +37,15 @@ void main() {
     load_activations(b, row_of(group, 0));
     vec2 scales = load_scales(b, row);
     load_strip(b);
+    load_codebook();
     STRIDED (i, 16 * group.count) sums[i] = 0;
     barrier();
 
-    decode_strip();
-    for (uint i = 0; i < group.count; i++) {
-        ivec2 partial = multiply_strip();
-        if (i + 1 < group.count) load_activations(b, row_of(group, i + 1));
-        UNROLLED (r, 2) atomicAdd(sums[16 * i + THREAD % 8 * 2 + r], partial[r]);
+    add_pass(b, group);
+    for (first_column = PASS_COLUMNS; first_column < MATRIX.in_dim / 16; first_column += PASS_COLUMNS) {
+        load_activations(b, row_of(group, 0));
+        load_strip(b);
+        add_pass(b, group);
     }
     barrier();
 

@@ -1,23 +1,22 @@
 // One strip of tiles in a workgroup's registers, with all its loads in flight at once. The shader defines
-// FRAGMENTS, how many each thread needs for the workgroup to cover the strip.
+// FRAGMENTS, how many each thread holds. A strip that has more takes several passes.
 
+uint first_column = 0; // of the pass
 fragment fragments[FRAGMENTS];
 uvec4 upper[FRAGMENTS], lower[FRAGMENTS]; // the two rows of each, decoded
 uvec4 activations[FRAGMENTS];             // the 16 of the current input row that each one meets
 
 bool has_fragment(uint k) {
-    return (k * THREADS + THREAD) / 8 < MATRIX.in_dim / 16;
+    return first_column + (k * THREADS + THREAD) / 8 < MATRIX.in_dim / 16;
 }
 
 // The tile that this thread's k-th fragment is in. Past the strip's end, the last.
 uint column_of(uint k) {
-    return min((k * THREADS + THREAD) / 8, MATRIX.in_dim / 16 - 1);
+    return min(first_column + (k * THREADS + THREAD) / 8, MATRIX.in_dim / 16 - 1);
 }
 
-// A barrier must follow.
 void load_strip(output_block b) {
     UNROLLED (k, FRAGMENTS) fragments[k] = load_fragment(b, b.first / 16, column_of(k));
-    load_codebook();
 }
 
 void decode_strip() {

@@ -22,6 +22,7 @@ void main() {
     prefetch_source(row, route.expert);
     float matrix_scale = load_float(b.data, 0);
     load_strip(b);
+    load_codebook();
 
     swiglu(route.weight);
     float input_scale = rotate_quantize(MATRIX);
