@@ -57,10 +57,17 @@ static float draw(const distribution *d, uint64_t seed, size_t index) {
     return float_from_bits(float_to_bits(d->centre + d->spread * x) ^ sign);
 }
 
-static void fill_task(void *context, int index, int thread) {
+/* Up to TASK_BYTES of an array. */
+typedef struct piece {
+    const random_array *of;
+    size_t start;
+} piece;
+
+static void piece_fill(void *pieces, int index, int thread) {
     (void)thread;
-    const random_array a = *(const random_array *)context;
-    size_t start = (size_t)index * TASK_BYTES, end = MIN(a.bytes, start + TASK_BYTES);
+    const piece *p = (const piece *)pieces + index;
+    const random_array a = *p->of;
+    const size_t start = p->start, end = MIN(a.bytes, start + TASK_BYTES);
     if (a.kind == FILL_BITS) {
         for (size_t i = start / 8; i < end / 8; i++) ((uint64_t *)a.data)[i] = random_word(a.seed, i);
         return;
@@ -91,18 +98,23 @@ static f16 *random_halves(synthetic *s, size_t count, distribution numbers) {
     return plan_array(s, count * sizeof(f16), FILL_F16, numbers);
 }
 
-static void fill_arrays(random_array *arrays, mach_err *fault) {
-    size_t needed = 0, available = platform_memory_available();
-    for (const random_array *a = arrays; a; a = a->next) needed += a->bytes;
+static void fill_arrays(const random_array *arrays, arena *memory, mach_err *fault) {
+    size_t needed = 0, count = 0, available = platform_memory_available();
+    for (const random_array *a = arrays; a; a = a->next) {
+        needed += a->bytes;
+        count += CEIL_DIV(a->bytes, TASK_BYTES);
+    }
     if (needed > available)
         FAULT(fault, MACH_ERR_MEMORY,
               "the synthetic model needs %.1f GB of memory, but %.1f GB is free; close other programs, or "
               "time a smaller model",
               (double)needed / 1e9, (double)available / 1e9);
+    piece *pieces = allocate(memory, count, sizeof *pieces, fault), *next = pieces;
     pool *workers = NULL;
-    if (failed(fault) || pool_open(platform_cores(), &workers, fault) != MACH_OK) return;
-    for (random_array *a = arrays; a; a = a->next)
-        pool_run(workers, (int)CEIL_DIV(a->bytes, TASK_BYTES), fill_task, a);
+    if (!pieces || pool_open(platform_cores(), &workers, fault) != MACH_OK) return;
+    for (const random_array *a = arrays; a; a = a->next)
+        for (size_t start = 0; start < a->bytes; start += TASK_BYTES) *next++ = (piece){a, start};
+    pool_run(workers, (int)count, piece_fill, pieces);
     pool_close(workers);
 }
 
@@ -301,7 +313,7 @@ void synthetic_make(const synthetic_options *options, arena *memory, random_arra
     s.spine_book = make_codebook(&s, &spine_code, 10.3F, -32, 31);
     s.expert_book = make_codebook(&s, &expert_code, 1.45F, -5, 4);
     weights_assemble(&s.base, out);
-    fill_arrays(*arrays, fault);
+    fill_arrays(*arrays, memory, fault);
 }
 
 void synthetic_make_draft(const model_plan *plan, arena *memory, random_array **arrays, draft_weights *out,
@@ -309,7 +321,7 @@ void synthetic_make_draft(const model_plan *plan, arena *memory, random_array **
     synthetic s = {.base = {plan, memory, fault, make_floats, make_plain, .projection = make_plain},
                    .arrays = arrays};
     draft_assemble(&s.base, out);
-    fill_arrays(*arrays, fault);
+    fill_arrays(*arrays, memory, fault);
 }
 
 void synthetic_release(random_array *arrays) {
