@@ -31,6 +31,7 @@ typedef struct shape {
     int key_dim;
     int value_dim;
     bool tied;
+    bool yarn;
     int refused_by;
 } shape;
 
@@ -46,7 +47,7 @@ static const shape brief_shapes[] = {
     /* Experts of 1.5 bits that are rotated in three blocks. */
     {GRANITE,    SYNTHETIC_PUBLISHED,     64,  1, 1,  64,     0,   2,  2,  768, .tied = true},
     /* Biases, on projections that are padded. */
-    {QWEN2,      SYNTHETIC_CONVERTED,     64,  7, 1,  16,    64, .tied = true},
+    {QWEN2,      SYNTHETIC_CONVERTED,     64,  7, 1,  16,    64, .tied = true, .yarn = true},
     {QWEN2,      SYNTHETIC_PLAIN,         40,  2, 2,  32,    32, .tied = false},
 };
 
@@ -75,10 +76,10 @@ static const shape long_shapes[] = {
     {HYBRID,     SYNTHETIC_CONVERTED,   2560, 24, 4, 256,  2304,   0,  0,    0, 16, 48, 128, 128, .tied = true},
     /* Qwen3-30B-A3B's layers, with fewer experts. */
     {QWEN3_MOE,  SYNTHETIC_CONVERTED,   2048, 32, 4, 128,  1024,  32,  8,  768, .tied = false},
-    {QWEN3_MOE,  SYNTHETIC_PUBLISHED,   2048, 32, 4, 128,  1024,  32,  8,  768, .tied = false},
+    {QWEN3_MOE,  SYNTHETIC_PUBLISHED,   2048, 32, 4, 128,  1024,  32,  8,  768, .yarn = true},
     {HYBRID_MOE, SYNTHETIC_PUBLISHED,    768,  2, 1,  64,    64,   4,  2,  700,  1,  1,  64,  64, .tied = false},
     /* Qwen2.5-Coder-1.5B's layers; the MLPs of the 3B, 7B, 14B and 32B; and the last three's attention. */
-    {QWEN2,      SYNTHETIC_CONVERTED,   1536, 12, 2, 128,  8960, .tied = true},
+    {QWEN2,      SYNTHETIC_CONVERTED,   1536, 12, 2, 128,  8960, .tied = true, .yarn = true},
     {QWEN2,      SYNTHETIC_CONVERTED,    128,  1, 1, 128, 11008, .tied = true},
     {QWEN2,      SYNTHETIC_CONVERTED,    128,  1, 1, 128, 18944, .tied = false},
     {QWEN2,      SYNTHETIC_CONVERTED,    128,  1, 1, 128, 13824, .tied = false},
@@ -141,7 +142,7 @@ static shape draw_shape(uint64_t seed, int max_width) {
 static checkpoint *make_model(const shape *s) {
     static const char *const names[FAMILIES] = {"llama",       "qwen3",     "granitemoe", "qwen3_5",
                                                 "qwen3_5_moe", "qwen3_moe", "qwen2"};
-    char config[1024];
+    char config[1280];
     snprintf(config, sizeof config,
              "{\"model_type\": \"%s\", \"hidden_size\": %d, \"num_attention_heads\": %d, "
              "\"num_key_value_heads\": %d,"
@@ -152,11 +153,14 @@ static checkpoint *make_model(const shape *s) {
              " \"linear_value_head_dim\": %d, \"tie_word_embeddings\": %s, \"vocab_size\": %d,"
              " \"num_hidden_layers\": 2, \"full_attention_interval\": 2, \"embedding_multiplier\": 1.5,"
              " \"residual_multiplier\": 0.7, \"attention_multiplier\": 0.1, \"logits_scaling\": 3, "
-             "\"norm_topk_prob\": true, \"mlp_only_layers\": [%s]}",
+             "\"norm_topk_prob\": true, \"mlp_only_layers\": [%s]%s}",
              names[s->family], s->hidden, s->heads, s->kv_heads, s->head_dim,
              s->family == GRANITE ? s->expert_width : s->mlp_width, s->mlp_width, s->experts, s->experts,
              s->active, s->expert_width, s->key_heads, s->value_heads, s->key_dim, s->value_dim,
-             s->tied ? "true" : "false", VOCAB, s->family == QWEN3_MOE ? "0" : "");
+             s->tied ? "true" : "false", VOCAB, s->family == QWEN3_MOE ? "0" : "",
+             s->yarn ? ", \"rope_scaling\": {\"rope_type\": \"yarn\", \"factor\": 4, "
+                       "\"original_max_position_embeddings\": 1024}"
+                     : "");
     print_message("%s in format %d, hidden %d, %d heads of %d over %d, MLP %d, %d of %d experts of %d, "
                   "DeltaNet %d x %d, %d x %d\n",
                   names[s->family], s->format, s->hidden, s->heads, s->head_dim, s->kv_heads, s->mlp_width,
