@@ -1,7 +1,10 @@
 /* Times each stage of `mach convert` on one layer of the 35B geometry, with random BF16 weights, and projects
- * the whole conversion. With a GPU, it also checks that the GPU's codes are the CPU's.
+ * the whole conversion. It uses a GPU if there is one.
  *
- *     bench_convert [TOKENS [THREADS]] */
+ *     bench_convert [PARTS [THREADS]]
+ *
+ * With PARTS, it takes only one in so many of the experts and of the tokens. Each expert still gets its usual
+ * number of samples, so the work is in proportion. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,20 +13,25 @@
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
 #include "convert/calibration.h"
+#include "convert/encoder/gpu.h"
 #include "convert/encoder/head.h"
-#include "convert/encoder/ldlq.h"
 
-enum { LAYERS = 40, VOCAB = 248320, TEXT_TOKENS = 1 << 17 }; /* of the real conversion */
-enum { SAMPLE_VOCAB = 8192, SAMPLE_MATRICES = 96, MAX_THREADS = 256, WINDOW = 512 };
+enum {
+    LAYERS = 40,
+    EXPERTS = 256,
+    VOCAB = 248320,
+    TEXT_TOKENS = 1 << 17,
+    WINDOW = 512
+}; /* as in the real one */
+enum { SAMPLE_VOCAB = 8192, MAX_PARTS = 32, MAX_THREADS = 256 };
 
-static weights model;
-static sublayer layer[LAYER_SUBLAYERS];
-static mlp_weights experts[MAX_EXPERTS];
+static const weights *model;
 static arena memory;
 static mach_err err;
 static calibration *inputs; /* or NULL */
+static codebooks books;
 static encoder whole, workers[MAX_THREADS];
-static uint64_t digests[SAMPLE_MATRICES];
+static double total_minutes;
 
 static void must(bool done) {
     if (done) return;
@@ -35,152 +43,88 @@ static bool never(void) {
     return false;
 }
 
-static void row_fill(void *context, int row, int thread) {
-    (void)thread;
-    const matrix *w = context;
-    bf16 *values = (bf16 *)w->plain.data + (size_t)row * (size_t)w->cols;
-    uint64_t seed = random_word((uint64_t)w->plain.data % 1000003, (uint64_t)row), word = 0;
-    float size = 1 / (74 * sqrtf((float)w->cols)); /* of signed bytes */
-    for (int j = 0; j < w->cols; j++, word >>= 8) {
-        if (j % 8 == 0) word = random_word(seed, (uint64_t)j);
-        values[j] = bf16_from_float(size * (float)(int8_t)word);
-    }
+static void encoder_start(const device_info *device, int threads, encoder *e) {
+    must(encoder_open(&books, threads, never, e, &err) == MACH_OK);
+    must(!device->type->encodes_trellis ||
+         encoder_gpu_open(books.shapes, e->threads, &e->gpu, &err) == MACH_OK);
 }
 
-static void make_plain(matrix *w) {
-    *w = (matrix){
-        MATRIX_PLAIN, w->rows, w->cols,
-        .plain = {arena_alloc(&memory, (size_t)w->rows * (size_t)w->cols, sizeof(bf16)), FLOAT_BF16}};
-    must(w->plain.data);
-    pool_run(whole.threads, w->rows, row_fill, w);
+/* Prints what a stage took since `started`, and what `times` as much would. */
+static void report(const char *stage, double started, double times) {
+    const double seconds = platform_seconds() - started;
+    printf("  %-30s %7.3f s here, %6.1f min in all\n", stage, seconds, seconds * times / 60);
+    fflush(stdout);
+    total_minutes += seconds * times / 60;
 }
 
-static matrix *const spine[] = {&layer[0].deltanet.qkv,  &layer[0].deltanet.z,
-                                &layer[0].deltanet.out,  &layer[1].moe.shared.gate,
-                                &layer[1].moe.shared.up, &layer[1].moe.shared.down};
-
-static matrix *expert_matrix(int index) {
-    mlp_weights *w = &experts[index / 3];
-    return index % 3 == 0 ? &w->gate : index % 3 == 1 ? &w->up : &w->down;
-}
-
-static void model_make(const weights *packed) {
-    model = *packed;
-    model.sublayers = memcpy(layer, packed->sublayers, sizeof layer);
-    memcpy(experts, layer[1].moe.experts, (size_t)model.config.experts * sizeof *experts);
-    layer[1].moe.experts = experts;
-    for (size_t i = 0; i < COUNT_OF(spine); i++) make_plain(spine[i]);
-    for (int i = 0; i < 3 * model.config.experts; i++) make_plain(expert_matrix(i));
-    make_plain(&model.head);
+static void matrix_code(encoder *e, trellis_form form, const matrix *w) {
+    arena scratch = {0};
+    must(trellis_encode(e, form, w, (sensitivity){.inputs = calibration_hessian(inputs, w)}, 0, &scratch,
+                        &(trellis_matrix){0}, &err) == MACH_OK);
+    arena_free(&scratch);
 }
 
 static void expert_code(void *context, int index, int thread) {
     (void)context;
-    arena scratch = {0};
-    trellis_matrix t;
-    const matrix *w = expert_matrix(index);
-    const mlp_weights *shared = &layer[1].moe.shared; /* lends its Hessians */
-    const sensitivity costs = {.inputs =
-                                   calibration_hessian(inputs, index % 3 == 2 ? &shared->down : &shared->up)};
-    must(trellis_encode(&workers[thread], FORM_EXPERT, w, costs, 0, &scratch, &t, &err) == MACH_OK);
-    digests[index] = 0;
-    for (int i = 0; i < t.m * t.n / TILE_WEIGHTS * EXPERT_WORDS; i++)
-        digests[index] = random_word(digests[index], t.tiles[i]);
-    arena_free(&scratch);
+    const mlp_weights *w = &layer_ffn(model, 0)->moe.experts[index];
+    matrix_code(&workers[thread], FORM_EXPERT, &w->gate);
+    matrix_code(&workers[thread], FORM_EXPERT, &w->up);
+    matrix_code(&workers[thread], FORM_EXPERT, &w->down);
 }
 
-/* Prints what a stage took since `started`, and returns the minutes that `times` as much would. */
-static double report(const char *stage, double started, double times) {
-    double seconds = platform_seconds() - started;
-    printf("%-34s %7.3f s here, %6.1f min in all\n", stage, seconds, seconds * times / 60);
-    fflush(stdout);
-    return seconds * times / 60;
+static void spine_code(void *context, const matrix_site *site) {
+    (void)context;
+    const role_info *role = &role_table[site->role];
+    if (!role->routed && !role->stays_plain) matrix_code(&whole, FORM_SIGNS, site->w);
 }
 
-static double experts_time(const char *stage) {
+/* The head borrows the router's inputs. */
+static void spine_and_head_time(void) {
     double started = platform_seconds();
-    pool_run(whole.threads, SAMPLE_MATRICES, expert_code, NULL);
-    return report(stage, started, LAYERS * 3.0 * model.config.experts / SAMPLE_MATRICES);
-}
-
-/* The head borrows the layer's inputs. */
-static double spine_and_head_time(void) {
-    double started = platform_seconds();
-    for (size_t i = 0; i < COUNT_OF(spine); i++)
-        must(trellis_encode(&whole, FORM_SIGNS, spine[i],
-                            (sensitivity){.inputs = calibration_hessian(inputs, spine[i])}, 0, &memory,
-                            &(trellis_matrix){0}, &err) == MACH_OK);
-    double minutes = report("  spine", started, LAYERS);
+    for_each_matrix(model->sublayers, LAYER_SUBLAYERS, spine_code, NULL);
+    report("the spine", started, LAYERS);
     started = platform_seconds();
-    head_rows head = {&model.head, model.final_norm, calibration_hessian(inputs, spine[0]), false};
+    head_rows head = {&model->head, model->final_norm,
+                      calibration_hessian(inputs, &layer_ffn(model, 0)->moe.router), false};
     must(head_encode(&whole, &head, &memory, &(row_run){0}, &err) == MACH_OK);
-    return minutes + report("  head", started, (double)VOCAB / SAMPLE_VOCAB);
-}
-
-/* The search alone. With a GPU, it returns that one's time, and leaves the workers on it. */
-static double search_time(bool gpu) {
-    encoder *end = workers + pool_threads(whole.threads);
-    for (encoder *e = workers; e < end; e++) ldlq_gpu_close(e->gpu), e->gpu = NULL;
-    double minutes = experts_time("  experts, on the CPU");
-    if (!gpu) return minutes;
-
-    uint64_t expected[SAMPLE_MATRICES];
-    memcpy(expected, digests, sizeof digests);
-    for (encoder *e = workers; e < end; e++)
-        must(ldlq_gpu_open(whole.books->shapes, &e->gpu, &err) == MACH_OK);
-    minutes = experts_time("  experts, on the GPU");
-    error_set(&err, MACH_ERR_DEVICE, "the GPU's codes differ from the CPU's");
-    must(memcmp(expected, digests, sizeof digests) == 0);
-    puts("  the GPU's codes are the CPU's");
-    return minutes;
-}
-
-/* Seconds to calibrate the layer, and to code and tune its experts. */
-static double tuning_seconds(const corpus *text) {
-    calibration_close(inputs);
-    double started = platform_seconds();
-    must(calibration_open(&model, text, "", &whole, workers, &inputs, &err) == MACH_OK);
-    must(calibration_measure(inputs, 0, &err) == MACH_OK);
-    return platform_seconds() - started;
-}
-
-/* Some of the work does not grow with the text, so a line is drawn through two lengths. */
-static double tuning_time(const corpus *text) {
-    const corpus brief = {.ids = text->ids, .count = WINDOW, .window = WINDOW};
-    const double base = tuning_seconds(&brief), seconds = tuning_seconds(text);
-    const double projected = base + (seconds - base) * (TEXT_TOKENS - WINDOW) / (text->count - WINDOW);
-    return report("  calibration and tuned experts", platform_seconds() - seconds,
-                  LAYERS * projected / seconds);
+    report("the head", started, (double)VOCAB / SAMPLE_VOCAB);
 }
 
 int main(int argc, char **argv) {
-    corpus text = {.count = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 16384, .window = WINDOW};
-    int threads = argc > 2 ? (int)strtol(argv[2], NULL, 10) : MIN(platform_cores(), MAX_THREADS);
-    if (text.count <= WINDOW || threads < 1 || threads > MAX_THREADS)
-        return fputs("usage: bench_convert [TOKENS [THREADS]], with over 512 tokens\n", stderr), 2;
-    codebooks books;
-    checkpoint *packed;
+    const int parts = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 1;
+    const int threads = argc > 2 ? (int)strtol(argv[2], NULL, 10) : MIN(platform_cores(), MAX_THREADS);
+    if (parts < 1 || parts > MAX_PARTS || EXPERTS % parts || threads < 1 || threads > MAX_THREADS)
+        return fputs("usage: bench_convert [PARTS [THREADS]], where PARTS divides 32\n", stderr), 2;
     device_info device;
     must(codebooks_open(&books, &err) == MACH_OK && device_probe(NULL, &device, &err) == MACH_OK);
-    must(encoder_open(&books, threads, never, &whole, &err) == MACH_OK);
-    for (int i = 0; i < threads; i++) must(encoder_open(&books, 1, never, &workers[i], &err) == MACH_OK);
-    must(checkpoint_synthesize(&(synthetic_options){.layers = 1, .vocab = SAMPLE_VOCAB}, &packed, &err) ==
-         MACH_OK);
-    model_make(checkpoint_weights(packed));
+    encoder_start(&device, threads, &whole);
+    for (int i = 0; i < threads; i++) encoder_start(&device, 1, &workers[i]);
+    checkpoint *source;
+    const synthetic_options sizes = {
+        .layers = 1, .experts = EXPERTS / parts, .vocab = SAMPLE_VOCAB, .format = SYNTHETIC_PLAIN};
+    must(checkpoint_synthesize(&sizes, &source, &err) == MACH_OK);
+    model = checkpoint_weights(source);
+    corpus text = {.count = TEXT_TOKENS / parts, .window = WINDOW};
     must((text.ids = arena_alloc(&memory, (size_t)text.count, sizeof *text.ids)));
     for (int i = 0; i < text.count; i++) text.ids[i] = (int32_t)(random_word(0, (uint64_t)i) % SAMPLE_VOCAB);
 
-    bool gpu = device.type->encodes_trellis;
-    printf("%d threads, %d tokens\nthe rough copy\n", threads, text.count);
-    double minutes = spine_and_head_time();
-    minutes += search_time(gpu);
+    printf("%d threads%s, %d experts, %d tokens\nthe rough pack\n", threads, whole.gpu ? " and a GPU" : "",
+           sizes.experts, text.count);
+    spine_and_head_time();
+    pool_run(whole.threads, MIN(threads, sizes.experts), expert_code, NULL); /* untimed: it starts the GPU */
+    double started = platform_seconds();
+    pool_run(whole.threads, sizes.experts, expert_code, NULL);
+    report("the experts", started, LAYERS * parts);
+
     puts("the pack");
-    minutes += tuning_time(&text);
-    minutes += spine_and_head_time();
-    puts("of which, the search");
-    search_time(gpu);
-    calibration_size needs = calibration_needs(&model, TEXT_TOKENS, true);
-    printf("%.0f min in all, without the embedding, the text's writing and the disk; calibration holds %s\n",
-           minutes, bytes_text(needs.residual + needs.layer).text);
+    started = platform_seconds();
+    must(calibration_open(model, &text, "", &whole, workers, &inputs, &err) == MACH_OK);
+    must(calibration_measure(inputs, 0, &err) == MACH_OK);
+    report("calibration and tuned experts", started, LAYERS * parts);
+    spine_and_head_time();
+    const calibration_size needs = calibration_needs(model, text.count, true);
+    printf("%.0f min in all, without the embedding, the text's writing, the checks and the disk; calibration "
+           "holds %s here\n",
+           total_minutes, bytes_text(needs.residual + needs.layer).text);
     return 0;
 }

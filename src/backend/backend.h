@@ -20,6 +20,7 @@
 #include "backend/device.h"
 #include "backend/sampling.h"
 #include "base/error.h"
+#include "base/float_rows.h"
 #include "checkpoint/vision.h"
 #include "checkpoint/weights.h"
 
@@ -82,12 +83,12 @@ typedef struct step {
     const draft_weights *draft;
 } step;
 
-/* Shown each row x[w->cols] that a matrix multiplies, on the caller's thread. The order is the same on every
- * run. */
-typedef struct matmul_observer {
-    void (*observe)(void *context, const matrix *w, const float *x);
+/* Multiplies in the back end's place, on the caller's thread: y[rows][w->rows] = x[rows][w->cols] w'. Both
+ * have room for their rows and columns rounded up to TILE. */
+typedef struct matmul_hook {
+    void (*multiply)(void *context, const matrix *w, float_rows x, int rows, float_rows y);
     void *context;
-} matmul_observer;
+} matmul_hook;
 
 typedef struct backend backend;
 typedef struct backend_options backend_options;
@@ -141,11 +142,9 @@ typedef struct backend_ops {
     mach_status (*read_gates)(backend *b, int outputs, float *gates /* [outputs][rank] */, mach_err *err);
 
     /* For calibration; may be NULL. In place of a whole step, which has no outputs, takes
-     * residual[rows][hidden] through the target's sublayers from `first` up to `end`, in place. From 0, it
-     * starts with the tokens' embeddings instead. Index sublayer_count stands for the head, whose inputs are
-     * shown and not multiplied. */
-    mach_status (*run_observed)(backend *b, const step *s, int first, int end, float *residual,
-                                matmul_observer observer, mach_err *err);
+     * residual[rows][hidden] through one of the target's mixers, in place. */
+    void (*run_mixer)(backend *b, const step *s, const sublayer *mixer, float *residual,
+                      const matmul_hook *hook);
 
     /* The most memory that the device has held for this process. */
     size_t (*peak_memory)(backend *b);

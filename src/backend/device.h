@@ -62,7 +62,7 @@ struct device_type {
     bool copies_weights;     /* once it is loaded, a step reads nothing from the mapped files */
     bool embeds_on_host;     /* a GPU for which the host looks tokens up, so that it holds no embedding */
     bool draft_pays;         /* a draft model is measured to speed decoding up, so it is worth a download */
-    bool encodes_trellis;    /* it has kernels for the converter's Viterbi search */
+    bool encodes_trellis;    /* it has kernels for the converter's search and matmuls */
     size_t kv_element_bytes; /* of the KV cache */
 };
 

@@ -1,6 +1,9 @@
 /* The residual stream of the whole text stays in memory, and one layer's weights are read at a time. The
  * Hessians for 4 bits come from the original model's stream. Tuning adds the pack's stream, which goes
- * through the coded experts; it takes the other matrices as they were, since their errors are far smaller. */
+ * through the coded experts; it takes the other matrices as they were, since their errors are far smaller.
+ *
+ * Mixers run on the CPU back end, and the rest in ffn.c. Every matmul is gemm_run's, so any device gives the
+ * same bits. */
 #include "convert/calibration.h"
 
 #include <stdlib.h>
@@ -27,12 +30,17 @@ typedef struct residual {
     float rows[];  /* [tokens][hidden]; with tuning, the pack's follow */
 } residual;
 
+/* A mixer's matrices, which both streams go through. */
+typedef struct mixer_weights {
+    const matrix *w[MATRIX_ROLES]; /* NULL for the roles that it lacks */
+    linear decoded[MATRIX_ROLES];
+} mixer_weights;
+
 struct calibration {
     weights model; /* paged */
     const corpus *text;
     const char *residual_file;
-    pool *threads;
-    bool (*cancelled)(void);
+    const encoder *encoder;
     encoder *workers; /* NULL without tuning */
     runner run;
     residual *residual;
@@ -41,11 +49,11 @@ struct calibration {
     int measured; /* the layer that `inputs` describe, or -1 */
     shared_input inputs[MAX_INPUTS];
     int input_count;
+    mixer_weights mixer;
+    bool recording; /* the running stream's inputs go to the Hessians */
     tuned_expert experts[MAX_EXPERTS];
-    refit head; /* from the head's inputs in the pack to the original's */
+    refit head; /* its inputs, and with tuning a map from those to the original's */
     arena memory;
-    const matrix *last_matrix;
-    hessian *last_hessian; /* of its input, if it is the first consumer; else NULL */
 };
 
 typedef struct input_list {
@@ -79,10 +87,6 @@ static void list_input(void *context, const matrix_site *site) {
 
 /* Returns their number. */
 static int inputs_list(const weights *model, int layer, bool tunes, shared_input *out) {
-    if (layer == model->config.layers) {
-        *out = (shared_input){.consumers = {&model->head}};
-        return 1;
-    }
     input_list list = {.items = out, .tunes = tunes};
     for_each_matrix(layer_mixer(model, layer), LAYER_SUBLAYERS, list_input, &list);
     return list.count;
@@ -92,11 +96,26 @@ static size_t residual_size(const weights *model, int tokens, bool tunes) {
     return sizeof(residual) + (tunes ? 2 : 1) * (size_t)tokens * (size_t)model->config.hidden * sizeof(float);
 }
 
+static void mixer_note(void *context, const matrix_site *site) {
+    ((mixer_weights *)context)->w[site->role] = site->w;
+}
+
+static mixer_weights mixer_of(const weights *model, int layer) {
+    mixer_weights m = {0};
+    for_each_matrix(layer_mixer(model, layer), 1, mixer_note, &m);
+    return m;
+}
+
 calibration_size calibration_needs(const weights *model, int tokens, bool tunes) {
     calibration_size size = {.residual = residual_size(model, tokens, tunes)};
     shared_input inputs[MAX_INPUTS];
     for (int layer = 0; layer < model->config.layers; layer++) {
-        uint64_t bytes = tunes ? tuning_bytes(&model->config, layer_ffn(model, layer), tokens) : 0;
+        const sublayer *ffn = layer_ffn(model, layer);
+        uint64_t bytes =
+            ffn_bytes(&model->config, ffn, tokens) + (tunes ? tuning_bytes(&model->config, ffn, tokens) : 0);
+        const mixer_weights m = mixer_of(model, layer);
+        for (int role = 0; role < MATRIX_ROLES; role++)
+            if (m.w[role]) bytes += (uint64_t)m.w[role]->cols * gemm_stride(m.w[role]->rows) * sizeof(float);
         for (int i = inputs_list(model, layer, tunes, inputs) - 1; i >= 0; i--)
             bytes += hessian_bytes(inputs[i].consumers[0]->cols);
         size.layer = MAX(size.layer, bytes);
@@ -118,14 +137,13 @@ mach_status calibration_open(const weights *model, const corpus *text, const cha
     c->model = weights_paged(model);
     c->text = text;
     c->residual_file = residual_file;
-    c->threads = e->threads;
-    c->cancelled = e->cancelled;
+    c->encoder = e;
     c->workers = workers;
     c->measured = -1;
     c->residual_bytes = residual_size(model, text->count, workers != NULL);
     if (!(c->residual = calloc(1, c->residual_bytes))) return FAIL_MEMORY(err);
     residual_restore(c);
-    backend_options cpu = {.device = "cpu", .threads = pool_threads(c->threads), .context = text->window};
+    backend_options cpu = {.device = "cpu", .threads = pool_threads(e->threads), .context = text->window};
     return runner_open(&c->model, cpu, 1, &c->run, err);
 }
 
@@ -153,24 +171,23 @@ static int input_find(const calibration *c, const matrix *w, int consumers) {
 }
 
 const hessian *calibration_hessian(const calibration *c, const matrix *w) {
-    if (c && c->workers && w->plain.data == c->model.head.plain.data) return &c->head.inputs;
+    if (c && w->plain.data == c->model.head.plain.data) return &c->head.inputs;
     int found = c ? input_find(c, w, MAX_CONSUMERS) : -1;
     return found < 0 ? NULL : &c->inputs[found].hessian;
 }
 
-/* The back end calls this with each row that it multiplies a matrix by. */
-static void record_input(void *self, const matrix *w, const float *x) {
+static void inputs_record(void *self, const matrix *w, float_rows x, int count) {
     calibration *c = self;
-    if (w != c->last_matrix) {
-        int found = input_find(c, w, 1);
-        c->last_matrix = w;
-        c->last_hessian = found < 0 ? NULL : &c->inputs[found].hessian;
-    }
-    if (c->last_hessian) hessian_add(c->last_hessian, c->threads, x, 1);
+    const int found = c->recording ? input_find(c, w, 1) : -1;
+    if (found >= 0) hessian_add(&c->inputs[found].hessian, c->encoder, x, NULL, count);
 }
 
-static void ignore_input(void *self, const matrix *w, const float *x) {
-    (void)self, (void)w, (void)x;
+static void mixer_multiply(void *self, const matrix *w, float_rows x, int count, float_rows y) {
+    calibration *c = self;
+    int role = 0;
+    while (c->mixer.w[role] != w) role++;
+    inputs_record(c, w, x, count);
+    linear_apply(&c->mixer.decoded[role], c->encoder, x, count, y);
 }
 
 typedef enum { ORIGINAL, PACK } stream;
@@ -180,76 +197,122 @@ static float_rows stream_rows(const calibration *c, stream which) {
     return (float_rows){c->residual->rows + which * (size_t)c->text->count * hidden, hidden};
 }
 
-/* Takes the whole text through the next layer: the original's stream through all of it, and the pack's
- * through its mixer. */
-static mach_status stream_advance(calibration *c, stream which, mach_err *err) {
+static mach_status interrupt_check(const calibration *c, mach_err *err) {
+    return c->encoder->cancelled() ? FAIL(err, MACH_ERR_CANCELLED, INTERRUPTED) : MACH_OK;
+}
+
+static void token_embed(void *context, int token, int thread) {
+    (void)thread;
+    const calibration *c = context;
+    const model_config *config = &c->model.config;
+    float *row = row_at(stream_rows(c, ORIGINAL), token);
+    matrix_row(&c->model.embedding, c->text->ids[token], row);
+    for (int i = 0; i < config->hidden; i++) row[i] *= config->embedding_scale;
+    if (c->workers) memcpy(row_at(stream_rows(c, PACK), token), row, (size_t)config->hidden * sizeof *row);
+}
+
+static bool mixer_load(calibration *c) {
+    c->mixer = mixer_of(&c->model, (int)c->residual->layer);
+    for (int role = 0; role < MATRIX_ROLES; role++) {
+        const matrix *w = c->mixer.w[role];
+        if (!w) continue;
+        c->mixer.decoded[role] = linear_alloc(w->rows, w->cols, &c->memory);
+        if (!linear_load(&c->mixer.decoded[role], c->encoder->threads, w, 0)) return false;
+    }
+    return true;
+}
+
+static mach_status mixer_run(calibration *c, stream which, mach_err *err) {
     const corpus *text = c->text;
     backend *b = c->run.b;
-    const int first = (int)c->residual->layer * LAYER_SUBLAYERS;
-    const int end = MIN(first + (which == PACK ? 1 : LAYER_SUBLAYERS), c->model.sublayer_count + 1);
-    const matmul_observer observer = {.observe = which == PACK ? ignore_input : record_input, .context = c};
-    c->last_matrix = NULL;
     for (int at = 0; at < text->count;) {
-        if (c->cancelled()) return FAIL(err, MACH_ERR_CANCELLED, INTERRUPTED);
+        TRY(interrupt_check(c, err));
         int position = at % text->window;
         int rows = MIN(corpus_window_at(text, at - position) - position, b->max_rows);
         step_span span = runner_span(&c->run, 0, position, rows);
         const step chunk = {.tokens = text->ids + at, .spans = &span, .rows = rows, .span_count = 1};
-        TRY(b->ops->run_observed(b, &chunk, first, end, row_at(stream_rows(c, which), at), observer, err));
+        b->ops->run_mixer(b, &chunk, layer_mixer(&c->model, (int)c->residual->layer),
+                          row_at(stream_rows(c, which), at),
+                          &(matmul_hook){.multiply = mixer_multiply, .context = c});
         at += rows;
     }
     return MACH_OK;
 }
 
-static mach_status hessians_collect(calibration *c, mach_err *err) {
+/* Takes a stream through the current layer. The pack's comes second, since the original's is its target. */
+static mach_status stream_advance(calibration *c, stream which, mach_err *err) {
+    TRY(mixer_run(c, which, err));
+    ffn_pass f = {.config = &c->model.config,
+                  .ffn = layer_ffn(&c->model, (int)c->residual->layer),
+                  .encoder = c->encoder,
+                  .tokens = c->text->count,
+                  .residual = stream_rows(c, which),
+                  .observer = {.observe = inputs_record, .context = c}};
+    mach_status status = ffn_route(&f) && (which == PACK || ffn_run(&f, 0)) ? MACH_OK : FAIL_MEMORY(err);
+    if (status == MACH_OK && which == PACK)
+        status = tuning_run(&(tuning){.pass = &f,
+                                      .target = stream_rows(c, ORIGINAL),
+                                      .prior = calibration_hessian(c, &f.ffn->moe.router),
+                                      .workers = c->workers},
+                            c->experts, err);
+    arena_free(&f.memory);
+    return status == MACH_OK ? interrupt_check(c, err) : status;
+}
+
+static bool hessians_begin(calibration *c) {
     c->input_count = inputs_list(&c->model, (int)c->residual->layer, c->workers != NULL, c->inputs);
     for (shared_input *s = c->inputs; s < c->inputs + c->input_count; s++)
         if (!hessian_init(&s->hessian, s->consumers[0]->cols, s->prior ? &s->prior->hessian : NULL,
                           &c->memory))
-            return FAIL_MEMORY(err);
-    TRY(stream_advance(c, ORIGINAL, err));
-    for (int i = 0; i < c->input_count; i++) hessian_finish(&c->inputs[i].hessian, c->threads);
-    return MACH_OK;
-}
-
-static mach_status layer_tune(calibration *c, mach_err *err) {
-    const sublayer *ffn = layer_ffn(&c->model, (int)c->residual->layer);
-    TRY(hessians_collect(c, err));
-    TRY(stream_advance(c, PACK, err));
-    const tuning t = {.config = &c->model.config,
-                      .ffn = ffn,
-                      .tokens = c->text->count,
-                      .residual = stream_rows(c, PACK),
-                      .target = stream_rows(c, ORIGINAL),
-                      .prior = calibration_hessian(c, &ffn->moe.router),
-                      .threads = c->threads,
-                      .workers = c->workers};
-    return tuning_run(&t, c->experts, err);
-}
-
-static mach_status head_tune(calibration *c, mach_err *err) {
-    const model_config *config = &c->model.config;
-    const float_rows rows = gemm_alloc(2, config->hidden, &c->memory);
-    if (!rows.data || !refit_init(&c->head, config->hidden, config->hidden, &c->memory))
-        return FAIL_MEMORY(err);
-    float *x = row_at(rows, 0), *error = row_at(rows, 1);
-    for (int token = 0; token < c->text->count; token++) {
-        if (c->cancelled()) return FAIL(err, MACH_ERR_CANCELLED, INTERRUPTED);
-        rms_normalize(config, row_at(stream_rows(c, PACK), token), c->model.final_norm, x);
-        rms_normalize(config, row_at(stream_rows(c, ORIGINAL), token), c->model.final_norm, error);
-        for (int i = 0; i < config->hidden; i++) error[i] -= x[i];
-        refit_add(&c->head, c->threads, x, error, 1);
-    }
-    return refit_solve(&c->head, c->threads, HEAD_DAMPING, 1, &c->memory) ? MACH_OK : FAIL_MEMORY(err);
+            return false;
+    return true;
 }
 
 /* A layer that is not `wanted` needs no Hessians, but the pack's stream still needs its coded experts. */
 static mach_status layer_run(calibration *c, bool wanted, mach_err *err) {
-    layer_forget(c);
+    c->recording = wanted || c->workers;
+    if (!mixer_load(c) || (c->recording && !hessians_begin(c))) return FAIL_MEMORY(err);
+    if (c->residual->layer == 0) pool_run(c->encoder->threads, c->text->count, token_embed, c);
+    TRY(stream_advance(c, ORIGINAL, err));
+    for (int i = 0; i < c->input_count; i++) hessian_finish(&c->inputs[i].hessian);
+    c->recording = false;
+    return c->workers ? stream_advance(c, PACK, err) : MACH_OK;
+}
+
+/* The Hessian of the head's inputs. With tuning, those are the pack's, and are fitted to the original's. */
+static mach_status head_run(calibration *c, mach_err *err) {
+    const model_config *config = &c->model.config;
+    const int block = MIN(c->text->count, FFN_BLOCK);
+    const float_rows x = gemm_alloc(block, config->hidden, &c->memory),
+                     errors = gemm_alloc(block, config->hidden, &c->memory);
+    if (!x.data || !errors.data || !refit_init(&c->head, config->hidden, config->hidden, &c->memory))
+        return FAIL_MEMORY(err);
+    for (int first = 0; first < c->text->count; first += block) {
+        TRY(interrupt_check(c, err));
+        const int count = MIN(block, c->text->count - first);
+        for (int i = 0; i < count; i++) {
+            float *input = row_at(x, i), *error = row_at(errors, i);
+            rms_normalize(config, row_at(stream_rows(c, c->workers ? PACK : ORIGINAL), first + i),
+                          c->model.final_norm, input);
+            if (!c->workers) continue;
+            rms_normalize(config, row_at(stream_rows(c, ORIGINAL), first + i), c->model.final_norm, error);
+            for (int j = 0; j < config->hidden; j++) error[j] -= input[j];
+        }
+        if (c->workers)
+            refit_add(&c->head, c->encoder, x, errors, NULL, count);
+        else
+            hessian_add(&c->head.inputs, c->encoder, x, NULL, count);
+    }
     if (c->workers)
-        TRY(c->residual->layer < c->model.config.layers ? layer_tune(c, err) : head_tune(c, err));
-    else
-        TRY(wanted ? hessians_collect(c, err) : stream_advance(c, ORIGINAL, err));
+        return refit_solve(&c->head, c->encoder->threads, HEAD_DAMPING, 1, &c->memory) ? MACH_OK
+                                                                                       : FAIL_MEMORY(err);
+    hessian_finish(&c->head.inputs);
+    return MACH_OK;
+}
+
+static mach_status next_run(calibration *c, bool wanted, mach_err *err) {
+    layer_forget(c);
+    TRY(c->residual->layer < c->model.config.layers ? layer_run(c, wanted, err) : head_run(c, err));
     c->residual->layer++;
     return MACH_OK;
 }
@@ -257,16 +320,16 @@ static mach_status layer_run(calibration *c, bool wanted, mach_err *err) {
 mach_status calibration_measure(calibration *c, int layer, mach_err *err) {
     if (!c || c->measured == layer) return MACH_OK;
     if (c->residual->layer > layer || c->residual->layer < 0) c->residual->layer = 0;
-    while (c->residual->layer < layer) TRY(layer_run(c, false, err));
+    while (c->residual->layer < layer) TRY(next_run(c, false, err));
     if (layer > 0) TRY(file_write(c->residual_file, c->residual, c->residual_bytes, err));
-    TRY(layer_run(c, true, err));
+    TRY(next_run(c, true, err));
     c->measured = layer;
     return MACH_OK;
 }
 
 bool calibration_fit_head(const calibration *c, const matrix *rows, arena *memory, matrix *out) {
     *out = *rows;
-    return !c || !c->workers || refit_fold(&c->head, c->threads, rows, memory, out);
+    return !c || !c->workers || refit_fold(&c->head, c->encoder->threads, rows, memory, out);
 }
 
 const tuned_expert *calibration_expert(const calibration *c, int expert) {

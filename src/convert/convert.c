@@ -9,7 +9,7 @@
 #include "base/platform.h"
 #include "checkpoint/model_source.h"
 #include "convert/audit.h"
-#include "convert/encoder/ldlq.h"
+#include "convert/encoder/gpu.h"
 #include "convert/encoder/viterbi.h"
 #include "convert/held_out.h"
 #include "convert/part.h"
@@ -17,7 +17,7 @@
 #include "convert/staging.h"
 
 /* Change it with anything that bears on a pack's bytes or on the files kept for resuming. */
-enum { RECIPE_VERSION = 3 };
+enum { RECIPE_VERSION = 4 };
 
 /* An expert sees only a few of every hundred tokens, so a model with experts reads more. */
 enum { WINDOW = 512, DENSE_TOKENS = 1 << 15, ROUTED_TOKENS = 1 << 17 };
@@ -60,18 +60,22 @@ static mach_status text_prepare(job *j, mach_err *err) {
     return j->text.ids ? MACH_OK : FAIL_MEMORY(err);
 }
 
+static mach_status encoder_start(job *j, const device_info *device, int threads, encoder *e, mach_err *err) {
+    TRY(encoder_open(&j->books, threads, j->options->cancelled, e, err));
+    return device->type->encodes_trellis ? encoder_gpu_open(j->books.shapes, e->threads, &e->gpu, err)
+                                         : MACH_OK;
+}
+
 static mach_status workers_open(job *j, mach_err *err) {
     const convert_options *o = j->options;
     device_info device;
     TRY(device_probe(o->device, &device, err));
     j->c = (conversion){.inv = &j->inv};
     int threads = o->threads ? o->threads : platform_cores();
-    TRY(encoder_open(&j->books, threads, o->cancelled, &j->c.encoder, err));
+    TRY(encoder_start(j, &device, threads, &j->c.encoder, err));
     if (!(j->c.workers = calloc((size_t)threads, sizeof *j->c.workers))) return FAIL_MEMORY(err);
-    for (encoder *e = j->c.workers; j->inv.published_layout && e < j->c.workers + threads; e++) {
-        TRY(encoder_open(&j->books, 1, o->cancelled, e, err));
-        if (device.type->encodes_trellis) TRY(ldlq_gpu_open(j->books.shapes, &e->gpu, err));
-    }
+    for (encoder *e = j->c.workers; j->inv.published_layout && e < j->c.workers + threads; e++)
+        TRY(encoder_start(j, &device, 1, e, err));
     return MACH_OK;
 }
 
@@ -226,8 +230,7 @@ static mach_status attempt(job *j, const char *recipe, convert_report *report, b
     TRY(room_check(j, report, err));
     log_info("packing %s into %s: %d threads, %s%s, %d tokens of calibration",
              j->inv.model->config.architecture, bytes_text(report->bytes).text, pool_threads(e->threads),
-             viterbi_kernel_name(j->books.spine_search),
-             j->inv.published_layout && j->c.workers->gpu ? ", CUDA" : "", j->text.count);
+             viterbi_kernel_name(j->books.spine_search), e->gpu ? ", CUDA" : "", j->text.count);
     if (!j->stage.resumable) {
         TRY(audit_run(&j->inv, e->threads, e->cancelled, err));
         TRY(staging_begin(&j->stage, recipe, err));

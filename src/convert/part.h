@@ -9,7 +9,7 @@
 
 typedef struct conversion {
     const inventory *inv;
-    encoder encoder;          /* for the spine and the head; every part uses its pool and its `cancelled` */
+    encoder encoder;          /* for calibration, the spine and the head; every part uses its pool */
     encoder *workers;         /* [threads] of one thread each, for routed experts */
     calibration *calibration; /* or NULL */
     const char *directory;    /* of the pack being written */

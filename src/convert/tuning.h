@@ -2,8 +2,7 @@
  * original model's outputs. So they make up for some of the errors before them. See docs/convert.md. */
 #pragma once
 
-#include "checkpoint/weights.h"
-#include "convert/encoder/encoder.h"
+#include "convert/ffn.h"
 
 enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_MATRICES };
 
@@ -14,21 +13,14 @@ typedef struct tuned_expert {
 } tuned_expert;
 
 typedef struct tuning {
-    const model_config *config;
-    const sublayer *ffn; /* plain, with experts */
-    int tokens;
-    float_rows residual;  /* [tokens][hidden]: the pack's before the sublayer, and afterwards after it */
-    float_rows target;    /* the original model's after the sublayer */
+    const ffn_pass *pass; /* routed, on the pack's residual, which it takes through the sublayer */
+    float_rows target;    /* the original model's residual after the sublayer */
     const hessian *prior; /* of the sublayer's inputs over all tokens */
-    pool *threads;
-    encoder *workers; /* [threads] of one thread each */
+    encoder *workers;     /* [threads] of one thread each */
 } tuning;
 
-/* The memory that tuning a sublayer takes, without each thread's few matrices. */
+/* The memory that tuning a sublayer takes beside its pass, without each thread's few matrices. */
 uint64_t tuning_bytes(const model_config *config, const sublayer *ffn, int tokens);
 
 /* Fills out[experts], whose arenas the caller frees, even after a failure. Any pool gives the same result. */
 mach_status tuning_run(const tuning *t, tuned_expert *out, mach_err *err);
-
-/* RMSNorm of x[hidden]. Returns what it divided by. */
-float rms_normalize(const model_config *config, const float *x, const float *norm, float *out);

@@ -10,7 +10,10 @@
 #include <cmocka.h>
 
 #include "convert/encoder/encoder.h"
+#include "convert/encoder/gpu.h"
 #include "convert/gaussian.h"
+
+enum { FIXTURE_THREADS = 2 };
 
 static codebooks books;
 static encoder coder;
@@ -21,7 +24,8 @@ static inline bool never(void) {
 
 static inline int fixture_open(void **state) {
     (void)state;
-    return codebooks_open(&books, NULL) != MACH_OK || encoder_open(&books, 2, never, &coder, NULL) != MACH_OK;
+    return codebooks_open(&books, NULL) != MACH_OK ||
+           encoder_open(&books, FIXTURE_THREADS, never, &coder, NULL) != MACH_OK;
 }
 
 static inline int fixture_close(void **state) {
@@ -29,6 +33,19 @@ static inline int fixture_close(void **state) {
     encoder_close(&coder);
     codebooks_close(&books);
     return 0;
+}
+
+/* Skips the test if there is no GPU. */
+static inline void gpu_attach(encoder *e) {
+    mach_err err;
+    if (encoder_gpu_open(books.shapes, e->threads, &e->gpu, &err) == MACH_OK) return;
+    print_message("%s\n", err.message);
+    skip();
+}
+
+static inline void gpu_detach(encoder *e) {
+    encoder_gpu_close(e->gpu);
+    e->gpu = NULL;
 }
 
 static inline matrix plain_of(const float *values, int rows, int cols) {
@@ -61,12 +78,13 @@ static inline void input_draw(uint64_t family, uint64_t index, int cols, float *
 static inline hessian hessian_draw(uint64_t family, int count, int cols, const hessian *prior,
                                    arena *memory) {
     hessian m;
-    float *x = arena_alloc(memory, (size_t)cols, sizeof *x);
-    assert_true(x && hessian_init(&m, cols, prior, memory));
+    const float_rows x = gemm_alloc(count + 1, cols, memory);
+    assert_true(x.data && hessian_init(&m, cols, prior, memory));
     for (int i = 0; i < count; i++) {
-        input_draw(family, (uint64_t)i, cols, x);
-        hessian_add(&m, coder.threads, x, 1);
+        input_draw(family, (uint64_t)i, cols, row_at(x, i));
+        row_at(x, i)[cols] = NAN; /* the padding must not matter */
     }
-    hessian_finish(&m, coder.threads);
+    hessian_add(&m, &coder, x, NULL, count);
+    hessian_finish(&m);
     return m;
 }

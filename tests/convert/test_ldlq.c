@@ -168,8 +168,8 @@ static void useless_inputs_are_ignored(void **state) {
         arena memory = {0};
         hessian m;
         assert_true(hessian_init(&m, 64, NULL, &memory));
-        hessian_add(&m, coder.threads, (float[64]){values[k]}, 1);
-        hessian_finish(&m, coder.threads);
+        hessian_add(&m, &coder, (float_rows){(float[64]){values[k]}, 64}, NULL, 1);
+        hessian_finish(&m);
         assert_true(coded_error(FORM_BLOCKS, 64, &m) == blind);
         arena_free(&memory);
     }

@@ -37,14 +37,17 @@ static refit refit_draw(int rows, int samples, float gain, float dissent, float 
     refit r;
     gaussian_fill(2, 1, hidden_map, COUNT_OF(hidden_map));
     assert_true(refit_init(&r, rows, COLS, memory));
+    const float_rows x = gemm_alloc(samples + 1, COLS, memory),
+                     errors = gemm_alloc(samples + 1, rows, memory);
+    float *factors = arena_alloc(memory, (size_t)samples + 1, sizeof *factors);
     for (int t = 0; t < samples; t++) {
-        float x[COLS], error[COLS] = {0};
-        gaussian_fill(100 + (uint64_t)t / 2, 3, x, COLS);
+        gaussian_fill(100 + (uint64_t)t / 2, 3, row_at(x, t), COLS);
         for (int i = 0; i < rows; i++)
             for (int j = 0; j < COLS; j++)
-                error[i] += (t % 2 ? -gain : gain) * hidden_map[i * COLS + j] * x[j];
-        refit_add(&r, coder.threads, x, error, t % 2 ? dissent : 1);
+                row_at(errors, t)[i] += (t % 2 ? -gain : gain) * hidden_map[i * COLS + j] * row_at(x, t)[j];
+        factors[t] = t % 2 ? dissent : 1;
     }
+    refit_add(&r, &coder, x, errors, factors, samples);
     assert_true(refit_solve(&r, coder.threads, 1e-4F, step, memory));
     return r;
 }

@@ -100,12 +100,8 @@ static void the_gpu_gives_the_same_tiles(void **state) {
     (void)state;
     enum { ROWS = 30, COLS = 120 };
     static float source[ROWS * COLS], decoded[2][ROWS * COLS];
-    ldlq_gpu *gpu;
-    mach_err err;
-    if (ldlq_gpu_open(books.shapes, &gpu, &err) != MACH_OK) {
-        print_message("%s\n", err.message);
-        skip();
-    }
+    gpu_attach(&coder);
+    encoder_gpu *gpu = coder.gpu;
     arena memory = {0};
     hessian inputs = hessian_draw(1, 200, COLS, NULL, &memory);
     gaussian_fill(1, 0.02F, source, COUNT_OF(source));
@@ -117,9 +113,15 @@ static void the_gpu_gives_the_same_tiles(void **state) {
         }
         assert_memory_equal(decoded[0], decoded[1], sizeof source);
     }
-    coder.gpu = NULL;
+    assert_true(encoder_gpu_ldlq(
+        gpu, &(ldlq_args){.m = TILE,
+                          .n = TILE,
+                          .z = source,
+                          .z_stride = TILE,
+                          .gamma = (f16[]){f16_from_float(1), f16_from_float(1)},
+                          .tiles = (uint16_t[EXPERT_WORDS]){0}})); /* so it has never failed */
+    gpu_detach(&coder);
     arena_free(&memory);
-    ldlq_gpu_close(gpu);
 }
 
 int main(void) {

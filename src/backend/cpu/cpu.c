@@ -181,26 +181,17 @@ static void cpu_run(backend *b, const sublayer *s) {
     run[s->kind](cpu_of(b), s);
 }
 
-static mach_status cpu_run_observed(backend *b, const step *s, int first, int end, float *residual,
-                                    matmul_observer observer, mach_err *err) {
-    (void)err;
+static void cpu_run_mixer(backend *b, const step *s, const sublayer *mixer, float *residual,
+                          const matmul_hook *hook) {
+    _Static_assert(STEP_ROWS % TILE == 0 && LANES % TILE == 0, "the hook needs whole tiles");
     cpu *c = cpu_of(b);
-    const weights *w = b->weights;
-    const float_rows given = {.data = residual, .stride = w->config.hidden};
-    const size_t row_bytes = given.stride * sizeof(float);
+    const float_rows own = c->residual;
     decoder_begin(b, s);
-    for (int r = 0; first > 0 && r < s->rows; r++)
-        memcpy(row_at(c->residual, r), row_at(given, r), row_bytes);
-
-    c->matmul.observer = &observer;
-    for (int i = first; i < MIN(end, w->sublayer_count); i++) cpu_run(b, &w->sublayers[i]);
-    c->matmul.observer = NULL;
-    if (end > w->sublayer_count) {
-        cpu_normalize(c, c->residual, w->final_norm);
-        for (int r = 0; r < s->rows; r++) observer.observe(observer.context, &w->head, row_at(c->normed, r));
-    }
-    for (int r = 0; r < s->rows; r++) memcpy(row_at(given, r), row_at(c->residual, r), row_bytes);
-    return MACH_OK;
+    c->residual = (float_rows){.data = residual, .stride = b->weights->config.hidden};
+    c->matmul.hook = hook;
+    cpu_run(b, mixer);
+    c->matmul.hook = NULL;
+    c->residual = own;
 }
 
 static void measure_expansion(cpu *c, spine_storage asked) {
@@ -282,7 +273,7 @@ static const backend_ops cpu_ops = {
     .commit = cpu_commit,
     .read_logits = cpu_read_logits,
     .read_gates = cpu_read_gates,
-    .run_observed = cpu_run_observed,
+    .run_mixer = cpu_run_mixer,
     .peak_memory = cpu_peak_memory,
     .open_tower = cpu_open_tower,
 };

@@ -278,11 +278,14 @@ static void split_into_tasks(matmul *p, int rows, int task_rows, int *tasks) {
 void matmul_run(const matmul_context *m, matmul *matmuls, int count) {
     matmul_group group = {.m = m, .matmuls = matmuls, .count = count};
     matmul *end = matmuls + count;
+    if (m->hook) {
+        for (matmul *p = matmuls; p < end; p++)
+            m->hook->multiply(m->hook->context, p->w, p->x, p->rows, p->y);
+        return;
+    }
     size_t input_bytes = 0, all_weights = 0;
     int tasks = 0;
     for (matmul *p = matmuls; p < end; p++) {
-        for (int row = 0; m->observer && row < p->rows; row++)
-            m->observer->observe(m->observer->context, p->w, input_row(p, row));
         input_bytes += matmul_plan(m, p, m->inputs + input_bytes);
         all_weights += (size_t)stored_rows(p->w) * stored_cols(p->w);
         split_into_tasks(p, p->rows, CEIL_DIV(ROW_TASK_VALUES, stored_cols(p->w)), &tasks);

@@ -42,7 +42,7 @@ typedef struct matmul_context {
     char *inputs;  /* matmul_input_bytes for each matmul of one run */
     char *scratch; /* [threads][scratch_bytes], which other kernels use between matmuls */
     size_t scratch_bytes;
-    const matmul_observer *observer; /* or NULL */
+    const matmul_hook *hook; /* or NULL. It takes no matmul that gathers */
 } matmul_context;
 
 static inline void *thread_scratch(const matmul_context *m, int thread) {

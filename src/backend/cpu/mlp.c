@@ -162,13 +162,13 @@ static void run_experts(mlp_pass *pass) {
     }
 }
 
-/* Only the head reads the last sublayer's output, unless it is an auxiliary hidden state, is convolved or is
- * observed. So that sublayer leaves out the rows that have no output. */
+/* Only the head reads the last sublayer's output, unless it is an auxiliary hidden state or is convolved.
+ * So that sublayer leaves out the rows that have no output. */
 static void normalize_input(cpu *c, const sublayer *s) {
     const bool is_last = s == &c->decoder->sublayers[c->decoder->sublayer_count - 1];
     const draft_weights *draft = c->step->draft ? NULL : c->base.draft;
     bool is_aux = draft && draft->aux_layers[draft->aux_count - 1] == s->layer;
-    if (is_last && !is_aux && !has_block_conv(s) && !c->matmul.observer) cpu_drop_rows_without_outputs(c);
+    if (is_last && !is_aux && !has_block_conv(s)) cpu_drop_rows_without_outputs(c);
     cpu_begin_sublayer(c);
 }
 

@@ -7,6 +7,7 @@
 #include "checkpoint/codebook.h"
 #include "checkpoint/pack_format.h"
 #include "convert/encoder/codebook.h"
+#include "convert/encoder/gpu.h"
 #include "convert/encoder/ldl.h"
 #include "convert/encoder/ldlq.h"
 #include "convert/encoder/ring.h"
@@ -51,7 +52,7 @@ mach_status encoder_open(const codebooks *books, int threads, bool (*cancelled)(
 
 void encoder_close(encoder *e) {
     free(e->scratch);
-    ldlq_gpu_close(e->gpu);
+    encoder_gpu_close(e->gpu);
     pool_close(e->threads);
 }
 
@@ -140,6 +141,6 @@ mach_status trellis_encode(encoder *e, trellis_form form, const matrix *w, sensi
 
     out->tiles = s.tiles;
     out->gamma = s.gamma;
-    if (expert && e->gpu) return ldlq_gpu_run(e->gpu, &s, err);
+    if (expert && encoder_gpu_ldlq(e->gpu, &s)) return MACH_OK;
     return ldlq_run(e, &s) ? MACH_OK : FAIL_MEMORY(err);
 }

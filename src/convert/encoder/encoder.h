@@ -31,7 +31,7 @@ typedef struct encoder {
     const codebooks *books;
     pool *threads;
     bool (*cancelled)(void); /* once it says so, encoding returns early, and its result is of no use */
-    struct ldlq_gpu *gpu;    /* if the owner sets it, it codes the experts, and closes with the encoder */
+    struct encoder_gpu *gpu; /* or NULL. The owner may set it, and it closes with the encoder */
     float *scratch;          /* Z and H, kept from one matrix to the next */
     size_t scratch_floats;
 } encoder;

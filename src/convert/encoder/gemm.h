@@ -1,11 +1,9 @@
 /* The FP32 GEMM that the encoder's linear algebra is made of. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "base/buffer.h"
-#include "base/float_rows.h"
 #include "checkpoint/trellis.h"
+#include "convert/encoder/gemm_args.h"
 #include "convert/encoder/simd.h"
 
 enum { GEMM_PANEL = 64 }; /* columns that the widest kernel takes at once */
@@ -28,17 +26,6 @@ void transpose(float_rows from, int rows, int cols, float_rows to);
 static inline float_rows submatrix(float_rows all, int row, int col) {
     return (float_rows){row_at(all, row) + col, all.stride};
 }
-
-/* c[rows][cols] += a[rows][depth] b[depth][cols]. `rows` and `cols` are multiples of TILE. */
-typedef struct gemm_args {
-    float_rows c;
-    float_rows a;
-    float_rows b;
-    bool transposed; /* a is stored as [depth][rows] */
-    int rows;
-    int cols;
-    int depth;
-} gemm_args;
 
 /* Each result takes its terms in order, a fused multiply-add for each. So it does not depend on the vectors'
  * width, or on how a product is cut up, and a GPU can match it. */

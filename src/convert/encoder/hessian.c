@@ -10,50 +10,41 @@
 enum { COLUMNS_PER_PRIOR_SAMPLE = 4 };
 enum { ISOTROPIC_SAMPLES = 8 }; /* further pseudo-samples, with one variance in every column */
 
-static int padded(int cols) {
-    return ROUND_UP(cols, GEMM_PANEL);
-}
-
 size_t hessian_bytes(int cols) {
-    return (size_t)(padded(cols) + HESSIAN_BATCH) * gemm_stride(padded(cols)) * sizeof(float);
+    return (size_t)ROUND_UP(cols, TILE) * gemm_stride(cols) * sizeof(float);
 }
 
 bool hessian_init(hessian *h, int cols, const hessian *prior, arena *memory) {
-    float_rows all = {arena_alloc(memory, hessian_bytes(cols), 1), gemm_stride(padded(cols))};
-    if (!all.data) return false;
-    *h = (hessian){.cols = cols, .prior = prior, .sum = all, .batch = submatrix(all, padded(cols), 0)};
-    return true;
+    *h = (hessian){.cols = cols, .prior = prior, .sum = gemm_alloc(cols, cols, memory)};
+    return h->sum.data != NULL;
 }
 
-static void panel_add(void *context, int panel, int thread) {
-    (void)thread;
-    const hessian *h = context;
-    int first = padded(h->cols) - (panel + 1) * GEMM_PANEL; /* the longest first */
-    gemm_add(&(gemm_args){.c = submatrix(h->sum, first, 0),
-                          .a = submatrix(h->batch, 0, first),
-                          .b = h->batch,
-                          .transposed = true,
-                          .rows = GEMM_PANEL,
-                          .cols = first + GEMM_PANEL,
-                          .depth = h->batch_rows});
+void rows_weigh(float_rows x, const float *factors, int count, int cols) {
+    for (int i = 0; factors && i < count; i++) {
+        float *row = row_at(x, i);
+        const float factor = factors[i];
+        for (int j = 0; j < cols; j++) row[j] *= factor;
+    }
 }
 
-static void batch_flush(hessian *h, pool *threads) {
-    pool_run(threads, padded(h->cols) / GEMM_PANEL, panel_add, h);
-    h->batch_rows = 0;
+void hessian_add(hessian *h, const struct encoder *e, float_rows x, const float *factors, int count) {
+    for (int i = 0; i < count; i++) {
+        const double mass = factors ? (double)factors[i] * factors[i] : 1;
+        h->mass += mass;
+        h->mass_squares += mass * mass;
+    }
+    rows_weigh(x, factors, count, h->cols);
+    const int n = ROUND_UP(h->cols, TILE);
+    gemm_run(
+        e, GEMM_ADD_LOWER,
+        &(gemm_args){.c = h->sum, .a = x, .b = x, .transposed = true, .rows = n, .cols = n, .depth = count});
 }
 
-void hessian_add(hessian *h, pool *threads, const float *x, float weight) {
-    float *sample = row_at(h->batch, h->batch_rows++);
-    for (int j = 0; j < h->cols; j++) sample[j] = weight * x[j];
-    const double mass = (double)weight * weight;
-    h->mass += mass;
-    h->mass_squares += mass * mass;
-    if (h->batch_rows == HESSIAN_BATCH) batch_flush(h, threads);
-}
-
-void hessian_finish(hessian *h, pool *threads) {
-    batch_flush(h, threads);
+/* It clears what the samples' padding added. */
+void hessian_finish(hessian *h) {
+    const int n = ROUND_UP(h->cols, TILE);
+    for (int i = 0; i < n; i++)
+        for (int j = i < h->cols ? h->cols : 0; j < n; j++) row_at(h->sum, i)[j] = 0;
     double trace = 0;
     for (int i = 0; i < h->cols; i++) trace += row_at(h->sum, i)[i];
     h->mean = trace > 1e-30 && trace < 1e30 ? (float)(trace / h->cols) : 0;

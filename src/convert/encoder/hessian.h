@@ -2,11 +2,7 @@
  * then costs tr(E H E') in the outputs. */
 #pragma once
 
-#include "base/buffer.h"
-#include "base/pool.h"
-#include "convert/encoder/gemm.h"
-
-enum { HESSIAN_BATCH = 192 }; /* samples that are summed at once */
+#include "convert/encoder/matmul.h"
 
 typedef struct hessian {
     int cols;
@@ -14,16 +10,20 @@ typedef struct hessian {
     double mass_squares;         /* and of the squares of those */
     const struct hessian *prior; /* what few samples are shrunk towards; NULL for their own diagonal */
 
-    float_rows sum;   /* [cols][cols]: only the blocks of GEMM_PANEL on and below the diagonal */
-    float_rows batch; /* [batch_rows][cols]: samples that are not in the sum yet */
-    int batch_rows;
-    float mean; /* of the sum's diagonal, once finished; 0 if it is empty or not finite */
+    float_rows sum; /* [cols][cols]: only the tiles on and below the diagonal */
+    float mean;     /* of the sum's diagonal, once finished; 0 if it is empty or not finite */
 } hessian;
 
 size_t hessian_bytes(int cols);
 bool hessian_init(hessian *h, int cols, const hessian *prior, arena *memory); /* false if out of memory */
-void hessian_add(hessian *h, pool *threads, const float *x, float weight);    /* the sample is weight * x */
-void hessian_finish(hessian *h, pool *threads);
+
+/* Adds the samples x[count][cols], whose rows may hold anything from there up to a multiple of TILE. With
+ * factors[count], it first multiplies each by its own, in place. */
+void hessian_add(hessian *h, const struct encoder *e, float_rows x, const float *factors, int count);
+void hessian_finish(hessian *h);
+
+/* Multiplies each row of x[count][cols] by its factor. */
+void rows_weigh(float_rows x, const float *factors, int count, int cols);
 
 /* The rest need a finished Hessian, whose prior is finished too. Any thread may call them. */
 

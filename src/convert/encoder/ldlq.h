@@ -4,7 +4,6 @@
 
 #include <stdbool.h>
 
-#include "base/error.h"
 #include "convert/encoder/shapes.h"
 
 #ifdef __cplusplus
@@ -35,14 +34,6 @@ bool ldlq_run(const struct encoder *e, const ldlq_args *s);
 /* Quantises only the first row of tiles, and tells for each how much the feedback added to its mean square.
  */
 bool ldlq_estimate_excess(const struct encoder *e, const ldlq_args *s, float *excess /* [n / TILE] */);
-
-/* LDLQ for the experts' code on an NVIDIA GPU, with the same result. Each thread needs its own. */
-typedef struct ldlq_gpu ldlq_gpu;
-
-/* Fails with MACH_ERR_NOT_FOUND if this build or machine has no GPU. */
-mach_status ldlq_gpu_open(const shape_table *shapes, ldlq_gpu **out, mach_err *err);
-void ldlq_gpu_close(ldlq_gpu *g); /* takes NULL */
-mach_status ldlq_gpu_run(ldlq_gpu *g, const ldlq_args *s, mach_err *err);
 
 #ifdef __cplusplus
 }

@@ -1,6 +1,6 @@
 /* Block LDLQ for the experts' code on a GPU: the steps of ldlq.c and ring.c, with their arithmetic. A block
  * takes one row of tiles from left to right, with a thread for each weight of a tile. */
-#include "convert/encoder/ldlq_kernel.h"
+#include "convert/encoder/gpu_kernels.h"
 
 namespace {
 

@@ -1,4 +1,4 @@
-/* Sums the normal equations in batches, and solves them with the shrunk Hessian of hessian.c. So few samples
+/* Sums the normal equations, and solves them with the shrunk Hessian of hessian.c. So few samples
  * give a small correction. */
 #include "convert/encoder/refit.h"
 
@@ -8,35 +8,28 @@
 #include "convert/encoder/ldl.h"
 
 bool refit_init(refit *r, int rows, int cols, arena *memory) {
-    *r = (refit){.rows = rows,
-                 .correction = gemm_alloc(cols, rows, memory),
-                 .errors = gemm_alloc(HESSIAN_BATCH, rows, memory)};
-    return r->correction.data && r->errors.data && hessian_init(&r->inputs, cols, NULL, memory);
+    *r = (refit){.rows = rows, .correction = gemm_alloc(cols, rows, memory)};
+    return r->correction.data && hessian_init(&r->inputs, cols, NULL, memory);
 }
 
-/* The Hessian's batch still holds the inputs, even if it has just been summed. */
-static void batch_add(refit *r, int samples) {
-    gemm_add(&(gemm_args){.c = r->correction,
-                          .a = r->inputs.batch,
-                          .b = r->errors,
+void refit_add(refit *r, const struct encoder *e, float_rows x, float_rows errors, const float *factors,
+               int count) {
+    hessian_add(&r->inputs, e, x, factors, count);
+    rows_weigh(errors, factors, count, r->rows);
+    gemm_run(e, GEMM_ADD,
+             &(gemm_args){.c = r->correction,
+                          .a = x,
+                          .b = errors,
                           .transposed = true,
                           .rows = ROUND_UP(r->inputs.cols, TILE),
                           .cols = ROUND_UP(r->rows, TILE),
-                          .depth = samples});
-}
-
-void refit_add(refit *r, pool *threads, const float *x, const float *error, float weight) {
-    float *row = row_at(r->errors, r->inputs.batch_rows);
-    for (int i = 0; i < r->rows; i++) row[i] = weight * error[i];
-    hessian_add(&r->inputs, threads, x, weight);
-    if (r->inputs.batch_rows == 0) batch_add(r, HESSIAN_BATCH);
+                          .depth = count});
 }
 
 bool refit_solve(refit *r, pool *threads, float damping, float step, arena *memory) {
     const int n = ROUND_UP(r->inputs.cols, TILE);
     const size_t count = (size_t)n * r->correction.stride;
-    batch_add(r, r->inputs.batch_rows);
-    hessian_finish(&r->inputs, threads);
+    hessian_finish(&r->inputs);
     if (!hessian_usable(&r->inputs)) {
         memset(r->correction.data, 0, count * sizeof(float));
         return true;

@@ -9,14 +9,15 @@ typedef struct refit {
     hessian inputs;
     int rows;              /* of W */
     float_rows correction; /* transposed: [cols][rows]. Until it is solved for, the sum of x error' */
-    float_rows errors;     /* [inputs.batch_rows][rows]: those that are not in that sum yet */
 } refit;
 
 /* Those that return a bool fail only for lack of memory. */
 bool refit_init(refit *r, int rows, int cols, arena *memory);
 
-/* error[rows] is the wanted output, less W x. `weight` is as for hessian_add. */
-void refit_add(refit *r, pool *threads, const float *x, const float *error, float weight);
+/* errors[count][rows] are the wanted outputs, less W x. Both are padded with zeros as by gemm_alloc, and are
+ * weighed in place as by hessian_add. */
+void refit_add(refit *r, const struct encoder *e, float_rows x, float_rows errors, const float *factors,
+               int count);
 
 /* Finishes the Hessian too. `damping` is as for ldl_factor, and C is multiplied by `step`. C is zero if the
  * inputs are of no use. */

@@ -249,6 +249,8 @@ cudaError_t emulate_launch(const cudaLaunchConfig_t &config, std::function<void(
         !grid.z)
         return last_error = cudaErrorInvalidValue;
     return enqueue(config.stream, [grid, size, bytes = config.dynamicSmemBytes, thread] {
+        static std::mutex one_grid; /* the converter launches from several threads */
+        const std::lock_guard<std::mutex> hold(one_grid);
         kernel = &thread, gridDim = grid, blockDim = size;
         run_grid(bytes);
     });
