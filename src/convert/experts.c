@@ -139,8 +139,9 @@ static mach_status experts_fill(conversion *c, int layer, arena *memory, writer 
 
 const part experts_part = {.count = experts_count, .declare = experts_declare, .fill = experts_fill};
 
+/* They are Mach's own decoding, and so worth their bytes only where another reader can be held to them. */
 static int goldens_count(const inventory *inv) {
-    return inv->published_layout ? 1 : 0;
+    return inventory_for_original(inv);
 }
 
 static part_file goldens_declare(const inventory *inv, int index, layout *l) {

@@ -67,8 +67,8 @@ static tensor_list *list_for(inventory *v, const char *name, const char *prefix)
     return text_list_for(v, after(name, prefix));
 }
 
-/* A hidden size that the groups do not divide leaves both tables as they are. The published layout has an
- * embedding even if it is tied. */
+/* A hidden size that the groups do not divide leaves both tables as they are. A tied table is stored once,
+ * as the head, unless the original Mach is to read it. */
 static void vocabulary_list(inventory *v, const char *prefix) {
     const weights *model = v->model;
     bool tied = weights_tied(model), coded = model->config.hidden % QUANT_GROUP == 0;
@@ -78,7 +78,7 @@ static void vocabulary_list(inventory *v, const char *prefix) {
     list->items[list->count++] = *output;
     if (!tied) list->items[list->count++] = *input;
     if (coded) v->head = &model->head;
-    if (coded && (!tied || v->published_layout)) v->embedding = &model->embedding;
+    if (coded && (!tied || inventory_for_original(v))) v->embedding = &model->embedding;
 }
 
 static int tensors_compare(const void *a, const void *b) {

@@ -1,6 +1,8 @@
 /* A plain checkpoint's tensors, sorted by what becomes of them in a pack. */
 #pragma once
 
+#include <string.h>
+
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/folder.h"
 #include "convert/convert.h"
@@ -33,6 +35,11 @@ typedef struct inventory {
     tensor_list coded;       /* the tensors behind all matrices that get quantised */
     arena memory;
 } inventory;
+
+/* Whether the pack is also for the original Mach, which runs only one family. */
+static inline bool inventory_for_original(const inventory *v) {
+    return v->published_layout && strcmp(v->model->config.architecture, "qwen3_5_moe") == 0;
+}
 
 /* The caller frees `out`, even after a failure. */
 mach_status inventory_take(const checkpoint *c, expert_bits bits, inventory *out, mach_err *err);

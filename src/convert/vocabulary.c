@@ -71,8 +71,9 @@ static mach_status head_fill(conversion *c, int index, arena *memory, writer *w,
     matrix piece = matrix_rows(inv->head, run.first, run.rows),
            exact = matrix_rows(inv->head, 0, run.exact_rows);
     TRY(calibration_measure(c->calibration, inv->model->config.layers, err));
-    matrix fitted;
-    if (!calibration_fit_head(c->calibration, &piece, memory, &fitted)) return FAIL_MEMORY(err);
+    matrix fitted = piece; /* as it must stay if it is the embedding too */
+    if (inv->embedding && !calibration_fit_head(c->calibration, &piece, memory, &fitted))
+        return FAIL_MEMORY(err);
     head_rows rows = {.w = &fitted,
                       .norm = inv->model->final_norm,
                       .inputs = calibration_hessian(c->calibration, inv->head),
@@ -160,8 +161,7 @@ const part embedding_part = {.count = embedding_count, .declare = embedding_decl
  * reads. It is nearly twice as large, so it is written only for the one family that the original runs. */
 
 static int lut4_count(const inventory *inv) {
-    return inv->embedding && inv->published_layout &&
-           strcmp(inv->model->config.architecture, "qwen3_5_moe") == 0;
+    return inv->embedding && inventory_for_original(inv);
 }
 
 static part_file lut4_declare(const inventory *inv, int index, layout *l) {

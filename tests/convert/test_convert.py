@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from convert.commands import complaint, mach, packed
+from convert.commands import QUICK, complaint, mach, packed
 from hub.mock_hub import MODEL, MockHub, User, read_folder
 from server.serving import COMPLETIONS, FIXTURES, PATIENCE, Server, environment
 from support import (
@@ -211,6 +211,16 @@ def test_a_tower_that_is_of_no_use_gets_a_warning(convert, source, tmp_path):
     result = convert(source, tmp_path / "out")
     packed(result)
     assert "will take no images" in result.stderr and "vision.safetensors" in result.stderr
+
+
+def test_a_pack_that_the_original_cannot_run_has_nothing_for_it(build, tmp_path):
+    """The one table is not refitted either, which would spoil it as the embedding."""
+    config = small_config("granitemoe", num_hidden_layers=1, num_local_experts=4, tie_word_embeddings=True)
+    source, out = write_plain(tmp_path / "source", config), tmp_path / "out"
+    packed(mach(build, "convert", source, "--out", out, "--expert-bits", "1.5", *QUICK))
+    assert not [name for name in read_folder(out) if "embed" in name or "goldens" in name]
+    table, coded = (dense_weights(folder)["model.embed_tokens.weight"] for folder in (source, out))
+    assert np.linalg.norm(coded - table) < 0.06 * np.linalg.norm(table)
 
 
 @pytest.mark.parametrize("same", [True, False])
