@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "base/log.h"
+#include "base/platform.h"
 #include "base/scratch.h"
 #include "engine/disk/cache_dir.h"
 #include "engine/disk/tier.h"
@@ -358,6 +359,44 @@ static void a_stuck_disk_holds_up_nobody_and_its_queue_is_limited(void **state) 
     }
 }
 
+/* The first two copies of a state, each of which takes SLOW_READ_MS. */
+enum { SLOW_READ_MS = 4 };
+static struct {
+    const backend_ops *real;
+    double times[2];
+    int steps[2];
+    int count;
+} reads;
+
+static mach_status read_slowly(backend *b, block_kind kind, int32_t id, void *bytes, mach_err *err) {
+    if (kind == BLOCK_STATE && reads.count < 2) {
+        reads.steps[reads.count] = ((fake_device *)b)->steps;
+        reads.times[reads.count++] = platform_seconds();
+        poll(NULL, 0, SLOW_READ_MS);
+    }
+    return reads.real->read(b, kind, id, bytes, err);
+}
+
+static void dawdle_until_read(int steps_done) {
+    (void)steps_done;
+    if (reads.count < 2) poll(NULL, 0, 50);
+}
+
+static void saves_go_on_beside_chained_steps_but_rest_between_copies(void **state) {
+    (void)state;
+    server s = start_with((fake_options){.chains = true});
+    backend_ops ops = *(reads.real = s.device->base.ops);
+    ops.read = read_slowly;
+    s.device->base.ops = &ops;
+    s.device->during_step = dawdle_until_read;
+    open_chat(chat, 1, 2)->request.max_tokens = MAX_UNREAD_EVENTS - 1;
+    fake_ask(s.engine, chat);
+    assert_int_equal(disk_of(s).writes, 2);
+    assert_true(reads.steps[1] < s.device->steps);
+    assert_true(reads.times[1] - reads.times[0] >= SAVE_REST_FACTOR * SLOW_READ_MS / 1e3);
+    shut_down(s);
+}
+
 static void two_servers_share_a_small_folder_under_random_traffic(void **state) {
     (void)state;
     enum { BUDGET = 600000 };
@@ -398,6 +437,7 @@ int main(void) {
         scratch_test(a_disk_that_takes_nothing_costs_only_the_caching),
         scratch_test(a_folder_that_is_removed_comes_back),
         scratch_test(a_stuck_disk_holds_up_nobody_and_its_queue_is_limited),
+        scratch_test(saves_go_on_beside_chained_steps_but_rest_between_copies),
         scratch_test(two_servers_share_a_small_folder_under_random_traffic),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -12,10 +12,6 @@
 
 enum { FILE_TIME_STEP = 1000 }; /* nanoseconds that most file systems tell apart */
 
-/* The device stands still while a save copies its blocks. So after each copy, steps have this many times as
- * long to themselves. */
-static const double SAVE_REST_FACTOR = 50;
-
 typedef struct job {
     transfer transfer;
     int outcome; /* of a load, as in disk_outcome */

@@ -11,6 +11,10 @@ typedef struct disk_tier disk_tier;
 
 enum { MAX_QUEUED_SAVES = 16 }; /* a further one is dropped */
 
+/* The device stands still while a save copies its blocks. So after each copy, steps have this many times as
+ * long to themselves. */
+enum { SAVE_REST_FACTOR = 50 };
+
 /* Asks to be served. Called on the tier's threads, with no lock held. */
 typedef struct waker {
     void *self;
