@@ -6,7 +6,7 @@
 
 enum { PROMPT = 100, REPLY = 40 };
 
-static job jobs[3];
+static job jobs[2];
 
 static job *plain_job(int index, int max_tokens) {
     job_init(&jobs[index], (uint64_t)index, PROMPT, max_tokens, FAKE_VOCAB);
@@ -41,8 +41,7 @@ static void every_decoding_step_but_the_first_is_chained(void **state) {
         plain_job(0, reply)->request.sampling.frequency_penalty = 1;
         engine_stats stats = run_together(e, jobs, 1);
         assert_int_equal(stats.steps, reply);
-        assert_in_range(stats.chained_steps, MAX(reply - 3, 0),
-                        MAX(reply - 2, 0)); /* its arrival may linger */
+        assert_int_equal(stats.chained_steps, MAX(reply - 2, 0));
         fake_check(&jobs[0]);
         fake_engine_close(e, d);
     }
