@@ -82,10 +82,13 @@ static void lut4_row(const matrix *w, int row, float *out) {
     const row_run *run = run_of(&w->coded, row);
     const size_t cols = (size_t)w->cols;
     size_t start = (size_t)(row - run->first) * cols;
-    for (size_t j = 0; j < cols; j++) {
-        size_t at = start + j;
-        size_t code = run->codes[at / 2] >> (at % 2 ? 4 : 0) & 15;
-        out[j] = bf16_to_float(run->scales[at / (size_t)run->group * 16 + code]);
+    const size_t group = (size_t)run->group;
+    for (size_t at = start; at < start + cols;) {
+        float table[16];
+        for (size_t code = 0; code < 16; code++)
+            table[code] = bf16_to_float(run->scales[at / group * 16 + code]);
+        for (size_t end = MIN(at - at % group + group, start + cols); at < end; at++)
+            *out++ = table[run->codes[at / 2] >> at % 2 * 4 & 15];
     }
 }
 
