@@ -76,6 +76,7 @@ clean:
 configure:
 	@scripts/install-packages build
 	@scripts/install-packages vulkan || echo "Going on without the Vulkan back end, which alone needs those."
+	@scripts/install-glslang || echo "Going on without cooperative matrices for Vulkan, which alone need that."
 	@scripts/install-packages node || echo "Going on without Studio, which alone needs that."
 	@cmake -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 

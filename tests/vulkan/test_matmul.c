@@ -9,6 +9,7 @@ static void open_fixture(fixture *f, bool fast) {
     MUST(vulkan_create(VULKAN_ANY_DEVICE, &g, &err));
     vulkan *vk = vulkan_of(g);
     vk->use_integer_dot = fast && vk->has_integer_dot;
+    vk->use_matrices &= fast;
     if (!fast) vk->min_subgroup_size = 4;
     start_fixture(f, g);
 }

@@ -93,8 +93,10 @@ typedef struct gpu_caps {
     size_t max_allocation; /* bytes in one `alloc` */
 
     /* How steps are best shaped. */
-    int step_rows;   /* in the largest step, unless its outputs are more */
-    int small_batch; /* a step of up to this many rows tries fused_gemv, and does not sort rows by expert */
+    int step_rows;    /* in the largest step, unless its outputs are more */
+    int small_batch;  /* a step of up to this many rows tries fused_gemv, and does not sort rows by expert */
+    int unsplit_rows; /* a span of this many or more fills the GPU without splits of its keys; 0 if none does
+                       */
 
     /* What the kernels can take. A model beyond these is refused. */
     int max_step_rows;

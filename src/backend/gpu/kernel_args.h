@@ -81,6 +81,8 @@ GPU_STRUCT(route_args) {
     gpu_ptr routes;        /* out: expert_route[tokens * top_k] */
     gpu_ptr groups;        /* out: row_group[tokens * top_k], of one row each */
     gpu_ptr inputs;        /* out */
+    gpu_ptr codebook;      /* fused_experts only */
+    gpu_ptr outputs;       /* fused_experts only: the gate-up's */
     uint router_stride;
     uint hidden;
     uint experts;
@@ -120,6 +122,9 @@ GPU_INLINE uint delta_head_bytes(void) {
     return 4U * DELTA_DIM * (DELTA_DIM + 9U);
 }
 
+/* Of four floats, for a row and a value head: q, k and v after the convolution, and four factors. */
+#define PREPARED_QUADS (3U * DELTA_DIM / 4U + 1U)
+
 /* Consecutive rows of one sequence. */
 GPU_STRUCT(delta_span) {
     gpu_ptr state; /* the sequence slot's */
@@ -135,6 +140,7 @@ GPU_STRUCT(deltanet_args) {
     gpu_ptr ab;        /* [rows][ab_stride] */
     gpu_ptr mixer_out; /* [rows][value_heads][DELTA_DIM]; null in a replay */
     gpu_ptr replay;    /* out: [verified rows][replay_stride], each q, k and v and then a row of `ab` */
+    gpu_ptr prepared;  /* scratch: [rows][value_heads][PREPARED_QUADS][4] */
     gpu_ptr conv;      /* [channels of q, k and v][4] */
     gpu_ptr decay;     /* [value_heads]: -exp(A_log) */
     gpu_ptr dt_bias;   /* [value_heads] */

@@ -23,7 +23,7 @@ typedef struct attention_pass {
     uint first_row;
     uint rows;
     uint max_splits; /* of any of its rows */
-    uint partials;
+    uint partials;   /* 0 if its spans have gpu_caps.unsplit_rows: a tile then merges its own splits */
 } attention_pass;
 
 typedef struct gpu_kernels {
@@ -59,8 +59,8 @@ typedef struct gpu_kernels {
     /* Gathers the rows of each expert into row groups. */
     void (*sort_by_expert)(gpu *g, const sort_by_expert_args *args);
 
-    /* Gated DeltaNet, from the convolution to the output gate. */
-    void (*deltanet)(gpu *g, const deltanet_args *args, uint spans);
+    /* Gated DeltaNet, from the convolution to the output gate, for spans of at most `span_rows`. */
+    void (*deltanet)(gpu *g, const deltanet_args *args, uint spans, uint span_rows);
     /* Optional, for a small batch, and it may decline: unrotate for the outputs of `in`, and deltanet. */
     bool (*fused_deltanet)(gpu *g, fused_matrix in, const deltanet_args *args, uint spans);
 
@@ -70,7 +70,7 @@ typedef struct gpu_kernels {
      * to args->mixer_out. */
     void (*qk_norm_rope)(gpu *g, const attention_args *args, uint rows);
     /* How many queries to put in a tile, if the longest span has `queries` for each KV head. */
-    uint (*attention_tile_queries)(gpu *g, uint queries);
+    uint (*attention_tile_queries)(gpu *g, uint head_dim, uint queries);
     /* Computes each split's partial, merges them, and applies the output gate. args->tiles is the pass's
      * first. */
     void (*attention)(gpu *g, const attention_args *args, const attention_pass *pass, uint tile_queries);

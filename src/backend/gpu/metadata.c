@@ -50,7 +50,7 @@ static void stage_spans(gpu_backend *b) {
     step_metadata *m = &b->metadata;
     int max_span_rows = 0, gqa_group = c->attention_layers ? c->heads / c->kv_heads : 1;
     for (int i = 0; i < s->span_count; i++) max_span_rows = MAX(max_span_rows, s->spans[i].rows);
-    gpu_schedule_begin(&m->schedule, b->gpu, gqa_group, max_span_rows, b->decoder->max_partials);
+    gpu_schedule_begin(&m->schedule, b->gpu, c->head_dim, gqa_group, max_span_rows, b->decoder->max_partials);
 
     m->host_spans = append(m, s->span_count, sizeof *m->host_spans, &m->spans);
     for (int i = 0, first = 0, replay_row = 0; i < s->span_count; first += s->spans[i++].rows) {

@@ -158,6 +158,8 @@ static void fit_decoder(scratch_sizes *n, const gpu_model *m, gpu_decoder *d, in
         fit_matmul(&n->routed_inputs, &n->pending_routed, &l->experts.down, c->active_experts);
         n->mixer_out = MAX(n->mixer_out, l->out_proj.w.in_dim * sizeof(float));
     }
+    if (c->deltanet_layers)
+        n->partials = MAX(n->partials, (size_t)rows * c->value_heads * PREPARED_QUADS * 4 * sizeof(float));
     if (c->attention_layers == 0) return;
     uint splits = split_of(m->context + MAX_VERIFY_SPAN) + 1;
     uint tile_rows = CEIL_DIV(m->arena.gpu->caps.max_tile_queries * c->kv_heads, c->heads);

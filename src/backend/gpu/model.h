@@ -62,7 +62,7 @@ typedef struct gpu_scratch {
     gpu_ptr pending;      /* the outputs of `out` */
     gpu_ptr side_outputs; /* of a small matmul beside `in`: DeltaNet's ab, a router, or a conv_proj */
     gpu_ptr mixer_out;
-    gpu_ptr partials;
+    gpu_ptr partials; /* also deltanet_args.prepared */
 
     /* The routed experts. */
     gpu_ptr routes;

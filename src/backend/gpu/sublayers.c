@@ -183,6 +183,7 @@ static deltanet_args deltanet_args_of(const gpu_backend *b, const gpu_sublayer *
                            .ab = m->scratch.side_outputs,
                            .mixer_out = m->scratch.mixer_out,
                            .replay = m->scratch.replay + index * replay_bytes,
+                           .prepared = m->scratch.partials,
                            .conv = l->conv,
                            .decay = l->decay,
                            .dt_bias = l->dt_bias,
@@ -206,7 +207,9 @@ static void run_deltanet(gpu_backend *b, const gpu_sublayer *l) {
                  k->fused_deltanet(b->gpu, l->in_proj.w, &args, b->step->span_count);
     if (!fused) {
         unrotate(b, &l->in_proj, args.qkvz, 0, b->step->rows);
-        k->deltanet(b->gpu, &args, b->step->span_count);
+        /* The self-test's few rows stand in for a prompt. */
+        int span_rows = MAX(b->metadata.max_span_rows, b->force_gemm ? 2 * MAX_VERIFY_SPAN : 0);
+        k->deltanet(b->gpu, &args, b->step->span_count, span_rows);
     }
     gpu_barrier(b->gpu);
     end_mixer(b, l, args.value_heads * DELTA_DIM);
@@ -226,7 +229,7 @@ mach_status gpu_commit(backend *base, const int *accepted, mach_err *err) {
         args.ab = args.replay + (size_t)w->sublayers[i].deltanet.qkv.rows * sizeof(float);
         args.qkvz_stride = args.ab_stride = args.replay_stride;
         args.mixer_out = 0;
-        b->gpu->kernels->deltanet(b->gpu, &args, spans);
+        b->gpu->kernels->deltanet(b->gpu, &args, spans, MAX_VERIFY_SPAN);
     }
     gpu_barrier(b->gpu);
     b->gpu->driver->submit(b->gpu); /* so it runs while the host lays out the next step */

@@ -120,7 +120,7 @@ static void tower_embed(tower *base, const tower_band *band) {
 
 static void schedule_image(gpu_tower *t) {
     attention_schedule *s = &t->schedule;
-    gpu_schedule_begin(s, t->gpu, 1, t->patches, t->max_partials);
+    gpu_schedule_begin(s, t->gpu, t->base.weights->head_dim, 1, t->patches, t->max_partials);
     gpu_schedule_span(s, t->block_table, 0, t->patches);
     gpu_write(t->gpu, t->rows, s->rows, s->row_count * sizeof *s->rows);
     gpu_write(t->gpu, t->tiles, s->tiles, s->tile_count * sizeof *s->tiles);

@@ -234,7 +234,8 @@ static void sort_by_expert(gpu *g, const sort_by_expert_args *args) {
              .memory_bytes = SORT_MEMORY);
 }
 
-static void deltanet(gpu *g, const deltanet_args *args, uint spans) {
+static void deltanet(gpu *g, const deltanet_args *args, uint spans, uint span_rows) {
+    (void)span_rows;
     DISPATCH(g, KERNEL_deltanet, args, .grid = {args->value_heads, spans},
              .simdgroups = DELTA_THREADS / LANES, .memory_bytes = DELTA_MEMORY);
 }
@@ -258,8 +259,9 @@ static void qk_norm_rope(gpu *g, const attention_args *args, uint rows) {
              .simdgroups = ROPE_SIMDGROUPS);
 }
 
-static uint attention_tile_queries(gpu *g, uint queries) {
+static uint attention_tile_queries(gpu *g, uint head_dim, uint queries) {
     (void)g;
+    (void)head_dim;
     return queries <= 8 ? 8 : 16;
 }
 

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "backend/vulkan/cooperative.h"
 #include "backend/vulkan/layer_settings.h"
 #include "base/platform.h"
 
@@ -100,6 +101,7 @@ static mach_status open_instance(vulkan *vk, mach_err *err) {
 
     atomic_compare_exchange_strong(&first_instance, &(VkInstance){NULL}, vk->instance);
 
+    vk->get_proc = get_proc;
     int missing = 0;
 #define LOAD(name) missing += !(vk->name = (PFN_##name)get_proc(vk->instance, #name));
     VULKAN_FUNCTIONS(LOAD)
@@ -164,6 +166,7 @@ static const char *inspect(vulkan *vk, VkPhysicalDevice device) {
 
     /* Intel's drivers, and MoltenVK on AMD, run narrower subgroups than subgroupSize says. */
     vk->min_subgroup_size = has_size_control ? sizes.minSubgroupSize : properties11.subgroupSize;
+    vk->has_size_control = has_size_control;
     vk->has_integer_dot = has_dot;
     /* MoltenVK gets only the shaders that CI translates to Metal's language. */
     bool moltenvk = driver.driverID == VK_DRIVER_ID_MOLTENVK;
@@ -225,12 +228,14 @@ mach_status vulkan_choose_device(vulkan *vk, vulkan_choice choice, mach_err *err
     if (lack)
         return FAIL(err, MACH_ERR_NOT_FOUND, "the %s lacks %s; update its driver, or use the CPU",
                     vk->properties.deviceName, lack);
+    if (has_extension(vk, NULL, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) vulkan_choose_matrices(vk);
     return MACH_OK;
 }
 
 mach_status vulkan_start(gpu *g, mach_err *err) {
     vulkan *vk = vulkan_of(g);
-    const char *extensions[2];
+    g->caps.unsplit_rows = vk->use_matrices ? 129 : 257; /* the cooperative tiles are quicker over the keys */
+    const char *extensions[4];
     uint32_t count = 0;
     if (vk->use_integer_dot) extensions[count++] = VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME;
     if (vk->portability_subset) extensions[count++] = PORTABILITY_SUBSET;
@@ -240,6 +245,21 @@ mach_status vulkan_start(gpu *g, mach_err *err) {
     VkPhysicalDeviceVulkan12Features features12 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
                                                    .pNext = vk->use_integer_dot ? &dot : NULL,
                                                    .bufferDeviceAddress = VK_TRUE};
+    VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR, features12.pNext,
+        .cooperativeMatrix = VK_TRUE};
+    VkPhysicalDeviceSubgroupSizeControlFeatures sizes = {
+        VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES, &matrices,
+        .subgroupSizeControl = VK_TRUE, .computeFullSubgroups = VK_TRUE};
+    VkPhysicalDeviceVulkan11Features features11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES,
+                                                   &sizes, .storageBuffer16BitAccess = VK_TRUE};
+    if (vk->use_matrices) {
+        extensions[count++] = VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME;
+        extensions[count++] = VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME;
+        features12.pNext = &features11;
+        features12.shaderFloat16 = features12.shaderInt8 = VK_TRUE;
+        features12.vulkanMemoryModel = features12.vulkanMemoryModelDeviceScope = VK_TRUE;
+    }
     VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                      .queueFamilyIndex = vk->queue_family, .queueCount = 1,
                                      .pQueuePriorities = &(float){1}};

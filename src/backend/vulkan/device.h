@@ -9,6 +9,7 @@
 #include <vulkan/vulkan_core.h>
 
 #include "backend/gpu/driver.h"
+#include "backend/vulkan/shaders/launch.h"
 #include "backend/vulkan/vulkan.h"
 
 /* clang-format off */
@@ -31,11 +32,10 @@
 
 /* The shaders keep within what nearly every device has. */
 enum {
-    MAX_THREADS = 512,         /* in a workgroup */
     MAX_GRID = 65535,          /* workgroups along one axis */
     PUSH_CONSTANT_BYTES = 128, /* a shader's arguments */
     MAX_ROTATION_DIM = 8192,   /* floats, which fill the 32 KB of workgroup memory */
-    MAX_TILE_QUERIES = 16,
+    MAX_TILE_QUERIES = 32,
 };
 
 enum {
@@ -45,19 +45,20 @@ enum {
 };
 
 /* The build makes one of these from each file in shaders/, and a second, NAME_dot, from the trellis matmuls.
- */
+ * Those in shaders/cooperative/ are cooperative_NAME, and have no code if glslang is too old for them. */
 typedef struct shader {
     const char *name;
     const uint32_t *code;
     size_t bytes;
+    bool cooperative; /* it runs in full subgroups of min_subgroup_size */
 } shader;
 
 /* A shader with its specialization constants, by constant_id:
  *
- *     | 0: threads | 1-5: the shader's own | 6-9: MATRIX | 10-13: PREVIOUS | 14: the subgroup size |
+ *     | 0: threads | 1-7: the shader's own | 8-11: MATRIX | 12-15: PREVIOUS | 16: OPTIONS | 17: SUBGROUP |
  *
  * The queue adds the last. */
-enum { OWN_CONSTANTS = 6, MAX_CONSTANTS = OWN_CONSTANTS + 8 };
+enum { OWN_CONSTANTS = 8, OPTIONS_CONSTANT = OWN_CONSTANTS + 8, MAX_CONSTANTS = OPTIONS_CONSTANT + 1 };
 typedef struct shader_variant {
     const shader *shader;
     uint constants[MAX_CONSTANTS];
@@ -73,6 +74,13 @@ typedef struct grid {
 static inline grid grid_of(uint x, uint y, uint z) {
     return (grid){.x = x, .y = y, .z = z};
 }
+
+/* Of cooperative matrices: [m][k] times [k][n]. */
+typedef struct matrix_shape {
+    uint m;
+    uint n;
+    uint k;
+} matrix_shape;
 
 typedef struct allocation {
     VkBuffer buffer;
@@ -120,6 +128,7 @@ typedef struct vulkan {
 #undef DECLARE
 
     /* device.c */
+    PFN_vkGetInstanceProcAddr get_proc;
     VkInstance instance;
     VkPhysicalDevice physical;
     VkPhysicalDeviceProperties properties;
@@ -128,10 +137,17 @@ typedef struct vulkan {
     size_t host_heap_free; /* likewise, of a discrete GPU's heap in host memory; 0 for any other GPU */
     uint32_t queue_family;
     uint min_subgroup_size;
+    bool has_size_control;
     bool has_integer_dot;
     bool use_integer_dot; /* only where it is fast */
     bool portability_subset;
     VkDevice device; /* null until vulkan_start */
+
+    /* cooperative.c */
+    bool use_matrices;
+    matrix_shape integer_shape; /* of 8-bit integers, with 32-bit sums */
+    matrix_shape half_shape;    /* of FP16, with FP32 sums */
+    uint large_tile_queries;    /* as many as workgroup memory holds */
 
     /* memory.c */
     allocation *allocations;
@@ -183,6 +199,11 @@ void vulkan_close(gpu *g);
 /* Explains a failure to do `action`. */
 mach_status vulkan_check(const vulkan *vk, VkResult result, const char *action, mach_err *err);
 
+/* ---- cooperative.c ---- */
+
+/* For a chosen device that has the extension. */
+void vulkan_choose_matrices(vulkan *vk);
+
 /* ---- memory.c ---- */
 
 mach_status vulkan_open_staging(vulkan *vk, mach_err *err);
@@ -205,6 +226,7 @@ mach_status vulkan_read(gpu *g, void *to, gpu_ptr from, size_t bytes, mach_err *
 mach_status vulkan_open_queue(vulkan *vk, mach_err *err);
 void vulkan_close_queue(vulkan *vk);
 void vulkan_dispatch(vulkan *vk, shader_variant v, grid groups, const void *args, size_t bytes);
+void vulkan_submit_soon(vulkan *vk); /* at the next barrier, since the last dispatch is a long one */
 void vulkan_record_copy(vulkan *vk, VkBuffer to, VkBuffer from, VkBufferCopy range);
 
 void vulkan_barrier(gpu *g);
@@ -222,7 +244,7 @@ extern const gpu_kernels vulkan_kernels;
 
 mach_status vulkan_open_profile(vulkan *vk, mach_err *err);
 void vulkan_close_profile(vulkan *vk);
-void vulkan_profile_dispatch(vulkan *vk, VkCommandBuffer commands, const shader *s);
+void vulkan_profile_dispatch(vulkan *vk, VkCommandBuffer commands, const shader *s, grid groups);
 void vulkan_profile_barrier(vulkan *vk, VkCommandBuffer commands);
 void vulkan_profile_collect(vulkan *vk); /* after a wait */
 void vulkan_profile_print(vulkan *vk, FILE *out, int steps);

@@ -1,10 +1,17 @@
-# Writes vulkan_shaders.c, with the words of each SPIR-V file in BINARIES.
+# Writes vulkan_shaders.c, with the words of each SPIR-V file in BINARIES, and no code for the shaders in ABSENT.
 set(text "#include \"vulkan_shaders.h\"\n")
 foreach(binary IN LISTS BINARIES)
   cmake_path(GET binary STEM name)
   file(READ ${binary} bytes HEX)
   string(REGEX REPLACE "(..)(..)(..)(..)" "0x\\4\\3\\2\\1,\n" words "${bytes}")
+  set(cooperative false)
+  if(name MATCHES "^cooperative_")
+    set(cooperative true)
+  endif()
   string(APPEND text "static const uint32_t ${name}_code[] = {\n${words}};\n"
-    "const shader ${name}_shader = {\"${name}\", ${name}_code, sizeof ${name}_code};\n")
+    "const shader ${name}_shader = {\"${name}\", ${name}_code, sizeof ${name}_code, ${cooperative}};\n")
+endforeach()
+foreach(name IN LISTS ABSENT)
+  string(APPEND text "const shader ${name}_shader = {.name = \"${name}\"};\n")
 endforeach()
 file(WRITE vulkan_shaders.c "${text}")

@@ -3,9 +3,9 @@
 
 #include "backend/vulkan/device.h"
 
-enum { MAX_PHASES = 8192 /* between two waits */, MAX_KINDS = 64, NAME_BYTES = 64 };
+enum { MAX_PHASES = 8192 /* between two waits */, MAX_KINDS = 64, NAME_BYTES = 128 };
 
-/* All the phases that have the same shaders. */
+/* All the phases that have the same shaders and grids. */
 typedef struct phase_kind {
     char name[NAME_BYTES];
     double nanoseconds;
@@ -40,14 +40,15 @@ void vulkan_close_profile(vulkan *vk) {
     vk->profile = NULL;
 }
 
-void vulkan_profile_dispatch(vulkan *vk, VkCommandBuffer commands, const shader *s) {
+void vulkan_profile_dispatch(vulkan *vk, VkCommandBuffer commands, const shader *s, grid groups) {
     profile *p = vk->profile;
     size_t used = strlen(p->name);
     if (p->phases == 0 && used == 0) {
         vk->vkCmdResetQueryPool(commands, p->pool, 0, MAX_PHASES + 1);
         vk->vkCmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, p->pool, 0);
     }
-    snprintf(p->name + used, NAME_BYTES - used, "%s%s", used ? " + " : "", s->name);
+    snprintf(p->name + used, NAME_BYTES - used, "%s%s %ux%ux%u", used ? " + " : "", s->name, groups.x,
+             groups.y, groups.z);
 }
 
 void vulkan_profile_barrier(vulkan *vk, VkCommandBuffer commands) {

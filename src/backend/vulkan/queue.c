@@ -66,6 +66,13 @@ static VkResult compile(vulkan *vk, const shader_variant *v, VkPipeline *out) {
                                                   .stage = VK_SHADER_STAGE_COMPUTE_BIT, .module = module,
                                                   .pName = "main", .pSpecializationInfo = &constants},
                                         .layout = vk->layout};
+    VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup = {
+        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
+        .requiredSubgroupSize = vk->min_subgroup_size};
+    if (v->shader->cooperative) {
+        info.stage.pNext = &subgroup;
+        info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+    }
     result = vk->vkCreateComputePipelines(vk->device, VK_NULL_HANDLE, 1, &info, NULL, out);
     vk->vkDestroyShaderModule(vk->device, module, NULL);
     return result;
@@ -146,11 +153,15 @@ void vulkan_dispatch(vulkan *vk, shader_variant v, grid groups, const void *args
     VkCommandBuffer commands = open_commands(vk);
     if (!commands) return;
     if (vk->after_copy) compute_barrier(vk, commands);
-    if (vk->profile) vulkan_profile_dispatch(vk, commands, v.shader);
+    if (vk->profile) vulkan_profile_dispatch(vk, commands, v.shader, groups);
     vk->vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, handle);
     vk->vkCmdPushConstants(commands, vk->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, (uint32_t)bytes, args);
     vk->vkCmdDispatch(commands, groups.x, groups.y, groups.z);
     vk->dispatches++;
+}
+
+void vulkan_submit_soon(vulkan *vk) {
+    vk->dispatches = MAX_DISPATCHES;
 }
 
 /* A command buffer ends only at a barrier, so that dispatches which may overlap stay together. */

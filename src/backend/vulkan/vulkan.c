@@ -34,7 +34,7 @@ static const gpu_driver driver = {
 static const gpu_caps fixed_caps = {
     .api = "Vulkan",
     .remedy = "update its driver",
-    .small_batch = 2,
+    .small_batch = MAX_FUSED_ROWS,
     .max_step_rows = MAX_GRID / MAX_ACTIVE_EXPERTS, /* each routed row may be a workgroup along one axis */
     .max_row_dim = 16384,                           /* a row is in one workgroup's registers */
     .max_mlp_dim = 32768,                           /* likewise */
@@ -76,9 +76,9 @@ static void describe(const vulkan *vk, device_info *out) {
     memcpy(compiler, p->pipelineCacheUUID, sizeof compiler);
     snprintf(out->hardware, sizeof out->hardware, "%.95s", p->deviceName);
     snprintf(out->driver, sizeof out->driver, "%s", vk->base.caps.driver_version);
-    snprintf(out->arithmetic_id, sizeof out->arithmetic_id, "%s; %s; %x:%x; %x; %" PRIx64 "-%" PRIx64,
+    snprintf(out->arithmetic_id, sizeof out->arithmetic_id, "%s; %s; %x:%x; %x; %" PRIx64 "-%" PRIx64 "%s",
              p->deviceName, vk->base.caps.driver_version, p->vendorID, p->deviceID, p->driverVersion,
-             compiler[0], compiler[1]);
+             compiler[0], compiler[1], vk->use_matrices ? "; cooperative" : "");
     out->memory_free = vk->memory_free;
     out->driver_bytes = DRIVER_RESERVE;
     out->pinnable_bytes = MIN(vk->host_heap_free, device_pinnable_memory());
@@ -105,6 +105,10 @@ bool vulkan_use_integer_dot(backend *b, bool use) {
     vulkan *vk = vulkan_of(gpu_backend_device(b));
     vk->use_integer_dot = use && vk->has_integer_dot;
     return vk->use_integer_dot == use;
+}
+
+void vulkan_avoid_matrices(backend *b) {
+    vulkan_of(gpu_backend_device(b))->use_matrices = false;
 }
 
 mach_status vulkan_profile(backend *b, FILE *out, int steps, mach_err *err) {

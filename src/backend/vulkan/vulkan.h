@@ -16,5 +16,8 @@ mach_status vulkan_open(const backend_options *options, backend **out, mach_err 
  * product. False if the device has none. */
 bool vulkan_use_integer_dot(backend *b, bool use);
 
+/* Likewise: makes shaders do without cooperative matrices. */
+void vulkan_avoid_matrices(backend *b);
+
 /* For benchmarks. One call starts timing, and the next prints the mean of the `steps` between them. */
 mach_status vulkan_profile(backend *b, FILE *out, int steps, mach_err *err);

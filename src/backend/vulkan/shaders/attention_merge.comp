@@ -1,49 +1,41 @@
-// Merges a query's splits, each weighted by exp(its max score - the overall max), and applies the output
-// gate. The grid is (head, row). Each of a workgroup's four teams sums every fourth split in order, with four
-// dimensions in each thread.
+// Merges a query's splits, and applies the output gate. The grid is (run of dimensions, head, row). A thread
+// has one split while the workgroup works out their factors, and then one dimension.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 #include "attention.glsl"
 
-const uint TEAMS = 4, LANES = 64;
+layout(constant_id = 1) const uint BATCH = 1; // of splits; at most MERGE_THREADS
 
-shared uint max_bits;
-shared vec4 sums[TEAMS][LANES];
-shared float totals[TEAMS];
+shared float split_max[MERGE_THREADS];
+shared vec4 splits[MERGE_THREADS]; // (merge_factors, the sum of its weights, the max score so far)
 
 void main() {
-    uint head = gl_WorkGroupID.x, index = args.first_row + gl_WorkGroupID.y;
-    uint team = THREAD / LANES, lane = THREAD % LANES, quads = args.head_dim / 4;
+    uint head = gl_WorkGroupID.y, index = args.first_row + gl_WorkGroupID.z;
+    uint dimension = min(gl_GlobalInvocationID.x, args.head_dim - 1);
     attention_row row = load_attention_row(args.rows, index);
-    uint first = split_of(first_key(row)), count = split_of(end_key(row) - 1) + 1 - first;
-
-    if (THREAD == 0) max_bits = 0;
-    barrier();
-    STRIDED (i, count)
-        atomicMax(max_bits, ordered_bits(load_float(partial_at(row, first + i, head), args.head_dim)));
-    barrier();
-    float max_score = ordered_value(max_bits);
-
-    precise vec4 sum = vec4(0);
-    precise float total = 0;
-    for (uint i = team; i < count; i += TEAMS) {
-        gpu_ptr partial = partial_at(row, first + i, head);
-        vec4 weighted = load_vec4(partial, min(lane, quads - 1)), stats = load_vec4(partial, quads);
-        float weight = exp(stats.x - max_score);
-        sum = fma(weighted, vec4(weight), sum);
-        total = fma(stats.y, weight, total);
+    float gate = load_gate(index, head, dimension), max_score = MASKED, sum = 0, total = 0;
+    uint last = split_of(end_key(row) - 1), stride = args.heads * (args.head_dim + 4);
+    ROLLED (uint first = split_of(first_key(row)); first <= last; first += BATCH) {
+        uint count = min(BATCH, last + 1 - first);
+        vec2 own = uintBitsToFloat(
+            load_uvec2(partial_at(row, first + min(THREAD, count - 1), head), args.head_dim / 2));
+        float sums[BATCH];
+        UNROLLED (k, BATCH)
+            sums[k] = load_float(partial_at(row, first, head), min(k, count - 1) * stride + dimension);
+        split_max[THREAD] = own.x;
+        barrier();
+        for (uint i = 0; i < min(THREAD, count); i++)
+            max_score = split_max[i] > max_score ? split_max[i] : max_score;
+        vec2 factors = merge_factors(max_score, own.x);
+        splits[THREAD] = THREAD < count ? vec4(factors, own.y, max_score) : vec4(1, 0, 0, max_score);
+        barrier();
+        UNROLLED (k, BATCH) {
+            sum = merged(sum, k < count ? sums[k] : 0, splits[k].xy);
+            total = merged(total, splits[k].z, splits[k].xy);
+        }
+        max_score = splits[count - 1].w;
     }
-    sums[team][lane] = sum;
-    if (lane == 0) totals[team] = total;
-    barrier();
-
-    if (THREAD >= quads) return;
-    for (uint i = 1; i < TEAMS; i++) {
-        sum += sums[i][lane];
-        total += totals[i];
-    }
-    sum /= total;
-    if (args.gated != 0) sum *= sigmoid(load_vec4(projected_query(index, head), quads + lane));
-    store_vec4(out_at(index, head), lane, sum);
+    if (dimension == gl_GlobalInvocationID.x)
+        store_float(out_at(index, head), dimension, attention_result(sum, total, gate));
 }

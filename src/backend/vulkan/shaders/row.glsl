@@ -4,11 +4,11 @@
 //                        '- rotate -'  and then quantise to 8 bits
 //         '-- unrotate
 //
-// H is the Walsh-Hadamard transform, and Z the matrix's lattice integers. A *quad* is four values, a vec4.
+// H is the Walsh-Hadamard transform, and Z the matrix's lattice integers.
+#include "hadamard.glsl"
 
 layout(constant_id = 1) const uint THREAD_QUADS = 1;    // of the row, in each thread
-layout(constant_id = 2) const uint EXCHANGE_QUADS = 64; // whole Hadamard blocks, and over THREADS + 16
-layout(constant_id = 14) const uint SUBGROUP = 4;       // its minimum size; gl_SubgroupSize may overstate it
+layout(constant_id = 2) const uint EXCHANGE_QUADS = 64; // a multiple of THREADS that divides the row's quads
 
 vec4 values[THREAD_QUADS]; // the row
 vec4 fetched_outputs[2][THREAD_QUADS];
@@ -36,76 +36,68 @@ void store_row(gpu_ptr at, uint dim) {
         if (quad(k) < dim / 4) store_vec4(at, quad(k), values[k]);
 }
 
-// Fused and unfused shaders must get the same bits, so no compiler may regroup these multiplications.
-vec4 times(vec4 a, vec4 b) {
-    precise vec4 product = a * b;
-    return product;
-}
-
 // A sum, or the maximum of magnitudes. Those are compared as integers, so that a NaN wins.
 float combine(float a, float b, bool is_max) {
     precise float sum = a + b;
     return is_max ? uintBitsToFloat(max(floatBitsToUint(a), floatBitsToUint(b))) : sum;
 }
 
-// Combines a value from each thread, and gives all of them the result.
+// Combines a value from each thread, and gives all of them the result. It is the same binary tree whatever
+// the size of a subgroup.
 float reduce(float x, bool is_max) {
-    barrier();
-    exchange[THREAD] = vec4(x);
-    barrier();
-    if (THREAD < 16) {
-        for (uint i = 16; i < THREADS; i += 16) x = combine(x, exchange[THREAD + i].x, is_max);
-        exchange[THREADS + THREAD] = vec4(x);
+    ROLLED (uint count = THREADS; count > 1; count /= SUBGROUP) {
+        ROLLED (uint stride = 1; stride < min(count, SUBGROUP); stride *= 2)
+            x = combine(x, subgroupShuffleXor(x, stride), is_max);
+        if (count <= SUBGROUP) break;
+        barrier();
+        if (THREAD % SUBGROUP == 0) exchange[THREAD / SUBGROUP].x = x;
+        barrier();
+        x = exchange[THREAD % (count / SUBGROUP)].x;
     }
-    barrier();
-    x = 0;
-    for (uint i = 0; i < 16; i++) x = combine(x, exchange[THREADS + i].x, is_max);
     return x;
 }
 
 float mean_square(uint dim) {
     precise vec4 squares = vec4(0);
     UNROLLED (k, THREAD_QUADS) squares = fma(values[k], values[k], squares);
-    return reduce(sum_of(squares), false) / float(dim);
+    precise float mean = reduce(sum_of(squares), false) * (1 / float(dim));
+    return mean;
 }
 
-// One output of a butterfly: that of the side which `i` is on.
-vec4 butterfly(vec4 own, vec4 other, uint i, uint stride) {
-    precise vec4 x = fma(own, vec4((i & stride) == 0 ? 1 : -1), other);
-    return x;
-}
-
-// The butterflies of one stride, and of the next if a block has it, for the quads from this thread's `first`
-// that fill `exchange`.
-void exchange_butterflies(uint first, uint stride, uint block) {
+// The butterflies of the stride `far`, and of the next unless it is within a subgroup, for the quads from
+// this thread's `first` that fill `exchange`.
+void exchange_butterflies(uint first, uint far) {
     barrier();
     UNROLLED (k, EXCHANGE_QUADS / THREADS) exchange[quad(k)] = values[first + k];
     barrier();
     UNROLLED (k, EXCHANGE_QUADS / THREADS) {
-        uint i = quad(k), far = i ^ 2 * stride;
-        vec4 x = butterfly(values[first + k], exchange[i ^ stride], i, stride);
-        if (2 * stride < block)
-            x = butterfly(x, butterfly(exchange[far], exchange[far ^ stride], i, stride), i, 2 * stride);
+        uint i = quad(k), near = far / 2;
+        vec4 x = own_butterfly(values[first + k], exchange[i ^ far], i, far);
+        if (near >= SUBGROUP)
+            x = own_butterfly(x, own_butterfly(exchange[i ^ near], exchange[i ^ near ^ far], i, far), i,
+                              near);
         values[first + k] = x;
     }
 }
 
-// The Walsh-Hadamard transform of each run of hadamard_block(dim) values. The matrix's scale normalises it.
-// The butterflies are within quads, then within subgroups, and then through `exchange`, two strides at a
-// time. They are the same ones whatever the size of a subgroup.
+// Transforms the row. The matrix's scale normalises it. The butterflies are within threads, then through
+// `exchange`, two strides at a time, then within subgroups, and then within quads.
 void hadamard(uint dim) {
-    uint quads = dim / 4, block = quads & -quads, stride = 1;
-    UNROLLED (k, THREAD_QUADS) {
-        precise vec4 x = fma(values[k].yyww, vec4(1, -1, 1, -1), values[k].xxzz);
-        x = fma(x.zwzw, vec4(1, 1, -1, -1), x.xyxy);
-        values[k] = x;
-    }
-    for (; stride < min(block, min(SUBGROUP, THREADS)); stride *= 2)
-        UNROLLED (k, THREAD_QUADS)
-            values[k] = butterfly(values[k], subgroupShuffleXor(values[k], stride), THREAD, stride);
-    for (; stride < block; stride *= 4)
+    uint block = hadamard_block(dim);
+    HALVING (s, (THREAD_QUADS & -THREAD_QUADS) / 2)
+        UNROLLED (k, THREAD_QUADS) {
+            if ((k & s) != 0 || s * THREADS >= block) continue;
+            vec4 low = values[k], high = values[k | s];
+            values[k] = butterfly(low, high, 0, 1);
+            values[k | s] = butterfly(low, high, 1, 1);
+        }
+    ROLLED (uint far = min(block, THREADS) / 2; far >= SUBGROUP; far /= 4)
         UNROLLED (slice, THREAD_QUADS * THREADS / EXCHANGE_QUADS)
-            exchange_butterflies(slice * EXCHANGE_QUADS / THREADS, stride, block);
+            exchange_butterflies(slice * EXCHANGE_QUADS / THREADS, far);
+    ROLLED (uint s = min(block, min(SUBGROUP, THREADS)) / 2; s > 0; s /= 2)
+        UNROLLED (k, THREAD_QUADS)
+            values[k] = own_butterfly(values[k], subgroupShuffleXor(values[k], s), THREAD, s);
+    UNROLLED (k, THREAD_QUADS) values[k] = quad_butterflies(values[k]);
 }
 
 // Starts loading one part of a matmul's output row, and its sv, into buffer 0 or 1. Call it early.
@@ -158,4 +150,16 @@ void store_input(fused_matrix w, gpu_ptr inputs, uint row, uint part) {
     UNROLLED (k, THREAD_QUADS)
         if (quad(k) < w.in_dim / 4) store_uint(at, quad(k), quantized[k]);
     if (THREAD == 0) store_float(at, w.in_dim / 4, scale);
+}
+
+// Does that for the parts that the grid's x deals to this workgroup, and keeps the row. prefetch_su must have
+// come for the first.
+void store_inputs(fused_matrix w, gpu_ptr inputs, uint row, uint expert) {
+    vec4 kept[THREAD_QUADS];
+    UNROLLED (k, THREAD_QUADS) kept[k] = values[k];
+    ROLLED (uint part = gl_WorkGroupID.x; part < input_count(w); part += gl_NumWorkGroups.x) {
+        if (part != gl_WorkGroupID.x) prefetch_su(w, expert, part);
+        store_input(w, inputs, row, part);
+        UNROLLED (k, THREAD_QUADS) values[k] = kept[k];
+    }
 }

@@ -5,9 +5,9 @@ ARGUMENTS(swiglu_rotate_args);
 
 // A dense MLP counts as expert 0 with weight 1, and a shared expert has its gate's weight.
 expert_route route_of(uint row) {
-    if (args.routes != 0) return load_expert_route(args.routes, row);
-    return expert_route(
-        0, args.gate_logits != 0 ? sigmoid(load_float(args.gate_logits, row * args.gate_stride)) : 1);
+    if (HAS(ROUTES)) return load_expert_route(args.routes, row);
+    return expert_route(0,
+                        HAS(GATE_LOGITS) ? sigmoid(load_float(args.gate_logits, row * args.gate_stride)) : 1);
 }
 
 void prefetch_source(uint row, uint expert) {
@@ -16,7 +16,6 @@ void prefetch_source(uint row, uint expert) {
     else
         UNROLLED (k, THREAD_QUADS)
             values[k] = load_quad(row_at(args.source, row, args.source_dim), k, args.source_dim);
-    prefetch_su(MATRIX, expert, 0);
 }
 
 // values = SiLU(gate) * up * weight. An expert's weight can go in here, since the down projection is linear.

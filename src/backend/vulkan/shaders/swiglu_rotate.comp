@@ -9,6 +9,7 @@ void main() {
     uint row = gl_WorkGroupID.y;
     expert_route route = route_of(row);
     prefetch_source(row, route.expert);
+    prefetch_su(MATRIX, route.expert, 0);
     swiglu(route.weight);
     store_input(MATRIX, args.inputs, row, 0);
 }

@@ -53,12 +53,6 @@ output_block own_block(uint expert, uint block_size) {
                         index * block_size);
 }
 
-// The matrix's scale, and the input row's.
-vec2 load_scales(output_block b, uint row) {
-    return vec2(load_float(b.data, 0),
-                load_float(input_at(MATRIX, args.inputs, row, b.part), MATRIX.in_dim / 4));
-}
-
 float dequantize(int sum, vec2 scales) {
     precise float result = float(sum) * (scales.x * scales.y);
     return result;
@@ -117,21 +111,43 @@ uvec2 spine_weights(uint word, uint next) {
                  spine_pairs(word >> 16, (word & 0xFF0000u | next & 0xFF00u) >> 8));
 }
 
+// An expert's fragment has four steps. Their entries come from global memory, so a shader may look them up
+// early.
+struct expert_steps {
+    uvec4 hashes;
+    uvec4 entries;
+};
+
+expert_steps look_up(fragment f) {
+    // 64 bits of the ring, the earliest highest, in which the four states start at bits 0, 12, 24 and 36.
+    // A fragment is 48 bits, so the odd ones start in the middle of a word.
+    uvec4 w = f.words;
+    uvec2 bits = THREAD % 2 == 0 ? w.xy << 16 | w.xy >> 16 : w.xy & 0xFFFF0000u | w.yz & 0xFFFFu;
+    uvec4 states = uvec4(bits.x >> 16, bits.x >> 4, bits.x << 8 | bits.y >> 24, bits.y >> 12);
+    expert_steps s;
+    UNROLLED (i, 4) {
+        s.hashes[i] = hash(states[i]);
+        s.entries[i] = load_uint(args.codebook, s.hashes[i] >> 1 & 16383);
+    }
+    return s;
+}
+
 // The eight weights of one step.
-uvec2 expert_weights(uint state) {
-    uint p = hash(state), entry = load_uint(args.codebook, p >> 1 & 16383);
-    if ((p & 0x8000) != 0) entry += 16 - 2 * (entry & 15);                         // negates the first weight
+uvec2 expert_weights(expert_steps s, uint i) {
+    uint entry = s.entries[i];
+    if ((s.hashes[i] & 0x8000) != 0) entry += 16 - 2 * (entry & 15);               // negates the first weight
     return ((uvec2(entry, entry >> 4) & 0x0F0F0F0Fu) + 0x78787878u) ^ 0x80808080u; // each byte less 8
+}
+
+void expand(expert_steps s, out uvec4 upper, out uvec4 lower) {
+    upper = uvec4(expert_weights(s, 0), expert_weights(s, 1));
+    lower = uvec4(expert_weights(s, 2), expert_weights(s, 3));
 }
 
 void decode(fragment f, out uvec4 upper, out uvec4 lower) {
     uvec4 w = f.words;
     if (EXPERT) {
-        // 64 bits of the ring, the earliest highest, in which the four states start at bits 0, 12, 24 and 36.
-        // A fragment is 48 bits, so the odd ones start in the middle of a word.
-        uvec2 bits = THREAD % 2 == 0 ? w.xy << 16 | w.xy >> 16 : w.xy & 0xFFFF0000u | w.yz & 0xFFFFu;
-        upper = uvec4(expert_weights(bits.x >> 16), expert_weights(bits.x >> 4));
-        lower = uvec4(expert_weights(bits.x << 8 | bits.y >> 24), expert_weights(bits.y >> 12));
+        expand(look_up(f), upper, lower);
     } else {
         upper = uvec4(spine_weights(w.x, w.y), spine_weights(w.y, w.z));
         lower = uvec4(spine_weights(w.z, w.w), spine_weights(w.w, f.extra));

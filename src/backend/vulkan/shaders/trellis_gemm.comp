@@ -62,7 +62,7 @@ void main() {
 
     UNROLLED (i, THREAD_ROWS) {
         uint row = row_of(group, team * THREAD_ROWS + i);
-        vec2 scales = load_scales(b, row);
+        vec2 scales = load_scales(b.data, b.part, row);
         UNROLLED (r, THREAD_OUTPUTS) {
             if (team * THREAD_ROWS + i < group.count && b.first + 32 * r + lane < b.out_dim)
                 store_float(outputs_at(b, row), 32 * r + lane, dequantize(sums[i][r], scales));

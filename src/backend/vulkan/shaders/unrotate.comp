@@ -9,7 +9,7 @@ ARGUMENTS(unrotate_args);
 
 void main() {
     uint part = gl_WorkGroupID.x, row = gl_WorkGroupID.y;
-    uint expert = args.routes != 0 ? load_expert_route(args.routes, row).expert : 0;
+    uint expert = HAS(ROUTES) ? load_expert_route(args.routes, row).expert : 0;
     prefetch_output(0, MATRIX, args.outputs, row, expert, part);
     unrotate(0, MATRIX, part);
     gpu_ptr outputs = row_at(args.outputs, row, matrix_out_dim(MATRIX));

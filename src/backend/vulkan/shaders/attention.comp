@@ -1,5 +1,4 @@
-// A tile's queries against one split of the keys, with an online softmax a page at a time, as in
-// FlashAttention. The grid is (split, tile, KV head and slice of its GQA group).
+// A tile's queries against the keys, with an online softmax a page at a time, as in FlashAttention.
 //
 // A team of 64 threads takes four queries, as the components of its vectors. A thread has one key while
 // scoring, and then four dimensions of the values. No sum depends on which queries go together.
@@ -8,7 +7,8 @@
 #include "common.glsl"
 #include "attention.glsl"
 
-ACCESSORS(attention_tile, 4)
+#define GQA_GROUP (args.heads / args.kv_heads)
+#include "attention_tile.glsl"
 
 layout(constant_id = 1) const uint HEAD_DIM = 256;
 layout(constant_id = 2) const uint QUERY_QUADS = 1;      // teams * HEAD_DIM
@@ -16,7 +16,6 @@ layout(constant_id = 3) const uint KEYS_IN_FLIGHT = 1;   // loads issued togethe
 layout(constant_id = 4) const uint VALUES_IN_FLIGHT = 1; // loads issued together; divides PAGE_KEYS
 
 const uint MAX_TEAMS = 4;
-const float MASKED = -1e30;
 
 shared vec4 queries[QUERY_QUADS];
 shared vec4 weights[MAX_TEAMS][PAGE_KEYS], partial_max[MAX_TEAMS][8];
@@ -39,13 +38,6 @@ vec4 score(gpu_ptr keys) {
     return sum;
 }
 
-// A later row of the same tile, without loading it.
-attention_row later_row(attention_row row, uint by) {
-    row.position += by;
-    row.first_partial += by * (split_of(row.span_end - 1) + 1);
-    return row;
-}
-
 // The maximum over the team's threads.
 vec4 team_max(vec4 scores) {
     barrier();
@@ -63,50 +55,38 @@ vec4 team_max(vec4 scores) {
 void main() {
     lane = THREAD % PAGE_KEYS;
     team = THREAD / PAGE_KEYS;
-    attention_tile tile = load_attention_tile(args.tiles, gl_WorkGroupID.y);
-    attention_row top = load_attention_row(args.rows, tile.first);
-    attention_row bottom = later_row(top, tile.rows - 1);
-    uint split = gl_WorkGroupID.x;
-    uint start = max(split_start(split), first_key(top) / PAGE_KEYS * PAGE_KEYS);
-    uint end = min(split_start(split + 1), end_key(bottom));
-    if (start >= end) return;
-
-    // A tile is [rows][tile_heads] queries. A GQA group that is larger than a tile is cut into slices.
-    // Queries past the last repeat it, and are not stored.
-    uint gqa_group = args.heads / args.kv_heads;
-    uint tile_heads = min(gqa_group, THREADS / PAGE_KEYS * TEAM_QUERIES);
-    uint slices = (gqa_group + tile_heads - 1) / tile_heads, kv_head = gl_WorkGroupID.z / slices;
-    uvec4 query = team * TEAM_QUERIES + uvec4(0, 1, 2, 3);
-    uvec4 group_head = gl_WorkGroupID.z % slices * tile_heads + query % tile_heads;
-    uvec4 rows = tile.first + min(query / tile_heads, tile.rows - 1);
-    uvec4 heads = kv_head * gqa_group + min(group_head, gqa_group - 1), firsts, ends;
+    if (!begin_tile(THREADS / PAGE_KEYS * TEAM_QUERIES)) return;
+    tile_query own[TEAM_QUERIES];
+    uvec4 firsts, ends;
     UNROLLED (q, TEAM_QUERIES) {
-        attention_row row = later_row(top, rows[q] - tile.first);
-        firsts[q] = first_key(row);
-        ends[q] = end_key(row);
+        own[q] = query_at(team * TEAM_QUERIES + q);
+        firsts[q] = first_key(own[q].row);
+        ends[q] = end_key(own[q].row);
     }
     UNROLLED (k, (HEAD_DIM + PAGE_KEYS - 1) / PAGE_KEYS) {
         uint i = min(k * PAGE_KEYS + lane, HEAD_DIM - 1);
         vec4 x;
-        UNROLLED (q, TEAM_QUERIES) x[q] = load_float(out_at(rows[q], heads[q]), i);
+        UNROLLED (q, TEAM_QUERIES) x[q] = load_float(out_at(own[q].index, own[q].head), i);
         if (i == k * PAGE_KEYS + lane) queries[team * HEAD_DIM + i] = x;
     }
     barrier();
 
     uint quad = min(lane, HEAD_DIM / 4 - 1);
     precise vec4 max_score = vec4(MASKED), total = vec4(0), sums[TEAM_QUERIES];
-    UNROLLED (q, TEAM_QUERIES) sums[q] = vec4(0);
+    vec4 merged_max = vec4(MASKED), merged_total = vec4(0), merged_sums[TEAM_QUERIES];
+    UNROLLED (q, TEAM_QUERIES) merged_sums[q] = sums[q] = vec4(0);
     for (uint page = start; page < end; page += PAGE_KEYS) {
         gpu_ptr keys = keys_at(top, page, kv_head);
         bvec4 visible = lessThan(page + lane - firsts, ends - firsts); // firsts <= key < ends
         vec4 scores = mix(vec4(MASKED), score(keys), visible), new_max = max(max_score, team_max(scores));
-        vec4 rescale = mix(exp(max_score - new_max), vec4(1), equal(max_score, new_max));
+        vec4 factor;
+        UNROLLED (q, TEAM_QUERIES) factor[q] = rescale(max_score[q], new_max[q]);
         max_score = new_max;
         weights[team][lane] = mix(vec4(0), exp(scores - max_score), visible);
         barrier();
 
-        total *= rescale;
-        UNROLLED (q, TEAM_QUERIES) sums[q] *= rescale[q];
+        total *= factor;
+        UNROLLED (q, TEAM_QUERIES) sums[q] *= factor[q];
         uint count = min(PAGE_KEYS, end - page); // later values may be stale NaNs, and are never read
         for (uint first = 0; first < count; first += VALUES_IN_FLIGHT) {
             uvec2 bits[VALUES_IN_FLIGHT];
@@ -118,12 +98,19 @@ void main() {
                 UNROLLED (q, TEAM_QUERIES) sums[q] = fma(value, vec4(weight[q]), sums[q]);
             }
         }
+
+        if (!ends_split(page)) continue;
+        UNROLLED (q, TEAM_QUERIES) {
+            vec2 factors = merge_factors(merged_max[q], max_score[q]);
+            merged_total[q] = merged(merged_total[q], total[q], factors);
+            UNROLLED (i, 4) merged_sums[q][i] = merged(merged_sums[q][i], sums[q][i], factors);
+            sums[q] = vec4(0);
+        }
+        max_score = vec4(MASKED);
+        total = vec4(0);
     }
 
-    UNROLLED (q, TEAM_QUERIES) {
-        if (query[q] / tile_heads >= tile.rows || group_head[q] >= gqa_group || lane != quad) continue;
-        gpu_ptr partial = partial_at(later_row(top, rows[q] - tile.first), split, heads[q]);
-        store_vec4(partial, quad, sums[q]);
-        if (lane == 0) store_vec4(partial, HEAD_DIM / 4, vec4(max_score[q], total[q], 0, 0));
-    }
+    UNROLLED (q, TEAM_QUERIES)
+        if (own[q].exists && lane == quad)
+            store_quad(own[q], quad, merged_sums[q], merged_max[q], merged_total[q]);
 }
