@@ -19,7 +19,8 @@
 #endif
 
 enum {
-    WARM_UP_ROWS = 128, /* enough to reach nearly every expert's weights */
+    WARM_UP_ROWS = 128,     /* enough to reach nearly every expert's weights */
+    GPU_WARM_UP_ROWS = 640, /* and the kernels of long prompts, which a driver may compile on first use */
     WARM_UP_TOKENS = 4,
 };
 
@@ -145,7 +146,8 @@ static mach_status time_workload(bench *b, const workload *w, timing *t, mach_er
 
 static mach_status warm_up(bench *b, int streams, mach_err *err) {
     workload w = {.streams = MIN(streams, engine_max_streams(b->engine)), .generate = WARM_UP_TOKENS};
-    w.prompt = MIN(CEIL_DIV(WARM_UP_ROWS, w.streams), engine_context(b->engine) - 1);
+    int rows = engine_backend(b->engine)->device.type->is_gpu ? GPU_WARM_UP_ROWS : WARM_UP_ROWS;
+    w.prompt = MIN(CEIL_DIV(rows, w.streams), engine_context(b->engine) - 1);
     timing unused;
     return time_workload(b, &w, &unused, err);
 }
