@@ -101,8 +101,13 @@ static void int4_row(const matrix *whole, int row, float *out) {
         const uint8_t *codes = w->codes + (start + j) / 2;
         float low = f16_to_float(w->low[group]);
         float step = fmaxf(f16_to_float(w->high[group]) - low, 1e-8F) / 15;
-        for (int k = 0; k < QUANT_GROUP; k++)
-            out[j + k] = low + (float)(codes[k / 2] >> (k % 2 ? 0 : 4) & 15) * step;
+        uint8_t bytes[QUANT_GROUP / 2]; /* `out` cannot alias a copy, so the loop is vectorised */
+        memcpy(bytes, codes, sizeof bytes);
+        float *to = out + j;
+        for (size_t k = 0; k < sizeof bytes; k++) {
+            to[2 * k] = low + (float)(bytes[k] >> 4) * step;
+            to[2 * k + 1] = low + (float)(bytes[k] & 15) * step;
+        }
     }
     for (int i = lower_bound(w->exception_index, w->exception_count, start);
          i < w->exception_count && w->exception_index[i] < start + cols; i++)
