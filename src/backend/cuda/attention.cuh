@@ -91,9 +91,14 @@ struct Task : attention_task {
         return {first, (unsigned)(last_visible_key(a, sequence, position) + 1 - first)};
     }
 
-    template <int DIM> DEVICE const uint4 *page_of(int key, int values) const {
-        const uint8_t *page = sequence.block_table[key / PAGE_KEYS] + a.shape.page_offset;
-        return (const uint4 *)page + (values * a.shape.page_heads + kv_head) * PAGE_KEYS * DIM / 8;
+    /* Past the task's end, its last. */
+    DEVICE const uint8_t *page_of(int key) const {
+        return (const uint8_t *)__ldg((const uintptr_t *)sequence.block_table +
+                                      (unsigned)min(key, end_key - 1) / PAGE_KEYS);
+    }
+    template <int DIM> DEVICE const uint4 *tile_in(const uint8_t *page, int values) const {
+        return (const uint4 *)(page + a.shape.page_offset) +
+               (values * a.shape.page_heads + kv_head) * PAGE_KEYS * DIM / 8;
     }
     DEVICE bool ends_split(int key) const {
         return key + PAGE_KEYS >= end_key || ((key + PAGE_KEYS) & (split_length(key) - 1)) == 0;
@@ -204,30 +209,38 @@ template <int DIM, int THREADS> struct TileLoader {
 };
 
 /* Each page's keys and then its values, which come in turn through SLOTS tiles of shared memory. */
-template <int DIM, int SLOTS> struct Ring {
+template <int DIM, int SLOTS, bool FOR_WGMMA> struct Ring {
     using Tile = Panel[DIM / QUAD];
     Tile *const slots;
     const Task &task;
     const TileLoader<DIM, THREADS> loader = {};
     static constexpr int EARLY = MIN(SLOTS - 1, 2);
-    const uint4 *first_page[EARLY];
+    const uint8_t *const first_page = task.page_of(task.start);
     int loaded = EARLY;
+    const uint8_t *page =
+        task.page_of(next_key()); /* looked up a tile ahead, since that takes a trip to L2 */
+
+    DEVICE int next_key() const {
+        return task.start + loaded / 2 * PAGE_KEYS;
+    }
+    DEVICE const uint4 *first_source(int values, int step) const {
+        return task.tile_in<DIM>(first_page, values) + (loader.thread + step * loader.PIECES);
+    }
 
     /* Earlier steps wrote the keys before the span, so the first page's need not wait for this step's
      * kernels. The block calls `start`, pdl_wait, and then `resume` for the span's own. */
     DEVICE void start() {
         const int old = task.sequence.position - task.start, count = task.end_key - task.start;
         UNROLL for (int i = 0; i < EARLY; i++) {
-            first_page[i] = materialize(task.page_of<DIM>(task.start, i) + loader.piece);
             UNROLL for (int step = 0; step < PAGE_KEYS; step += loader.ROWS) {
                 const int row = loader.first_row + step;
                 if (row < old || row >= count)
-                    cp_async(loader.place(slots[i], step), first_page[i] + row * loader.PIECES, row < count);
+                    cp_async(loader.place(slots[i], step), first_source(i, step), row < count);
             }
             cp_async_commit();
         }
         if (EARLY == 1)
-            prefetch(task.page_of<DIM>(task.start, 1), min(count, (int)PAGE_KEYS) * DIM * (int)sizeof(f16));
+            prefetch(task.tile_in<DIM>(first_page, 1), min(count, (int)PAGE_KEYS) * DIM * (int)sizeof(f16));
     }
     DEVICE void resume() const {
         const int old = max(task.sequence.position - task.start, 0),
@@ -235,24 +248,23 @@ template <int DIM, int SLOTS> struct Ring {
         if (old >= count) return;
         NO_UNROLL for (int step = old; loader.first_row + step < count; step += loader.ROWS) {
             UNROLL for (int i = 0; i < EARLY; i++) {
-                cp_async(loader.place(slots[i], step),
-                         first_page[i] + (loader.first_row + step) * loader.PIECES);
+                cp_async(loader.place(slots[i], step), first_source(i, step));
             }
         }
         cp_async_commit();
         cp_async_wait<0>();
     }
     DEVICE void load_tile() {
-        const int key = task.start + loaded / 2 * PAGE_KEYS;
-        if (key < task.end_key)
-            loader.load_tile(slots[loaded % SLOTS], task.page_of<DIM>(key, loaded % 2), task.end_key - key);
+        const int count = task.end_key - next_key();
+        if (count > 0) loader.load_tile(slots[loaded % SLOTS], task.tile_in<DIM>(page, loaded % 2), count);
         cp_async_commit(), loaded++;
+        page = task.page_of(next_key());
     }
     /* SLOTS - 1 tiles must be on their way. The whole block calls it, once it is done with the tile before.
      */
     DEVICE const Tile &next() {
         cp_async_wait<SLOTS - 2>();
-        fence_proxy_async();
+        if (FOR_WGMMA) fence_proxy_async();
         __syncthreads();
         load_tile();
         return slots[loaded % SLOTS];

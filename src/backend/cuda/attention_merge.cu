@@ -50,6 +50,12 @@ DEVICE void store_input(const matmul_input &to, int column, float x) {
     if (column == 0) to.row_scales[blockIdx.x] = 1;
 }
 
+struct alignas(16) Section {
+    float max_score;
+    float sum;
+    int next; /* the first part after it */
+};
+
 /* For few rows. Grid: rows, heads, runs of DIMS dimensions. Parts come in batches of whole sections. A thread
  * finds one part's factors; each group of DIMS threads sums some of the sections; and the first group merges
  * those. */
@@ -57,7 +63,7 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(A
     constexpr int GROUPS = THREADS / DIMS, BATCH = GROUPS * WARP;
     __shared__ __align__(16) float sums[BATCH][DIMS];
     __shared__ float4 merges[BATCH]; /* the two factors, the part's sum of exponentials, and the max so far */
-    __shared__ SoftmaxStats sections[BATCH]; /* at each one's first part, as are its sums */
+    __shared__ Section sections[BATCH]; /* at each one's first part, as are its sums */
     pdl_launch_dependents();
     const attention_shape &s = a.shape;
     const RowParts parts(a);
@@ -72,7 +78,6 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(A
     NO_UNROLL for (int first = begin & -WARP; first < end; first += BATCH) {
         const int from = max(begin - first, 0), to = min(end - first, BATCH);
         auto partial_of = [&](int i) { return parts.partial_of(a, first + i, blockIdx.y); };
-        auto section_end = [&](int i) { return min((i | (parts.with(first + i) - 1)) + 1, to); };
         if (first > begin) __syncthreads();
         for (int i = from + own / (DIMS / 4), d = own % (DIMS / 4) * 4; i < to; i += THREADS / (DIMS / 4))
             cp_async(&sums[i][d],
@@ -88,22 +93,24 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(A
         cp_async_wait<0>();
         __syncthreads();
 
-        NO_UNROLL for (int i = from, n = 0; i < to; i = section_end(i), n++) {
-            if (n % GROUPS != own / DIMS) continue;
+        /* A group takes WARP parts, whose sections all have one length. */
+        const int group_start = own / DIMS * WARP, group_end = min(group_start + WARP, to),
+                  mask = parts.with(first + group_start) - 1;
+        NO_UNROLL for (int i = max(from, group_start); i < group_end; i = (i | mask) + 1) {
             SoftmaxStats section;
             float sum = 0;
-            UNROLL_BY(8) for (int k = i, stop = section_end(i); k < stop; k++) {
+            UNROLL_BY(8) for (int k = i, stop = min((i | mask) + 1, to); k < stop; k++) {
                 const float4 entry = merges[k];
                 sum = SoftmaxStats::blend(sum, sums[k][dim], {entry.x, entry.y});
                 section = {entry.w, SoftmaxStats::blend(section.sum, entry.z, {entry.x, entry.y})};
             }
             sums[i][dim] = sum;
-            if (dim == 0) sections[i] = section;
+            if (dim == 0) sections[i] = {section.max_score, section.sum, (i | mask) + 1};
         }
         __syncthreads();
-        if (own >= DIMS) continue;
-        NO_UNROLL for (int i = from; i < to; i = section_end(i)) {
-            total = SoftmaxStats::blend(total, sums[i][dim], stats.merge(sections[i]));
+        NO_UNROLL for (int i = from; own < DIMS && i < to; i = sections[i].next) {
+            total = SoftmaxStats::blend(total, sums[i][dim],
+                                        stats.merge({sections[i].max_score, sections[i].sum}));
         }
     }
 
@@ -159,16 +166,19 @@ __global__ void __launch_bounds__(THREADS) attention_merge_serial(ARGUMENTS(atte
     UNROLL for (int i = 0; i < 4; i++) store_input(a.next_input, column + i, values[i]);
 }
 
+/* Shorter runs of dimensions take more parts at once, as long as all their blocks start early. */
+template <int DIMS> void launch_runs(const device_queue *q, int rows, const attention_args &a) {
+    const dim3 grid(rows, a.shape.heads, CEIL_DIV(a.shape.head_dim, DIMS));
+    if constexpr (DIMS < MAX_HEAD_DIM) {
+        if ((int)(grid.x * grid.y * grid.z) > 2 * q->sm_count) return launch_runs<2 * DIMS>(q, rows, a);
+    }
+    launch<attention_merge<DIMS>>(q, grid, THREADS, 0, a);
+}
+
 } // namespace
 
 void launch_attention_merge(const device_queue *q, int rows, const attention_args *a) {
-    const int heads = a->shape.heads, dim = a->shape.head_dim;
-    if (rows <= 4)
-        launch<attention_merge<WARP>>(q, dim3(rows, heads, CEIL_DIV(dim, WARP)), THREADS, 0, *a);
-    else if (rows <= 8)
-        launch<attention_merge<64>>(q, dim3(rows, heads, CEIL_DIV(dim, 64)), THREADS, 0, *a);
-    else if (rows <= 32)
-        launch<attention_merge<MAX_HEAD_DIM>>(q, dim3(rows, heads), THREADS, 0, *a);
-    else
-        launch<attention_merge_serial>(q, dim3(rows, CEIL_DIV(heads * dim, THREADS * 4)), THREADS, 0, *a);
+    if (rows <= 32) return launch_runs<WARP>(q, rows, *a);
+    const int columns = a->shape.heads * a->shape.head_dim;
+    launch<attention_merge_serial>(q, dim3(rows, CEIL_DIV(columns, THREADS * 4)), THREADS, 0, *a);
 }

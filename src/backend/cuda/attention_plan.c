@@ -5,12 +5,12 @@
 
 #include <stdlib.h>
 
-/* A tile's kernel. Times are in tenths of a microsecond, on an H100 with heads of 256. */
+/* A tile's kernel. Times are estimates, in tenths of a microsecond, for an H100 and heads of 256. */
 typedef struct tile_cost {
     int queries;
-    int start;   /* of a task */
-    int page;    /* of keys and values */
-    int partial; /* writing a task's partial sums, and reading them again */
+    int64_t start;   /* of a task */
+    int64_t page;    /* of keys and values */
+    int64_t partial; /* writing a task's partial sums, and reading them again */
 } tile_cost;
 
 static const tile_cost COSTS[QUERY_TILES] = {

@@ -139,7 +139,7 @@ template <int DIM> DEVICE void run_task(const Task &task) {
     const int warpgroup = warp_index() / (WARPS / 2);
 
     /* One warpgroup loads the keys and the other the values, each in the shorter half of its iteration. */
-    auto page_at = [&](int key) { return task.page_of<DIM>(min(key, task.end_key - 1), warpgroup); };
+    auto page_at = [&](int key) { return task.tile_in<DIM>(task.page_of(key), warpgroup); };
     auto load_tile = [&](const uint4 *page, int key, unsigned tile) {
         if (key < task.end_key)
             TileLoader<DIM, THREADS / 2>().load_tile(ring[(tile + warpgroup) % SLOTS], page,

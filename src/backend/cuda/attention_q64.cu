@@ -137,7 +137,7 @@ template <int DIM> struct Queries {
 
 template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
     auto &shared = *(Shared<DIM, SLOTS> *)shared_memory();
-    Ring<DIM, SLOTS> ring = {shared.ring, task};
+    Ring<DIM, SLOTS, true> ring = {shared.ring, task};
     Queries<DIM> queries;
     ring.start();
     shared.progress.start(task, queries.warp * 16);
@@ -147,7 +147,7 @@ template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
     queries.fetch(task, shared.ring[SLOTS - 1]);
     ring.resume();
     NO_UNROLL while (ring.loaded < SLOTS - 1) ring.load_tile();
-    cp_async_wait<SLOTS - 1 - Ring<DIM, SLOTS>::EARLY>();
+    cp_async_wait<SLOTS - 1 - decltype(ring)::EARLY>();
     __syncthreads();
     queries.load(shared.ring[SLOTS - 1]);
     NO_UNROLL for (int key = task.start; key < task.end_key; key += PAGE_KEYS) {

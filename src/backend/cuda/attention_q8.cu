@@ -119,7 +119,7 @@ template <int DIM, int SLOTS> struct Shared {
 template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
     auto &shared = *(Shared<DIM, SLOTS> *)shared_memory();
     const int t = lane_index() % 4, query = threadIdx.x / WARP; /* which the warp fetches */
-    Ring<DIM, SLOTS> ring = {shared.ring, task};
+    Ring<DIM, SLOTS, false> ring = {shared.ring, task};
     ring.start();
     ValueSums<DIM> sums;
     UNROLL for (int i = 0; i < 2; i++) sums.progress[i] = Progress::start(task, t * 2 + i);

@@ -6,10 +6,7 @@
  * candidates and selects among them. Nothing is sorted.
  *
  * Likely tokens have low ids, so the vocabulary is dealt out to the groups, a piece of 8 tokens at a time. A
- * warp takes a group, and a lane one of its pieces.
- *
- * `sample` runs once in a step, so its time goes to fetching its code from DRAM. What it does twice is out of
- * line. */
+ * warp takes a group, and a lane one of its pieces. */
 #include "backend/cuda/slice.cuh"
 
 namespace {
@@ -63,24 +60,26 @@ DEVICE Rank group_best(const Piece &logits, int piece, int vocab) {
     return warp_max(token < vocab ? sampling_rank(best, token) : 0);
 }
 
-/* A block's logits, in shared memory while single ones are changed. */
+/* A block's logits, in shared memory. */
 struct BlockLogits {
-    Piece pieces[SUMMARY_THREADS];
+    Piece pieces[WARP][BLOCK_GROUPS];
 
+    /* Neighbouring threads load neighbouring pieces. */
+    DEVICE void load(const Args &a, const float *row) {
+        const int lane = threadIdx.x / BLOCK_GROUPS, warp = threadIdx.x % BLOCK_GROUPS;
+        at(lane, warp) = Piece::load(row, a.vocab, lane * a.groups + blockIdx.x * BLOCK_GROUPS + warp);
+        __syncthreads();
+    }
+    DEVICE Piece &at(unsigned lane, unsigned warp) {
+        return pieces[lane][(warp ^ lane) % BLOCK_GROUPS]; /* swizzled against bank conflicts */
+    }
+    DEVICE Piece own() {
+        return at(lane_index(), threadIdx.x / WARP);
+    }
     /* NULL if the token is another block's. */
     DEVICE float *find(const Args &a, unsigned token) {
         const unsigned piece = token / PIECE, warp = (piece & (a.groups - 1)) - blockIdx.x * BLOCK_GROUPS;
-        return warp < BLOCK_GROUPS
-                   ? &pieces[warp * WARP + (piece >> count_bits(a.groups - 1))].v[token % PIECE]
-                   : nullptr;
-    }
-    /* The whole block calls it, and gets its pieces as `change` leaves them. */
-    template <class Change> DEVICE Piece changed(const Piece &own, Change change) {
-        pieces[threadIdx.x] = own;
-        __syncthreads();
-        change();
-        __syncthreads();
-        return pieces[threadIdx.x];
+        return warp < BLOCK_GROUPS ? &at(piece >> count_bits(a.groups - 1), warp).v[token % PIECE] : nullptr;
     }
 };
 
@@ -98,16 +97,14 @@ __global__ void __launch_bounds__(SUMMARY_THREADS) summarize(ARGUMENTS(Args) a) 
         if (lane_index() == 0) a.summaries_of(output, field)[group] = value;
     };
 
-    Piece logits = Piece::load(row, a.vocab, piece);
-    if (a.exact_count) {
-        logits = block.changed(logits, [&] {
-            for (int i = threadIdx.x; i < a.exact_count; i += blockDim.x) {
-                const int token = __ldg(a.exact_ids + i);
-                const float exact = __ldcg(a.exact + (size_t)output * a.exact_stride + i);
-                if (float *logit = block.find(a, token)) *logit = row[token] = exact;
-            }
-        });
+    block.load(a, row);
+    NO_UNROLL for (int i = threadIdx.x; i < a.exact_count; i += SUMMARY_THREADS) {
+        const int token = __ldg(a.exact_ids + i);
+        const float exact = __ldcg(a.exact + (size_t)output * a.exact_stride + i);
+        if (float *logit = block.find(a, token)) *logit = row[token] = exact;
     }
+    __syncthreads();
+    Piece logits = block.own();
     bool finite = true;
     UNROLL for (int i = 0; i < PIECE; i++) finite &= i >= count || isfinite(logits.v[i]);
     Rank best = group_best(logits, piece, a.vocab);
@@ -115,19 +112,19 @@ __global__ void __launch_bounds__(SUMMARY_THREADS) summarize(ARGUMENTS(Args) a) 
     publish(SUMMARY_BEST, best);
 
     if (logprobs >= 0 && best != NOT_FINITE) {
-        Rank mass = 0;
-        UNROLL for (int i = 0; i < PIECE; i++) {
-            mass += i < count ? sampling_mass(logits.v[i], sampling_rank_value(best), 1) : 0;
-        }
-        publish(SUMMARY_MASS, warp_sum(mass));
+        const float max_logit = sampling_rank_value(best);
+        float sum = 0;
+        UNROLL for (int i = 0; i < PIECE; i++) sum += i < count ? __expf(logits.v[i] - max_logit) : 0.0F;
+        publish(SUMMARY_MASS, (Rank)(warp_sum(sum) * (float)SAMPLING_FULL_MASS));
     }
     if (adjustments || mask) {
-        logits = block.changed(logits, [&] {
-            for (int i = threadIdx.x; i < adjustments; i += blockDim.x) {
-                if (float *logit = block.find(a, o.adjustments[i].token))
-                    *logit = sampling_adjust(*logit, o.adjustments + i, &o.sampling);
-            }
-        });
+        __syncthreads();
+        NO_UNROLL for (int i = threadIdx.x; i < adjustments; i += SUMMARY_THREADS) {
+            if (float *logit = block.find(a, o.adjustments[i].token))
+                *logit = sampling_adjust(*logit, o.adjustments + i, &o.sampling);
+        }
+        __syncthreads();
+        logits = block.own();
         UNROLL for (int i = 0; i < PIECE; i++) {
             if (mask && i < count && !sampling_allows(mask, piece * PIECE + i)) logits.v[i] = -INFINITY;
         }
