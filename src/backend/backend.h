@@ -162,9 +162,9 @@ struct backend {
     device_info device;
     char description[96]; /* for people: "AVX2, 8 threads" */
     bool interruptible;   /* it defers nothing, and steps are slow enough to be cancelled between layers */
-    bool chains_steps;    /* it takes chained steps */
     int max_rows;         /* in one step */
     int max_outputs;      /* likewise; there may be as many spans */
+    int max_chained_rows; /* in a chained step; 0 if it takes none */
     int max_verify_rows;  /* of all spans that one step verifies, or drafts; max_outputs has room for them */
     size_t block_bytes[BLOCK_KINDS]; /* 0 for a kind that the model does not have */
     size_t load_bytes;               /* what weights and scratch take of the device's free memory */

@@ -364,7 +364,7 @@ static mach_status process_chunk(scheduler *s, chunk *c, mach_err *err) {
 /* Whether the next step can be chained to the batch, which has yet to finish. It gets its pages here. */
 static bool can_chain(scheduler *s) {
     const batch *b = &s->batch;
-    if (!s->backend->chains_steps || s->changed ||
+    if (b->step.rows > s->backend->max_chained_rows || s->changed ||
         (s->prefix_cache.disk && disk_save_is_due(s->prefix_cache.disk)) ||
         !planner_repeats(&s->planner, b, s->running.items, s->running.count))
         return false;

@@ -110,7 +110,8 @@ static void chained_steps_change_no_bit_and_halted_spans_keep_their_states(void 
     fixture *f = allocate(1, sizeof *f);
     f->b =
         open_backend(s, model, (backend_options){.context = PAGES * PAGE_TOKENS, .max_outputs = MAX_SPANS});
-    const bool chains = f->b->chains_steps, brief = s->is_brief || !(s->is_fast || s->is_long || s->whole);
+    const bool chains = f->b->max_chained_rows > 0,
+               brief = s->is_brief || !(s->is_fast || s->is_long || s->whole);
     for (int i = 0; i < PAGE_TOKENS; i++) f->prompt[i] = random_below(&f->seed, model->config.vocab);
     for (int i = 0; i < MAX_SPANS * PAGES; i++) f->pages[i % MAX_SPANS][i / MAX_SPANS] = i;
 

@@ -99,7 +99,7 @@ static void run_target(fake_device *d) {
             span->position + span->rows > d->context || (span->verify && span->rows > MAX_VERIFY_SPAN);
     }
     d->misuses += rows != s->rows || verify_rows > d->base.max_verify_rows;
-    d->misuses += s->chained && (!d->base.chains_steps || verify_rows || rows != s->span_count ||
+    d->misuses += s->chained && (rows > d->base.max_chained_rows || verify_rows || rows != s->span_count ||
                                  rows != s->output_count || rows != d->result_count);
     d->commit_due = verify_rows > 0;
     if (d->steps < FAKE_LOG) d->log[d->steps] = (fake_step){rows, longest, s->output_count, 0};
@@ -244,7 +244,7 @@ fake_device *fake_open(fake_options options) {
         .weights = &d->weights,
         .draft = options.drafts || options.scripted ? &d->draft : NULL,
         .device = {.type = &fake_type, .memory_free = memory},
-        .chains_steps = options.chains,
+        .max_chained_rows = options.chains ? FAKE_ROWS : 0,
         .max_rows = FAKE_ROWS,
         .max_outputs = engine_backend_options(&d->weights, &wanted).max_outputs + verify_rows,
         .max_verify_rows = verify_rows,

@@ -47,6 +47,19 @@ static void every_decoding_step_but_the_first_is_chained(void **state) {
     }
 }
 
+static void only_as_many_rows_are_chained_as_the_device_takes(void **state) {
+    (void)state;
+    for (int count = 1; count <= 2; count++) {
+        fake_device *d;
+        engine *e = fake_engine((fake_options){0}, &d);
+        d->base.max_chained_rows = 1;
+        for (int i = 0; i < count; i++) plain_job(i, REPLY);
+        assert_int_equal(run_together(e, jobs, count).chained_steps, count == 1 ? REPLY - 2 : 0);
+        for (int i = 0; i < count; i++) fake_check(&jobs[i]);
+        fake_engine_close(e, d);
+    }
+}
+
 static void an_end_token_leaves_the_cache_as_it_would_be_without_chaining(void **state) {
     (void)state;
     const transcript plain = plain_reply();
@@ -276,6 +289,7 @@ static void the_chain_gives_way_to_speculation(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_decoding_step_but_the_first_is_chained),
+        cmocka_unit_test(only_as_many_rows_are_chained_as_the_device_takes),
         cmocka_unit_test(an_end_token_leaves_the_cache_as_it_would_be_without_chaining),
         cmocka_unit_test(a_controller_that_stops_unannounced_costs_only_the_state),
         cmocka_unit_test(a_reply_goes_on_from_the_token_that_replaced_a_sampled_one),

@@ -248,9 +248,8 @@ static mach_status cuda_measure(backend *b, const backend_options *options, mach
     device_model *m = &self(b)->model;
     TRY(device_model_measure(m, b, options, err));
     self(b)->threads = options->threads;
-    b->chains_steps = true;
     b->max_rows = STEP_ROWS;
-    b->max_outputs = m->max_outputs;
+    b->max_outputs = b->max_chained_rows = m->max_outputs;
     b->max_verify_rows = m->max_verify_rows;
     memcpy(b->block_bytes, m->block_bytes, sizeof b->block_bytes);
     b->load_bytes = m->bytes;

@@ -58,6 +58,10 @@ static mach_status write_block(backend *base, block_kind kind, int32_t id, const
 
 /* ---- The ends of a step ---- */
 
+/* A held step may be one submission, which must be too short for a watchdog. A larger one would gain little.
+ */
+enum { MAX_CHAINED_ROWS = 64 };
+
 static void begin(backend *base, const step *s) {
     gpu_backend *b = gpu_backend_of(base);
     b->step = s;
@@ -188,7 +192,7 @@ static mach_status measure(backend *base, const backend_options *options, mach_e
     gpu_backend *b = gpu_backend_of(base);
     const gpu_caps *caps = &b->gpu->caps;
     snprintf(base->description, sizeof base->description, "%.56s on %s", caps->name, caps->driver_version);
-    base->chains_steps = true;
+    base->max_chained_rows = MAX_CHAINED_ROWS;
     base->max_verify_rows = options->speculative ? VERIFY_ROWS : 0;
     base->max_outputs = MAX(options->max_outputs, MIN_OUTPUTS) + base->max_verify_rows;
     base->max_rows = MAX(base->max_outputs, caps->step_rows);

@@ -80,9 +80,9 @@ static mach_status reference_measure(backend *b, const backend_options *options,
     const model_config *c = &b->weights->config;
     const weights *draft = b->draft ? &b->draft->decoder : NULL;
     m->vocab = options->vocab;
-    b->chains_steps = true; /* which saves no time here */
     b->max_verify_rows = options->speculative ? VERIFY_ROWS : 0;
     b->max_outputs = MAX(options->max_outputs, STEP_OUTPUTS) + b->max_verify_rows;
+    b->max_chained_rows = b->max_outputs; /* which saves no time here */
     b->max_rows = MAX(b->max_outputs, STEP_ROWS);
     b->block_bytes[BLOCK_PAGE] = sizeof(float) * (page_floats(c) + (draft ? page_floats(&draft->config) : 0));
     b->block_bytes[BLOCK_STATE] = sizeof(float) * layer_state_floats(c) * c->deltanet_layers;

@@ -105,18 +105,16 @@ typedef struct staging_buffer {
     gpu_ptr flush_limit; /* the end of that allocation */
 } staging_buffer;
 
-/* Command buffers are numbered as they are recorded, and reused in turn:
+/* Command buffers are numbered as they are submitted, and reused in turn:
  *
- *     | up to the last signal | submitted since | held |
- *     ^ completed             ^ signalled       ^      ^ ended
- *                                               submitted
+ *     | up to the last signal | submitted since | open, or held
+ *     ^ completed             ^ signalled       ^ submitted
  */
 typedef struct command_ring {
     VkCommandBuffer buffers[COMMAND_BUFFERS];
     uint64_t completed;
     uint64_t signalled; /* 0 once its fence has been waited for */
     uint64_t submitted;
-    uint64_t ended;
     int since_submit;
     bool holding;
 } command_ring;

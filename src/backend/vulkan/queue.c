@@ -94,11 +94,11 @@ static VkPipeline pipeline_for(vulkan *vk, const shader_variant *v) {
 /* The open command buffer; NULL after a failure. */
 static VkCommandBuffer open_commands(vulkan *vk) {
     command_ring *r = &vk->ring;
-    if (r->ended - r->completed == COMMAND_BUFFERS &&
+    if (r->submitted - r->completed == COMMAND_BUFFERS &&
         succeeds(vk, vk->vkDeviceWaitIdle(vk->device), "run the model"))
         r->completed = r->submitted;
     if (vk->failure.status != MACH_OK) return NULL;
-    VkCommandBuffer commands = r->buffers[r->ended % COMMAND_BUFFERS];
+    VkCommandBuffer commands = r->buffers[r->submitted % COMMAND_BUFFERS];
     VkCommandBufferBeginInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
                                      .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
     if (!vk->recording)
@@ -126,25 +126,18 @@ static void compute_barrier(vulkan *vk, VkCommandBuffer commands) {
     vk->after_copy = false;
 }
 
-static void end_commands(vulkan *vk) {
+/* Submits the open command buffer, if there is one. It signals `fence`, which may be null. */
+static void submit(vulkan *vk, VkFence fence) {
     command_ring *r = &vk->ring;
-    if (!vk->recording) return;
-    succeeds(vk, vk->vkEndCommandBuffer(r->buffers[r->ended++ % COMMAND_BUFFERS]), "record its work");
+    if (!vk->recording || vk->failure.status != MACH_OK) return;
+    VkCommandBuffer commands = r->buffers[r->submitted++ % COMMAND_BUFFERS];
+    VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
+                         .pCommandBuffers = &commands};
     r->since_submit++;
     vk->recording = false;
     vk->dispatches = 0;
-}
-
-/* The last command buffer signals `fence`, which may be null. */
-static void submit_ended(vulkan *vk, VkFence fence) {
-    command_ring *r = &vk->ring;
-    while (r->submitted < r->ended && vk->failure.status == MACH_OK) {
-        VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
-                             .pCommandBuffers = &r->buffers[r->submitted++ % COMMAND_BUFFERS]};
-        succeeds(vk,
-                 vk->vkQueueSubmit(vk->queue, 1, &info, r->submitted == r->ended ? fence : VK_NULL_HANDLE),
-                 "run the model");
-    }
+    if (succeeds(vk, vk->vkEndCommandBuffer(commands), "record its work"))
+        succeeds(vk, vk->vkQueueSubmit(vk->queue, 1, &info, fence), "run the model");
 }
 
 void vulkan_dispatch(vulkan *vk, shader_variant v, grid groups, const void *args, size_t bytes) {
@@ -164,16 +157,16 @@ void vulkan_submit_soon(vulkan *vk) {
     vk->dispatches = MAX_DISPATCHES;
 }
 
-/* A command buffer ends only at a barrier, so that dispatches which may overlap stay together. */
+/* A command buffer ends only at a barrier, so that dispatches which may overlap stay together. What
+ * is held stays in one, since each submission costs the GPU time. */
 void vulkan_barrier(gpu *g) {
     vulkan *vk = vulkan_of(g);
     VkCommandBuffer commands = open_commands(vk);
     if (!commands) return;
     compute_barrier(vk, commands);
     const command_ring *r = &vk->ring;
-    if (vk->dispatches < MIN(FIRST_DISPATCHES * (1 + r->since_submit), MAX_DISPATCHES)) return;
-    if (r->ended + 1 - r->submitted < COMMAND_BUFFERS) end_commands(vk); /* or all would be held */
-    if (!r->holding) submit_ended(vk, VK_NULL_HANDLE);
+    if (!r->holding && vk->dispatches >= MIN(FIRST_DISPATCHES * (1 + r->since_submit), MAX_DISPATCHES))
+        submit(vk, VK_NULL_HANDLE);
 }
 
 void vulkan_record_copy(vulkan *vk, VkBuffer to, VkBuffer from, VkBufferCopy range) {
@@ -187,8 +180,7 @@ void vulkan_record_copy(vulkan *vk, VkBuffer to, VkBuffer from, VkBufferCopy ran
 
 static void submit_all(vulkan *vk, VkFence fence) {
     vulkan_flush_staging(vk);
-    end_commands(vk);
-    submit_ended(vk, fence);
+    submit(vk, fence);
     vk->ring.since_submit = 0;
     vk->ring.holding = false;
 }
@@ -212,7 +204,7 @@ static void await_fence(vulkan *vk) {
 }
 
 static bool is_idle(const vulkan *vk) {
-    return vk->ring.completed == vk->ring.ended && !vk->recording && !vk->staging.unflushed;
+    return vk->ring.completed == vk->ring.submitted && !vk->recording && !vk->staging.unflushed;
 }
 
 void vulkan_signal(gpu *g) {
