@@ -21,6 +21,7 @@ enum {
     SMALL_PLAIN_OUTPUTS = 8192, /* a plain matmul with up to this many outputs is bound by latency */
     MANY_ROWS = 256,            /* from here rows fill a GPU, so no two workgroups share one */
     FUSED_WORKGROUPS = 128,     /* of a fused GEMV: enough for a large GPU, and each makes the input again */
+    SOFTWARE_WORKGROUPS = 2,    /* the same on a software renderer */
     MAX_FUSED_DIM = 4096,       /* of that input, which shares workgroup memory with the GEMV */
     MAX_FUSED_SIDE = 520,       /* outputs: a router's, with the shared expert's gate */
     MAX_FOLDED_BLOCK = 8192,    /* of a Hadamard transform in unrotate_deltanet */
@@ -195,14 +196,16 @@ static void add_layer_norm(gpu *g, const layer_norm_args *args, uint rows) {
 /* ---- GEMVs that make their own input, through fused_gemv.glsl ---- */
 
 /* In each workgroup. A strip's team has at least 16 threads. */
-static uint fused_strips(fused_matrix w, uint rows, uint threads) {
-    uint strips = CEIL_DIV(output_blocks(w, TILE) * rows, FUSED_WORKGROUPS);
+static uint fused_strips(gpu *g, fused_matrix w, uint rows, uint threads) {
+    bool software = vulkan_of(g)->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+    uint strips = software ? CEIL_DIV(output_blocks(w, TILE), SOFTWARE_WORKGROUPS)
+                           : CEIL_DIV(output_blocks(w, TILE) * rows, FUSED_WORKGROUPS);
     return MAX(MIN(strips, MIN(MAX_STRIPS, threads / TILE)), 1);
 }
 
 /* For shaders without a sum over the row: more threads than it needs, if the strips can use them. */
-static shader_variant fused_variant(const shader *s, fused_matrix w, uint dim, uint rows) {
-    uint quads = row_quads(dim), strips = fused_strips(w, rows, MAX_THREADS);
+static shader_variant fused_variant(gpu *g, const shader *s, fused_matrix w, uint dim, uint rows) {
+    uint quads = row_quads(dim), strips = fused_strips(g, w, rows, MAX_THREADS);
     while (quads < MAX_THREADS && quads < MAX(TILE, w.in_dim / 2) * strips) quads *= 2;
     shader_variant v = row_variant(s, 4 * quads);
     v.constants[5] = strips;
@@ -219,7 +222,7 @@ static bool can_fuse_swiglu(const swiglu_rotate_args *args) {
 
 static bool fused_gemv(gpu *g, const swiglu_rotate_args *args, uint rows) {
     if (!can_fuse_swiglu(args)) return false;
-    shader_variant v = fused_variant(TRELLIS_SHADER(g, swiglu_gemv), args->w, swiglu_dim(args), rows);
+    shader_variant v = fused_variant(g, TRELLIS_SHADER(g, swiglu_gemv), args->w, swiglu_dim(args), rows);
     DISPATCH(g, for_swiglu(v, args), grid_of(fused_blocks(&v, args->w), rows, 1), args);
     return true;
 }
@@ -233,7 +236,7 @@ static bool fused_experts(gpu *g, const route_args *routing, const matmul_args *
     args.codebook = gate_up->codebook;
     args.outputs = gate_up->outputs;
     shader_variant v =
-        fused_variant(TRELLIS_SHADER(g, route_gemv), args.w, args.w.in_dim, tokens * args.top_k);
+        fused_variant(g, TRELLIS_SHADER(g, route_gemv), args.w, args.w.in_dim, tokens * args.top_k);
     DISPATCH(g, for_route(v, &args), grid_of(fused_blocks(&v, args.w), args.top_k, tokens), &args);
     if (shared->w.data) fused_gemv(g, shared, tokens);
     gpu_barrier(g);
@@ -247,7 +250,7 @@ static bool fused_in_proj(gpu *g, const add_norm_args *norm, uint hidden, uint t
         return false;
     shader_variant v = row_variant(TRELLIS_SHADER(g, norm_gemv), dim);
     const uint threads = v.constants[0];
-    v.constants[5] = fused_strips(in->w, in->rows, threads);
+    v.constants[5] = fused_strips(g, in->w, in->rows, threads);
     v.constants[6] = CEIL_DIV(hidden, 8 * 32);
     v.constants[7] = side->w.kind;
     norm_gemv_args args = {.previous = {norm->previous.data},
