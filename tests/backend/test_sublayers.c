@@ -165,7 +165,7 @@ static void small_gammas_are_batch_invariant(void **state) {
     checkpoint_close(c);
 }
 
-/* On CUDA, a step of one row with an output runs most of a layer in the persistent kernel. */
+/* On CUDA, a step of a few rows runs most of a layer in the persistent kernel. */
 static void batch_1_decoding_matches_prefill(void **state) {
     enum { END = 2 * PROBE_EVERY + 1 };
     const subject *s = subject_of(state);

@@ -5,9 +5,13 @@ endforeach()
 target_link_options(test_memory PRIVATE LINKER:--wrap=cudaMalloc,--wrap=cudaMallocHost,--wrap=cudaMemGetInfo
   LINKER:--wrap=cudaDriverGetVersion,--wrap=cudaGetDeviceProperties,--wrap=cudaGetDeviceProperties_v2
   LINKER:--wrap=platform_memory_available)
+mach_test(test_persistent SOURCES test_persistent.c LIBRARIES backend_harness mach_cuda ARGUMENTS --brief)
+target_include_directories(test_persistent SYSTEM PRIVATE $<TARGET_PROPERTY:mach_cuda,INCLUDE_DIRECTORIES>)
+target_link_options(test_persistent PRIVATE LINKER:--wrap=launch_persistent)
 
 # The emulator also takes the quicker of the tests that every back end must pass.
 if(MACH_CUDA_EMULATOR)
+  set_tests_properties(test_persistent PROPERTIES ENVIRONMENT EMULATE_SMS=32)
   foreach(name fixture range sampling sublayers tower)
     add_test(NAME emulated_${name} COMMAND test_${name} cuda WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(emulated_${name} PROPERTIES LABELS cuda)

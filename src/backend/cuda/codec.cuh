@@ -194,11 +194,10 @@ constexpr uint32_t MINUS_8_UNITS = half2_splat(0x8008), MINUS_16_UNITS = half2_s
  *
  * A SIGNED codebook is twice the size. Its second half has w0 negated, which saves two instructions in a
  * step. */
-template <int CODEBOOK_AT, bool SIGNED = false> struct LatticeAt : ExpertRings {
+template <bool SIGNED> struct LatticeOf : ExpertRings {
     DEVICE static void load_codebook(const device_matrix &w) {
         UNROLL_BY(2) for (int i = 0; i < (1 + SIGNED) * CODEBOOK_BYTES / 16; i += CODEBOOK_THREADS) {
-            cp_async((uint4 *)(shared_memory() + CODEBOOK_AT) + i + threadIdx.x,
-                     (const uint4 *)w.codebook + i + threadIdx.x);
+            cp_async((uint4 *)shared_memory() + i + threadIdx.x, (const uint4 *)w.codebook + i + threadIdx.x);
         }
     }
     DEVICE static Fragment decode(const void *, const Raw &raw, int q, int pair) {
@@ -208,8 +207,7 @@ template <int CODEBOOK_AT, bool SIGNED = false> struct LatticeAt : ExpertRings {
         Fragment f;
         UNROLL for (int i = 0; i < 4; i++) {
             const uint32_t h = hash(raw, q, pair * 4 + i);
-            const uint32_t entry =
-                codebook_word(CODEBOOK_AT + (SIGNED ? low_half_times<2>(h) : h * 2 & 0xFFFC));
+            const uint32_t entry = codebook_word(SIGNED ? low_half_times<2>(h) : h * 2 & 0xFFFC);
             uint32_t *pairs = f.row[i / 2].at + i % 2 * 4;
             pairs[0] = half2_fma(entry & 0x000F000F, gamma, offset) ^ (SIGNED ? 0 : h & 0x8000);
             pairs[1] = half2_fma(entry & 0x00F000F0, gamma_high, offset);
@@ -220,8 +218,8 @@ template <int CODEBOOK_AT, bool SIGNED = false> struct LatticeAt : ExpertRings {
     }
 };
 
-using Lattice = LatticeAt<0>;
-using SignedLattice = LatticeAt<0, true>;
+using Lattice = LatticeOf<false>;
+using SignedLattice = LatticeOf<true>;
 
 /* The same without a lattice. An entry is eight FP16 values, so the codebook stays in global memory. */
 struct Expert : ExpertRings {

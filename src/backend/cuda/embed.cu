@@ -42,13 +42,14 @@ DEVICE float embedding_value(const device_embedding &e, int token, int column, i
     return low + (float)(at % 2 ? codes & 15 : codes >> 4) * (fmaxf(high - low, 1e-8F) / 15);
 }
 
-constexpr int MAILBOX_BLOCKS = MAILBOX_BYTES / (THREADS * sizeof(uint4));
+constexpr int MAILBOX_BLOCKS = MAILBOX_ROW_BYTES / (THREADS * sizeof(uint4));
 
 /* Grid: rows; one block, and more to clear a mailbox. It is a step's first kernel, so it has no pdl_wait. */
 __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
     pdl_launch_dependents();
     if (blockIdx.y) {
-        ((uint4 *)a.mailbox)[(blockIdx.y - 1) * THREADS + threadIdx.x] = {~0U, ~0U, ~0U, ~0U};
+        ((uint4 *)a.mailbox)[(blockIdx.x * MAILBOX_BLOCKS + blockIdx.y - 1) * THREADS + threadIdx.x] = {
+            ~0U, ~0U, ~0U, ~0U};
         return;
     }
     const device_embedding &e = a.table;

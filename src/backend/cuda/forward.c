@@ -42,7 +42,8 @@ static void choose_kernel(const forward_pass *p, matmul_job *jobs, int count) {
 
 /* The persistent kernel needs the GPU to itself, and only graph_launch ensures that. */
 static bool may_run_persistent(const forward_pass *p) {
-    return p->meta->shape.use_graph && p->meta->shape.rows == 1;
+    return p->meta->shape.use_graph && p->meta->shape.rows <= PERSISTENT_ROWS &&
+           p->meta->decoder->weights->config.experts;
 }
 
 static matmul_input input_of(const matmul_job *job) {
@@ -241,8 +242,8 @@ static void run_moe(forward_pass *p, const device_sublayer *l) {
 
 /* ---- Deferred work ----
  *
- * A mixer's output projection and the experts after it are launched only once the next sublayer is known. At
- * batch size 1, the persistent kernel then runs them with the next mixer's input projections. Its blocks
+ * A mixer's output projection and the experts after it are launched only once the next sublayer is known.
+ * With few rows, the persistent kernel then runs them with the next mixer's input projections. Its blocks
  * exchange results through a *mailbox* in global memory. */
 
 static matmul_job out_job(const forward_pass *p, const device_sublayer *l) {
@@ -264,7 +265,8 @@ static void run_deferred(forward_pass *p) {
     p->aux_hidden = aux_hidden;
 }
 
-/* Runs the deferred work and the next mixer's input projections as one kernel. False if it cannot. */
+/* Runs the deferred work as one kernel, with the input projections of the `next` mixer unless that is NULL.
+ * False if it cannot. */
 static bool run_persistent(forward_pass *p, const device_sublayer *next, const matmul_job jobs[3]) {
     const device_sublayer *mixer = p->deferred_mixer, *l = p->deferred_moe;
     const device_scratch *w = &p->model->scratch;
@@ -272,22 +274,25 @@ static bool run_persistent(forward_pass *p, const device_sublayer *next, const m
     if (!may_run_persistent(p) || !l || !mixer) return false;
     const persistent_args a = {
         .gate = p->gate,
-        .matrices = {mixer->out, l->router, l->dense.gate, l->dense.up, l->routed.gate, l->routed.up,
-                     l->routed.down, l->dense.down, jobs[0].w, jobs[1].w, jobs[2].w},
+        .matrices = {mixer->out, l->router, l->dense.gate, l->dense.up, l->dense.down, l->routed.gate,
+                     l->routed.up, l->routed.down, jobs[0].w, jobs[1].w, jobs[2].w},
         .next_outputs = {jobs[0].out, jobs[1].out, jobs[2].out},
-        .next_out = next->out,
+        .next_out = next ? next->out : (device_matrix){0},
         .residual = p->residual,
         .mlp_norm = l->norm,
-        .next_norm = next->norm,
+        .next_norm = next ? next->norm : NULL,
         .next_residual = next_residual(p),
         .mailbox = w->mailboxes[p->mailbox],
         .next_mailbox = w->mailboxes[p->mailbox ^ 1],
+        .gates_posted = p->gate.gates.values == w->mailboxes[p->mailbox ^ 1],
+        .rows = p->meta->shape.rows,
         .hidden = c->hidden,
         .experts = c->experts,
         .top_k = c->active_experts,
     };
     if (!launch_persistent(p->queue, &a)) return false;
     advance_residual(p);
+    p->pending = p->pending_routed = (matmul_output){0};
     p->mailbox ^= 1;
     p->deferred_mixer = p->deferred_moe = NULL;
     return true;
@@ -311,7 +316,16 @@ static void begin_mixer(forward_pass *p, const device_sublayer *l, matmul_output
         jobs[i] = job_of(&l->in[i], &p->model->scratch.dense[i], JOB_DENSE);
         outputs[i] = output_of(&jobs[i]);
     }
-    if (run_persistent(p, l, jobs)) return;
+
+    /* Only the output gate reads DeltaNet's z. In the mailbox, it can do so while the heads are still
+     * running. */
+    matmul_job posted[3] = {jobs[0], jobs[1], jobs[2]};
+    if (l->host->kind == SUBLAYER_DELTANET && jobs[1].w.sv && jobs[1].w.m * sizeof(f16) <= POSTED_GATES_BYTES)
+        posted[1].out = p->model->scratch.mailboxes[p->mailbox];
+    if (run_persistent(p, l, posted)) {
+        outputs[1].values = posted[1].out;
+        return;
+    }
     run_deferred(p);
     begin_sublayer(p, l, jobs, 3, NULL);
 }
@@ -547,7 +561,7 @@ void forward_logits(forward_pass *p) {
     for (int i = 0; i < heads.job_count; i++) heads.jobs[i].w.gain *= p->meta->decoder->head_gain;
     if (p->aux_hidden) save_last_aux_hidden(p);
     if (heads.rows == 0) return; /* so the deferred work is not needed */
-    run_deferred(p);
+    if (!run_persistent(p, NULL, (matmul_job[3]){0})) run_deferred(p);
     add_norm_args a = add_norm_of(p, p->meta->decoder->final_norm, heads.jobs, 1);
     a.gather = p->meta->output_rows;
     add_pending(p, heads.rows, &a);

@@ -133,21 +133,6 @@ DEVICE float4 *partial_sums() {
     return (float4 *)(shared_memory() + CODEBOOK_BYTES);
 }
 
-DEVICE float4 add_segments(const float4 *first, int stride, int segments) {
-    float4 sum = {};
-    auto add = [&](int s) {
-        const float4 x = first[s * stride];
-        sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
-    };
-    int s = 0;
-    NO_UNROLL for (; s + 8 <= segments; s += 8) {
-        UNROLL for (int k = 0; k < 8; k++) add(s + k);
-    }
-    NO_UNROLL for (; s + 2 <= segments; s += 2) add(s), add(s + 1);
-    if (s < segments) add(s);
-    return sum;
-}
-
 /* Consecutive strips, against one group of inputs. */
 struct Run {
     int group;

@@ -56,15 +56,21 @@ constexpr uint32_t butterflies(int lane, int bits, bool fourth) {
  * A pass's first `mma` mixes t, h and perhaps a, and its second g and perhaps b. In the pass across
  * chunks, the highest bits tell the chunks apart. */
 struct HadamardTable {
-    uint4 by_bits[14][WARP] = {}; /* by log2 of the size: two matrices within a chunk, then two across */
+    uint4 corners[14][WARP] = {};     /* by log2 of the size: two matrices within a chunk, then two across */
+    uint4 operands[14][4][WARP] = {}; /* the same, whole */
 
+    __host__ __device__ static constexpr uint4 operand(int matrix, uint32_t corner) {
+        return matrix < 2 ? uint4{corner, corner, corner, corner ^ 0x80008000} : uint4{corner, 0, 0, corner};
+    }
     constexpr HadamardTable() {
         for (int log = 4; log < 14; log++) {
             const int low = (1 << log) - 1, high = WARP - (WARP >> MAX(log - 8, 0));
             for (int lane = 0; lane < WARP; lane++) {
-                by_bits[log][lane] = {
+                const uint32_t c[] = {
                     butterflies(lane, low >> 2 & 7, true), butterflies(lane, low >> 5 & 7, true),
                     butterflies(lane, high << 1 & 6, false), butterflies(lane, high >> 2, false)};
+                corners[log][lane] = {c[0], c[1], c[2], c[3]};
+                for (int i = 0; i < 4; i++) operands[log][i][lane] = operand(i, c[i]);
             }
         }
     }
@@ -73,7 +79,7 @@ static __device__ constexpr HadamardTable HADAMARD_TABLE;
 
 /* One thread's part in the block-wise Hadamard transform of a vector. Whole warps use it. */
 struct Rotation {
-    uint4 entries;
+    uint4 matrices[4];
     int chunks;       /* in a Hadamard block */
     int shift;        /* across chunks, a warp holds 2^shift pieces of each */
     int across_piece; /* the piece that the thread holds across chunks */
@@ -82,10 +88,17 @@ struct Rotation {
 
     DEVICE Rotation(int length, int piece, int slots = blockDim.x) {
         const int log = hadamard_bits(length);
-        entries = __ldg(&HADAMARD_TABLE.by_bits[log][lane_index()]);
+        const uint4 corners = __ldg(&HADAMARD_TABLE.corners[log][lane_index()]);
+        UNROLL for (int i = 0; i < 4; i++) matrices[i] = HadamardTable::operand(i, word_of(corners, i));
         chunks = 1 << max(log - 8, 0), shift = 5 - max(log - 8, 0);
         across_piece = materialize(across(piece));
         within_slot = materialize(slot(piece, slots)), across_slot = materialize(slot(across_piece, slots));
+    }
+    /* The compiler keeps four registers, and rebuilds a matrix from them for nearly every `mma`. Where there
+     * are sixteen to spare, loading the matrices whole saves those moves. */
+    DEVICE void keep_matrices(int length) {
+        UNROLL for (int i = 0; i < 4; i++) matrices[i] =
+            __ldg(&HADAMARD_TABLE.operands[hadamard_bits(length)][i][lane_index()]);
     }
     DEVICE int across(int piece) const {
         const int moved = (piece >> 5 ^ lane_index() >> shift) & (chunks - 1);
@@ -96,27 +109,23 @@ struct Rotation {
         return (piece ^ (piece >> 5 & (chunks - 1)) << shift) & (slots - 1);
     }
 
-    DEVICE static uint4 hadamard16(uint32_t x) {
-        return {x, x, x, x ^ 0x80008000};
-    }
     DEVICE static uint4 pass(uint4 first, uint4 second, uint4 x) {
         const uint2 low = mma_f16(first, x.x, x.y), high = mma_f16(first, x.z, x.w);
         const uint2 even = mma_f16(second, low.x, high.x), odd = mma_f16(second, low.y, high.y);
         return {even.x, odd.x, even.y, odd.y};
     }
     DEVICE uint4 pass_across(uint4 x) const {
-        return pass({entries.z, 0, 0, entries.z}, {entries.w, 0, 0, entries.w}, x);
+        return pass(matrices[2], matrices[3], x);
     }
     DEVICE uint4 pass_within(uint4 x) const {
-        return pass(hadamard16(entries.x), hadamard16(entries.y), x);
+        return pass(matrices[0], matrices[1], x);
     }
     /* The same, ending in FP32. */
     DEVICE Piece pass_within_to_floats(uint4 x) const {
-        const uint2 low = mma_f16(hadamard16(entries.x), x.x, x.y),
-                    high = mma_f16(hadamard16(entries.x), x.z, x.w);
+        const uint2 low = mma_f16(matrices[0], x.x, x.y), high = mma_f16(matrices[0], x.z, x.w);
         float even[4] = {}, odd[4] = {};
-        mma(even, hadamard16(entries.y), low.x, high.x);
-        mma(odd, hadamard16(entries.y), low.y, high.y);
+        mma(even, matrices[1], low.x, high.x);
+        mma(odd, matrices[1], low.y, high.y);
         return {{even[0], even[1], odd[0], odd[1], even[2], even[3], odd[2], odd[3]}};
     }
 };
@@ -198,21 +207,26 @@ struct RowStager {
     }
 };
 
+/* Where a piece lies in a GEMV's input; see matmul_input. */
+DEVICE int gemv_order(int piece) {
+    return (piece & ~7) + piece % 2 * 4 + (piece >> 1 & 3);
+}
+
 /* Rotates a slice, and writes it to a row of a matmul's input: `with_signs`, then `store`. */
 struct InputRotation : Rotation {
     const matmul_input &to;
+    const bool rotates;
     int piece;
     int stored_slot; /* where it is staged, so that a quad has matmul_input's order */
 
     DEVICE InputRotation(const matmul_input &to, int piece, int slots = blockDim.x)
-        : InputRotation(Rotation(to.n, piece, slots), to, piece, slots) {}
+        : InputRotation(Rotation(to.n, piece, slots), to, to.su, piece, slots) {}
 
-    /* `rotation` is that of to.n. */
-    DEVICE InputRotation(const Rotation &rotation, const matmul_input &to, int piece, int slots)
-        : Rotation(rotation), to(to), piece(piece) {
-        if (!to.su) across_piece = piece, across_slot = within_slot;
-        const int tile = to.interleaved ? 0 : piece >> 1 & 3;
-        stored_slot = materialize(slot((piece & ~7) + piece % 2 * 4 + tile, slots));
+    /* `rotation` is that of to.n, and `rotates` whether it has su. */
+    DEVICE InputRotation(const Rotation &rotation, const matmul_input &to, bool rotates, int piece, int slots)
+        : Rotation(rotation), to(to), rotates(rotates), piece(piece) {
+        if (!rotates) across_piece = piece, across_slot = within_slot;
+        stored_slot = materialize(slot(gemv_order(piece) & ~(to.interleaved ? 3 : 0), slots));
     }
 
     /* The thread's piece of an expert's su. */
@@ -220,12 +234,12 @@ struct InputRotation : Rotation {
         return load_halves(to.su, expert, to.n, piece);
     }
     DEVICE Piece with_signs(Piece x, uint4 su) const {
-        if (to.su) x *= Piece::from_halves(su);
+        if (rotates) x *= Piece::from_halves(su);
         return x;
     }
     /* `x` has been through with_signs. */
     DEVICE void stage(uint4 *staging, const Piece &x) const {
-        const uint4 halves = to.su ? pass_within(x.halves()) : x.halves();
+        const uint4 halves = rotates ? pass_within(x.halves()) : x.halves();
         if (to.interleaved) {
             UNROLL for (int i = 0; i < 4; i++) {
                 ((uint32_t *)&staging[stored_slot ^ i])[piece >> 1 & 3] = word_of(halves, i);
@@ -236,7 +250,7 @@ struct InputRotation : Rotation {
     }
     /* The thread's across_piece of the rotated row, once the block has staged it. */
     DEVICE uint4 finish(const uint4 *staging) const {
-        return to.su ? pass_across(staging[across_slot]) : staging[across_slot];
+        return rotates ? pass_across(staging[across_slot]) : staging[across_slot];
     }
 
     /* Where that piece of a row goes; NULL if it is past the end. */

@@ -24,7 +24,8 @@ typedef struct device_queue {
     cudaStream_t stream;
     int sm_count;
     int shared_limit; /* bytes of shared memory that a block may have */
-    bool pdl;         /* programmatic dependent launch: kernels may overlap (Hopper and later) */
+    int l2_bytes;
+    bool pdl; /* programmatic dependent launch: kernels may overlap (Hopper and later) */
 } device_queue;
 
 /* What this GPU's kernels were compiled for: 80 for Ampere, 90 for Hopper; 0 if they do not load. */
@@ -395,33 +396,37 @@ typedef struct swiglu_args {
 } swiglu_args;
 void launch_swiglu(const device_queue *q, int rows, const swiglu_args *a);
 
-/* ---- The persistent kernel, for batch size 1 (persistent/) ---- */
+/* ---- The persistent kernel (persistent/) ---- */
 
-/* Its matrices, in the order that it uses them. */
+/* Its matrices, in the order that it uses them. The shared expert's and the next mixer's may be absent. */
 enum {
     W_OUT, /* the mixer's output projection */
     W_ROUTER,
     W_SHARED_GATE,
     W_SHARED_UP,
+    W_SHARED_DOWN,
     W_GATE,
     W_UP,
     W_DOWN,
-    W_SHARED_DOWN,
     W_NEXT, /* the first of the next mixer's three input projections */
 };
-enum { PERSISTENT_MATRICES = W_NEXT + 3, MAILBOX_BYTES = 128 << 10 };
+enum { PERSISTENT_MATRICES = W_NEXT + 3, MAILBOX_ROW_BYTES = 128 << 10 };
+enum { PERSISTENT_ROWS = 4 };          /* with five to eight, it was slower than the separate kernels */
+enum { POSTED_GATES_BYTES = 8 << 10 }; /* for each row, at the start of a mailbox, are left to the caller */
 
 typedef struct persistent_args {
     output_gate_args gate;
     device_matrix matrices[PERSISTENT_MATRICES];
     void *next_outputs[3];  /* out: those of the W_NEXT matrices */
     device_matrix next_out; /* the next mixer's output projection, only to prefetch it */
-    const float *residual;  /* [hidden] */
+    const float *residual;  /* [rows][hidden] */
     const float *mlp_norm;  /* [hidden] */
-    const float *next_norm; /* [hidden] */
-    float *next_residual;   /* out: [hidden] */
-    uint8_t *mailbox;       /* through which blocks exchange results; must be all ones */
-    uint8_t *next_mailbox;  /* is left all ones, for the next launch */
+    const float *next_norm; /* [hidden], or NULL without a next mixer */
+    float *next_residual;   /* out: [rows][hidden] */
+    uint8_t *mailbox;       /* [rows][MAILBOX_ROW_BYTES] of ones, through which blocks exchange results */
+    uint8_t *next_mailbox;  /* is left so, for the next launch */
+    bool gates_posted;      /* gate.gates lies in the last launch's mailbox */
+    int rows;
     int hidden;
     int experts;
     int top_k;

@@ -16,6 +16,26 @@ SHARED_INLINE int segment_chunks(int width) {
     return CEIL_DIV(width, MAX_SEGMENTS * CHUNK);
 }
 
+DEVICE float2 operator+(float2 a, float2 b) {
+    return {a.x + b.x, a.y + b.y};
+}
+
+DEVICE float4 operator+(float4 a, float4 b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+template <class Sums> DEVICE Sums add_segments(const Sums *first, int stride, int segments) {
+    Sums sum = {};
+    auto add = [&](int s) { sum = sum + first[s * stride]; };
+    int s = 0;
+    NO_UNROLL for (; s + 8 <= segments; s += 8) {
+        UNROLL for (int k = 0; k < 8; k++) add(s + k);
+    }
+    NO_UNROLL for (; s + 2 <= segments; s += 2) add(s), add(s + 1);
+    if (s < segments) add(s);
+    return sum;
+}
+
 /* Inputs that are multiplied by the same weights. */
 struct Group {
     int expert;

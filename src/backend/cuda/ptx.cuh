@@ -13,6 +13,12 @@ DEVICE uint8_t *shared_memory() {
 
 /* ---- Programmatic dependent launch, which does nothing before Hopper ---- */
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool HAS_PDL = true;
+#else
+constexpr bool HAS_PDL = false;
+#endif
+
 /* Lets the next kernel start, once every block of this one has said so. */
 DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
@@ -75,6 +81,11 @@ DEVICE void warp_prefetch(const void *start, int bytes) {
 /* Relaxed atomics, for words that blocks exchange while they run. */
 DEVICE void store_relaxed(uint32_t *to, uint32_t x) {
     asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(x));
+}
+
+DEVICE void store_relaxed(uint4 *to, uint4 x) {
+    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z),
+                 "r"(x.w));
 }
 
 DEVICE uint4 load_relaxed(const uint4 *from) {

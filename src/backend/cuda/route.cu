@@ -6,14 +6,14 @@ namespace {
 
 constexpr int SPREAD_ROWS = 32; /* with this few, a row's rotations are spread over more blocks */
 
-DEVICE void store_route(const routing &r, int pair, ExpertRoute choice) {
-    r.topk_ids[pair] = choice.expert;
-    r.topk_weights[pair] = choice.weight;
+DEVICE void store_route(const routing &r, int pair, int expert, float weight) {
+    r.topk_ids[pair] = expert;
+    r.topk_weights[pair] = weight;
     if (r.group_size == 1) return;
-    int slot = atomicAdd(r.counts + choice.expert, 1);
-    r.sorted_pairs[choice.expert * r.capacity + slot] = pair;
+    int slot = atomicAdd(r.counts + expert, 1);
+    r.sorted_pairs[expert * r.capacity + slot] = pair;
     if (slot % r.group_size == 0)
-        r.groups[atomicAdd(r.counts + r.experts, 1)] = slot / r.group_size << 16 | choice.expert;
+        r.groups[atomicAdd(r.counts + r.experts, 1)] = slot / r.group_size << 16 | expert;
 }
 
 /* Grid: rows, and the blocks that share a row. Each repeats the routing. Even ones then make gate inputs,
@@ -33,13 +33,13 @@ template <int PIECES> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route
     pdl_wait(a);
 
     const Piece x = Piece::load(a.normed + (size_t)row * a.hidden, a.hidden, threadIdx.x);
-    ExpertRoute choice = {};
+    uint32_t key = 0;
     if (warp_index() == 0) {
         Piece own[PIECES];
         UNROLL for (int i = 0; i < PIECES; i++) own[i] =
             Piece::load(logits, r.experts, i * WARP + lane_index());
-        choice = top_k_softmax(own, r.experts, r.top_k);
-        if (lane_index() < r.top_k) topk_ids[lane_index()] = choice.expert;
+        key = top_k(own, r.experts, r.top_k);
+        if (lane_index() < r.top_k) topk_ids[lane_index()] = expert_of(key);
     }
     __syncthreads();
     uint4 next = rotate.signs(topk_ids[min(first, r.top_k - 1)]);
@@ -49,7 +49,8 @@ template <int PIECES> __global__ void __launch_bounds__(MAX_SLICE_THREADS) route
         rotate.store(staging_at(buffer), rotate.destination(row * r.top_k + i), rotate.with_signs(x, su));
     }
     if (blockIdx.y < gridDim.y - 1) return;
-    if ((int)threadIdx.x < r.top_k) store_route(r, row * r.top_k + threadIdx.x, choice);
+    const float weight = top_k_softmax(key, r.top_k);
+    if ((int)threadIdx.x < r.top_k) store_route(r, row * r.top_k + threadIdx.x, expert_of(key), weight);
     if (a.shared_weight && threadIdx.x == blockDim.x - 1)
         a.shared_weight[row] = sigmoid(__ldcg(logits + r.experts));
 }

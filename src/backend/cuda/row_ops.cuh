@@ -39,9 +39,9 @@ struct RowScale {
         const uint32_t largest = __reduce_max_sync(ALL_LANES, float_to_bits(absmax));
         if (lane_index() == 0) of_warp[threadIdx.x / WARP] = largest;
     }
-    /* Returns that power. */
-    DEVICE float apply(Piece &x, const matmul_input &to, int warps) const {
-        const uint32_t largest = __reduce_max_sync(ALL_LANES, of_warp[lane_index() & (warps - 1)]);
+    /* Returns that power. The row lies in `warps` warps, from `first`. */
+    DEVICE float apply(Piece &x, const matmul_input &to, int warps, int first = 0) const {
+        const uint32_t largest = __reduce_max_sync(ALL_LANES, of_warp[first + (lane_index() & (warps - 1))]);
         const int exponent = excess_exponent(largest, to.su ? INPUT_EXPONENT : PLAIN_EXPONENT);
         x *= power_of_two(-exponent);
         return power_of_two(exponent);
@@ -82,7 +82,7 @@ void launch_scaled(const device_queue *q, dim3 rows, int width, const Args &a) {
 struct OutputGate {
     const output_gate_args &a;
     const int row;
-    const Unrotation gates;
+    Unrotation gates;
     const uint4 sv;
     const uint4 *const source;
     const Piece norm;
@@ -91,22 +91,30 @@ struct OutputGate {
         : a(a), row(row), gates(a.gates, piece), sv(gates.signs(0)), source(gates.source(row)),
           norm(Piece::load(a.norm, a.norm ? a.head_dim : 0, piece & (a.head_dim / PIECE - 1))) {}
 
+    DEVICE Piece load_heads() const {
+        return Piece::load(a.mixer_out + (size_t)row * a.width, a.width, gates.piece);
+    }
+    DEVICE Piece normalised(Piece x) const {
+        if (!a.norm) return x;
+        x *= rsqrtf(__fdividef(x.squares(a.head_dim / PIECE), a.head_dim) + a.eps);
+        x *= norm;
+        return x;
+    }
+    /* What the heads are multiplied by. The whole block calls it, once it has staged the gates. */
+    DEVICE Piece factors(uint4 *staging) const {
+        if (a.gates.sv) __syncthreads();
+        Piece z = gates.finish(staging, row, sv);
+        UNROLL for (float &value : z.v) value = (a.norm ? value : 1.0F) * (a.gates.m ? sigmoid(value) : 1.0F);
+        return z;
+    }
     /* The whole block calls it. */
     DEVICE Piece apply(uint4 *staging) const {
         const uint4 fetched = gates.fetch(source);
-        Piece x = Piece::load(a.mixer_out + (size_t)row * a.width, a.width, gates.piece);
+        Piece x = load_heads();
         scheduling_barrier();
         if (a.gates.sv) gates.stage(staging, fetched);
-        if (a.norm) {
-            x *= rsqrtf(__fdividef(x.squares(a.head_dim / PIECE), a.head_dim) + a.eps);
-            x *= norm;
-        }
-        if (a.gates.sv) __syncthreads();
-        const Piece z = gates.finish(staging, row, sv);
-        if (a.norm) x *= z;
-        if (a.gates.m) {
-            UNROLL for (int i = 0; i < PIECE; i++) x.v[i] *= sigmoid(z.v[i]);
-        }
+        x = normalised(x);
+        x *= factors(staging);
         return x;
     }
 };
@@ -116,20 +124,13 @@ DEVICE Piece swiglu(const Piece &gate, Piece up) {
     return up;
 }
 
-struct ExpertRoute {
-    int expert;
-    float weight;
-};
-
-/* Top-k over a row's router logits, and a softmax over the k. Lane i passes in pieces i, 32 + i, ... of
- * the logits, and returns the i-th best expert. Keys are distinct, so one integer maximum finds each
- * winner:
+/* Top-k over a row's router logits. Lane i passes in pieces i, 32 + i, ... of the logits, and returns the key
+ * of the i-th best expert. Keys are distinct and never zero, so one integer maximum finds each winner:
  *
  *     | the logit's top 23 bits, in an order-preserving form | 511 - expert: 9 bits |
  *
  * That is finer than the FP16 inputs that made the logit. */
-template <int PIECES>
-DEVICE ExpertRoute top_k_softmax(const Piece (&logits)[PIECES], int experts, int top_k) {
+template <int PIECES> DEVICE uint32_t top_k(const Piece (&logits)[PIECES], int experts, int k) {
     constexpr uint32_t ID = MAX_EXPERTS - 1;
     uint32_t keys[PIECES * PIECE], last_best = 0, own = 0;
     UNROLL for (int i = 0; i < PIECES * PIECE; i++) {
@@ -137,15 +138,24 @@ DEVICE ExpertRoute top_k_softmax(const Piece (&logits)[PIECES], int experts, int
         const uint32_t order = (uint32_t)(sampling_rank(logits[i / PIECE].v[i % PIECE], 0) >> 32);
         keys[i] = e < experts ? max(order & ~ID, ID + 1) | (ID - e) : 0;
     }
-    NO_UNROLL for (int round = 0; round < top_k; round++) {
+    NO_UNROLL for (int round = 0; round < k; round++) {
         /* Minus the last winner, the keys below it wrap round to the top and keep their order. */
         uint32_t best[2] = {};
         UNROLL for (int i = 0; i < PIECES * PIECE; i++) best[i % 2] = max(best[i % 2], keys[i] - last_best);
         last_best += __reduce_max_sync(ALL_LANES, max(best[0], best[1]));
         if (round == lane_index()) own = last_best;
     }
-    const float logit = sampling_rank_value((uint64_t)(own & ~ID) << 32),
+    return own;
+}
+
+DEVICE int expert_of(uint32_t key) {
+    return (int)(~key % MAX_EXPERTS);
+}
+
+/* The softmax over the keys of a warp's first k lanes, which are in top_k's order. */
+DEVICE float top_k_softmax(uint32_t key, int k) {
+    const float logit = sampling_rank_value((uint64_t)(key - key % MAX_EXPERTS) << 32),
                 first = __shfl_sync(ALL_LANES, logit, 0);
-    const float weight = lane_index() < top_k ? __expf(logit - first) : 0.0F;
-    return {(int)(ID - (own & ID)), __fdividef(weight, warp_sum(weight, MAX_ACTIVE_EXPERTS))};
+    const float weight = lane_index() < k ? __expf(logit - first) : 0.0F;
+    return __fdividef(weight, warp_sum(weight, MAX_ACTIVE_EXPERTS));
 }

@@ -20,6 +20,7 @@ mach_status device_queue_open(device_queue *q, mach_err *err) {
     TRY(device_check(cudaGetDeviceProperties(&gpu, 0), "start", err));
     *q = (device_queue){.sm_count = gpu.multiProcessorCount,
                         .shared_limit = (int)gpu.sharedMemPerBlockOptin,
+                        .l2_bytes = gpu.l2CacheSize,
                         .pdl = kernels_architecture() >= 90};
     if (!q->pdl) q->shared_limit = MIN(q->shared_limit, ADA_SHARED_LIMIT);
     return device_check(cudaStreamCreateWithFlags(&q->stream, cudaStreamNonBlocking), "start", err);

@@ -132,7 +132,7 @@ void scratch_alloc(device_model *m, cuda_arena *arena) {
     w->replay_qkv = cuda_arena_alloc(arena, replay_rows * m->channels, sizeof(f16));
     w->g_beta = alloc_floats(arena, (rows + replay_rows) * c->value_heads * 4);
     w->tickets = cuda_arena_alloc(arena, rows * c->value_heads, sizeof *w->tickets);
-    for (int i = 0; i < 2; i++) w->mailboxes[i] = cuda_arena_alloc(arena, MAILBOX_BYTES, 1);
+    for (int i = 0; i < 2; i++) w->mailboxes[i] = cuda_arena_alloc(arena, PERSISTENT_ROWS, MAILBOX_ROW_BYTES);
     alloc_routing(m, arena);
     alloc_aliased(m, &n, arena);
 

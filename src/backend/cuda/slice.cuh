@@ -51,6 +51,16 @@ struct Piece {
         ((float4 *)vector)[piece * 2 + 1] = {v[4], v[5], v[6], v[7]};
     }
 
+    DEVICE static Piece from_words(uint4 low, uint4 high) {
+        Piece x;
+        UNROLL for (int i = 0; i < PIECE; i++) x.v[i] = float_from_bits(word_of(i < 4 ? low : high, i % 4));
+        return x;
+    }
+    DEVICE uint4 words(int half) const {
+        const float *x = v + half * 4;
+        return {float_to_bits(x[0]), float_to_bits(x[1]), float_to_bits(x[2]), float_to_bits(x[3])};
+    }
+
     DEVICE static Piece from_halves(uint4 halves) {
         const float2 a = half2_unpack(halves.x), b = half2_unpack(halves.y);
         const float2 c = half2_unpack(halves.z), d = half2_unpack(halves.w);

@@ -32,6 +32,7 @@ struct cudaDeviceProp {
     int major, multiProcessorCount;
     size_t sharedMemPerBlockOptin;
     int integrated;
+    int l2CacheSize;
 };
 
 const char *cudaGetErrorString(cudaError_t error);

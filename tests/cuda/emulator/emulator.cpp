@@ -35,7 +35,7 @@ namespace {
 constexpr unsigned WARP = 32, MAX_THREADS = 1024;
 constexpr size_t MEMORY = (size_t)8 << 30;
 
-/* By default, the fewest that suit the persistent kernel with eight experts a token. */
+/* By default, few, and an odd number. */
 const unsigned sm_count = getenv("EMULATE_SMS") ? atoi(getenv("EMULATE_SMS")) : 17;
 
 /* It passes for Hopper, or for the compute capability in EMULATE_SM: 89 is Ada, and 120 a GeForce Blackwell.
@@ -271,7 +271,7 @@ cudaError_t cudaGetLastError() {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
-    *properties = {"emulated GPU", architecture / 10, (int)sm_count, max_shared, 0};
+    *properties = {"emulated GPU", architecture / 10, (int)sm_count, max_shared, 0, 1 << 20};
     return cudaSuccess;
 }
 

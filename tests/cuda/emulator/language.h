@@ -9,6 +9,7 @@
 
 #include "cuda_runtime_api.h"
 
+#define __host__
 #define __device__
 #define __global__
 #define __maxnreg__(count)

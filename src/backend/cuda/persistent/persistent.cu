@@ -1,123 +1,90 @@
-/* The persistent kernel. For batch size 1, it runs everything from one mixer's heads to the next mixer's
- * input projections. As ten kernels, most of that time would go to launches. Each SM keeps one block, with
- * both codebooks in shared memory, through five phases:
+/* The persistent kernel. For up to four rows, it runs everything from one mixer's heads to the next mixer's
+ * input projections. As ten kernels, most of that time would go to launches. Each SM keeps one block
+ * throughout:
  *
- *     phase     makes its input by     and multiplies by
- *     OUT       output_gate            the mixer's output projection
- *     ROUTER    add_norm               the router, and the shared expert's gate and up
- *     EXPERTS   route                  the routed experts' gate and up
- *     DOWN      swiglu_rotate          every expert's down
- *     NEXT      add_norm               the next mixer's input projections
+ *     inputs are made by     in            for the GEMVs of
+ *     output_gate            one block     the mixer's output projection
+ *     add_norm               one block     the router, and the shared expert's gate and up
+ *     route, and a rotation  every block   the routed experts' gate and up
+ *     swiglu_rotate          every block   the routed experts' down; or in one block, the shared expert's
+ *     add_norm               one block     the next mixer's input projections, if there is one
  *
- * In each phase, every block computes the input for itself, multiplies its own strips, and posts the
- * results in a *mailbox* in global memory, which starts as all ones. No arithmetic yields that NaN, so a
- * word is its own ready flag, and there is no grid-wide barrier. While blocks wait, they decode weights.
+ * "One block" is one for each row (row_ops.cuh). The others meanwhile decode their first weights (dense.cuh).
+ * Inputs and results pass between blocks through the mailbox (mailbox.cuh).
  *
- * Two limits shape the code. A register that spills costs a trip to L2. And this kernel and delta_step
- * only just fit the instruction cache together, so the phases share one loop, and few other loops are
+ * Two limits shape the code. A register that spills costs a trip to L2. And this kernel and delta_step only
+ * just fit the instruction cache together, so the dense GEMVs share one loop, and few other loops are
  * unrolled. */
-#include "backend/cuda/persistent/inputs.cuh"
+#include "backend/cuda/persistent/experts.cuh"
+#include "backend/cuda/persistent/row_ops.cuh"
 
 namespace {
 
-/* While the mixer still runs, the schedule and the codebooks go to shared memory. */
-DEVICE void prologue(const Schedule &schedule) {
-    Shared &s = shared();
-    constexpr int LINE = 8; /* a warp for each line or two, since their first reads are slow */
-    const int word = warp_index() * 2 * LINE + lane_index();
-    static_assert(sizeof schedule <= WARPS * 2 * LINE * 8);
-    if (lane_index() < 2 * LINE && word < (int)sizeof schedule / 8)
-        ((uint64_t *)&s.schedule)[word] = ((const uint64_t *)&schedule)[word];
-    if (threadIdx.x < PHASES) s.tasks[threadIdx.x] = {};
-    block_barrier();
-    if (threadIdx.x < CODEBOOK_THREADS) Spine::load_codebook(s.schedule.args.matrices[W_OUT]);
-    if (threadIdx.x < CODEBOOK_THREADS) Routed::load_codebook(s.schedule.args.matrices[W_GATE]);
-    if (THREADS - 1 - threadIdx.x < PERSISTENT_MATRICES) assign(THREADS - 1 - threadIdx.x);
-    block_barrier();
-    const int warp = warp_index(), phase = lane_index();
-    if (phase < PHASES) s.offsets[phase][warp] = unit_offsets(s.tasks[phase], warp);
-    __syncwarp();
-    if (warp < WARPS - 1) return;
-
-    const persistent_args &a = s.schedule.args;
-    prefetch_weights(PHASE_ROUTER);
-    if (s.tasks[PHASE_DOWN].codec == CODEC_SPINE) prefetch_weights(PHASE_DOWN);
-    if (blockIdx.x < PERSISTENT_MATRICES) prefetch_vectors(a.matrices[blockIdx.x], 0);
-    if (blockIdx.x < 2) warp_prefetch(blockIdx.x ? a.mlp_norm : a.next_norm, a.hidden * sizeof(float));
-    prefetch_part(a.mailbox, MAILBOX_BYTES);
-    NO_UNROLL for (int i = W_GATE; i <= W_UP; i++)
-        prefetch_part(a.matrices[i].su, a.experts * a.hidden * sizeof(f16));
+/* Block i takes the vectors of matrix i, and one of the norms. */
+DEVICE void prefetch_vectors(const persistent_args &a) {
+    const device_matrix &w = a.matrices[blockIdx.x];
+    const float *const norm = blockIdx.x % 2 ? a.mlp_norm : a.next_norm;
+    if (w.su) warp_prefetch(w.su, w.n * sizeof(f16)), warp_prefetch(w.sv, w.m * sizeof(f16));
+    if (norm) warp_prefetch(norm, a.hidden * sizeof(float));
 }
 
-/* The last warp's work during PHASE_EXPERTS. */
-DEVICE void prefetch_next_phases() {
-    const Shared &s = shared();
-    const persistent_args &a = s.schedule.args;
-    const Task &task = s.tasks[PHASE_EXPERTS];
-    prefetch_weights(PHASE_DOWN);
-    if (task.first == 0) {
-        for (int matrix : {task.matrix, (int)W_DOWN})
-            prefetch_vectors(a.matrices[matrix], s.topk_ids[1 + task.choice]);
-    }
-    prefetch_line(s.tasks[PHASE_DOWN].gamma + lane_index() * 2);
-    prefetch_part(a.next_out.data, a.next_out.strips * a.next_out.strip_bytes);
+/* The mixer may still be running. The last warps share the prefetches, since a first read of an argument is
+ * slow. Every expert's su is among them: some are needed as soon as the routing is known. */
+DEVICE void prologue(const Schedule &s) {
+    const persistent_args &a = s.args;
+    const int errand = WARPS - 1 - warp_index();
+    if (errand < 2 + ((int)blockIdx.x >= s.down_blocks))
+        prefetch_share(s, DenseShare(s, errand == 0 ? W_ROUTER : errand == 1 ? W_SHARED_DOWN : W_NEXT));
+    else if (errand == 3 || errand == 4)
+        prefetch_part(s, a.matrices[W_GATE + errand % 2].su, a.experts * a.hidden * sizeof(f16));
+    else if (errand == 5 && blockIdx.x < PERSISTENT_MATRICES)
+        prefetch_vectors(a);
 }
 
-/* A quarter of the registers is left for the next mixer, which starts early. */
-__global__ void __maxnreg__(96) persistent(ARGUMENTS(Schedule) schedule) {
-    Shared &s = shared();
-    prologue(schedule);
-    const int warp = warp_index();
-    Unit unit = Unit::first(PHASE_OUT, warp);
+DEVICE void run_experts(const Schedule &s) {
+    const bool routed = (int)blockIdx.x < s.up_blocks,
+               lattice = s.args.matrices[W_GATE].codec == CODEC_LATTICE;
+    pdl_wait();
+    route(s);
+    if (routed) lattice ? load_lattice_codebook(s) : load_spine_codebook(s);
+    __syncthreads();
+    lattice ? expert_gemvs<Lattice>(s) : expert_gemvs<Spine>(s);
+    if (routed) clear_next_mailbox(s);
+    cp_async_wait<0>(); /* for the codebook, if the block had no task */
+    __syncthreads();
+}
 
-    NO_UNROLL for (int phase = 0; phase < PHASES; phase++) {
-        const Task &task = s.tasks[phase];
-        if (phase == PHASE_NEXT) pdl_launch_dependents();
+/* A dense phase is named by its first matrix. */
+DEVICE int next_phase(int phase) {
+    return phase == W_OUT ? W_ROUTER : phase == W_SHARED_DOWN ? W_NEXT : phase + MAX_JOBS;
+}
 
-        /* A block with no routed expert takes the shared one at once, and learns the routing afterwards. */
-        const bool routed = s.tasks[PHASE_EXPERTS].codec == CODEC_LATTICE;
-        if (phase == (routed ? PHASE_EXPERTS : PHASE_NEXT) && warp == WARPS - 1) route();
-        if (phase == PHASE_NEXT && !routed) block_barrier();
-        if (phase == PHASE_EXPERTS) {
-            if (!routed) continue;
-            rotate_for_expert(task, unit);
+/* A quarter of the registers is left for the next mixer, where that can start early. */
+__global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s) {
+    const int row = gridDim.x - 1 - blockIdx.x; /* the last blocks have the fewest strips */
+    const bool has_row = row < s.args.rows;
+    prologue(s);
+    if (has_row) output_gate(s, row);
+    NO_UNROLL for (int phase = W_OUT; phase < PERSISTENT_MATRICES; phase = next_phase(phase)) {
+        if (phase == W_SHARED_DOWN && (has_row || (int)blockIdx.x < s.up_blocks)) run_experts(s);
+        if (phase == W_NEXT) pdl_wait(), pdl_launch_dependents();
+        if (has_row && (phase == W_ROUTER || phase == W_NEXT)) {
+            __syncthreads(); /* which frees the pool */
+            add_norm(s, row,
+                     materialize(phase - W_ROUTER)); /* opaque, or the compiler makes a copy for each */
         }
-        if (warp == WARPS - 1) {
-            if (task.units && lane_index() == 0) cp_async_word(&s.scales[phase], task.scale);
-            cp_async_commit();
-        }
-
-        Fragment f[2] = {};
-        const UnitOffsets &offsets = s.offsets[phase][warp];
-        with_decoder(task, warp,
-                     [&](auto decoder) { decoder.decode(unit, first_unit(task, offsets), 0, f); });
-        if (phase == PHASE_OUT) {
-            output_gate();
-            if (warp == WARPS - 1) clear_next_mailbox();
-        } else if (phase == PHASE_DOWN) {
-            if (task.units) swiglu_rotate(task);
-        } else if (phase != PHASE_EXPERTS) {
-            add_norm(task, phase == PHASE_NEXT);
-        }
-        block_barrier();
-
-        if (phase == PHASE_EXPERTS && warp == WARPS - 1) prefetch_next_phases();
-        with_decoder(task, warp,
-                     [&](auto decoder) { multiply<decltype(decoder)>(task, offsets, warp, unit, f); });
-        const int next = phase + 1 == PHASE_EXPERTS ? PHASE_DOWN : min(phase + 1, PHASES - 1);
-        unit = Unit::first(next, warp, phase + 1 == PHASE_EXPERTS ? !routed : phase + 1 < PHASES);
-        if (warp == WARPS - 1) cp_async_wait<0>();
-        post(task, warp);
+        dense_gemv(s, DenseShare(s, phase));
     }
 }
 
 } // namespace
 
 bool launch_persistent(const device_queue *q, const persistent_args *a) {
-    Schedule schedule = {*a, {}, nullptr};
-    if ((int)sizeof(Shared) > q->shared_limit || !schedule.suits(q->sm_count) ||
-        !schedule.partition(q->sm_count))
-        return false;
-    launch<persistent>(q, q->sm_count, THREADS, sizeof(Shared), schedule);
+    constexpr int FIXED_BYTES = CODEBOOK_BYTES + sizeof(Shared);
+    constexpr int MIN_POOL_BYTES = 32 << 10, ROW_POOL_BYTES = 11 << 10;
+    Schedule schedule = {*a};
+    schedule.pool_bytes = MIN(MAX(a->rows * ROW_POOL_BYTES, MIN_POOL_BYTES), q->shared_limit - FIXED_BYTES);
+    if (!schedule.make(q)) return false;
+    launch<persistent>(q, q->sm_count, THREADS, FIXED_BYTES + schedule.pool_bytes, schedule);
     return true;
 }

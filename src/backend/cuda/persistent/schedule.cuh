@@ -1,4 +1,5 @@
-/* The persistent kernel's static schedule: which block takes which strips, and where it posts the results. */
+/* The persistent kernel's schedule, which the host makes: the blocks that share each matrix, the layout of
+ * the mailbox, and what to prefetch. */
 #pragma once
 
 #include <initializer_list>
@@ -9,100 +10,168 @@
 namespace {
 
 constexpr int WARPS = MAX_SEGMENTS, THREADS = WARPS * WARP;
-constexpr int MAX_UNITS = 64; /* of one block in one phase */
-constexpr int MAX_TERMS =
-    9; /* outputs that are added to the residual: the shared expert's, and the routed ones' */
+constexpr int MAX_TOP_K = 8, MAX_PAIRS = PERSISTENT_ROWS * MAX_TOP_K;
+constexpr int MIN_SMS = 16;
 
-enum { PHASE_OUT, PHASE_ROUTER, PHASE_EXPERTS, PHASE_DOWN, PHASE_NEXT, PHASES };
+/* The most pairs that a block then works on, with the gate or up matrices and with down. */
+constexpr int UP_TASKS = 8, DOWN_TASKS = 4, MAX_TASKS = UP_TASKS + DOWN_TASKS;
+static_assert(CEIL_DIV(MAX_PAIRS, MIN_SMS / 2 - 1) < UP_TASKS &&
+              CEIL_DIV(MAX_PAIRS, MIN_SMS - 1) < DOWN_TASKS);
 
-SHARED_INLINE int phase_of(int matrix) {
-    return (matrix >= W_ROUTER) + (matrix >= W_GATE) + (matrix >= W_DOWN) + (matrix >= W_NEXT);
-}
+constexpr int INPUT_PADDING = 4; /* pieces, which keep two inputs' B operands in different banks */
+constexpr int STAGING_BYTES = THREADS * sizeof(uint4);
+constexpr int MIN_PREFETCH_L2_BYTES = 24 << 20;
 
-/* How a matrix is divided among blocks. */
-struct Partition {
-    void *out; /* [copies][m] */
+/* One matrix's GEMV. A dense one's inputs come in *groups* of consecutive rows. A routed one's strips are
+ * numbered through all pairs. In a *round*, each warp multiplies one chunk of one strip. A *run* is as many
+ * rounds as there are partial sums for. */
+struct Job {
+    uint4 *in;     /* [rows][width], in the mailbox, if it is dense */
+    uint32_t *out; /* [rows or pairs][m] */
     int first_block;
-    int copies;      /* top_k for a routed matrix, else 1 */
-    int blocks;      /* for each copy */
-    int block_tiles; /* a block takes this many times 16 rows */
+    int block_strips; /* for each block */
+    int pair_strips;  /* for each pair, with any padding */
+    int chunks;       /* in a row */
+    int chunk_bits;   /* log2 of that, rounded up */
+    int round_strips;
+    int group_bits;    /* log2 of the most inputs in a group */
+    int run_rounds[3]; /* by log2 of the inputs, rounded up */
 };
 
 struct Schedule {
     persistent_args args;
-    Partition parts[PERSISTENT_MATRICES];
-    uint4 *row_scales; /* [MAX_TERMS] in the mailbox: each expert's SwiGLU row scale, in all four words */
+    Job jobs[PERSISTENT_MATRICES];
+    float *normed;     /* in the mailbox, [rows][hidden]: the experts' input, not yet rotated */
+    uint4 *row_scales; /* there too, by SCALES_ and row or pair, with the scale in all four words */
+    int up_blocks;     /* the first blocks take the routed experts' gate and up matrices, half of them each */
+    int down_blocks;   /* and their down matrices. The next take the shared expert's */
+    int prefetches;    /* L2 is large enough to take dense weights some phases early */
+    int pool_bytes;    /* of shared memory, for inputs and partial sums */
 
-    /* Whether the matrices are like the published pack's: trellis-coded throughout, and no wider. */
-    bool suits(int sm_count) const {
-        constexpr int SLICE = SLICE_THREADS * PIECE;
-        const device_matrix *w = args.matrices;
-        for (int i = 0; i < PERSISTENT_MATRICES; i++) {
-            const bool routed = i >= W_GATE && i <= W_DOWN, may_be_plain = i == W_ROUTER || i >= W_NEXT;
-            if (w[i].codec != (routed ? CODEC_LATTICE : CODEC_SPINE) &&
-                !(may_be_plain && w[i].codec == CODEC_PLAIN))
-                return false;
-            if (i > W_OUT && phase_of(i) != PHASE_DOWN && w[i].n != args.hidden) return false;
-            if (w[i].codebook && w[i].codebook != w[routed ? W_GATE : W_OUT].codebook) return false;
-            if (hadamard_block(w[i].width) != w[i].width || w[i].width > (i == W_OUT ? 2 * SLICE : SLICE))
-                return false;
-        }
-        return w[W_ROUTER].codec == CODEC_PLAIN && w[W_OUT].m == args.hidden && w[W_DOWN].m == args.hidden &&
-               w[W_SHARED_DOWN].m == args.hidden && args.gate.gates.m <= 2 * SLICE &&
-               shapes_match(W_GATE, W_DOWN) && shapes_match(W_SHARED_GATE, W_SHARED_DOWN) &&
-               args.experts <= CHUNK && args.experts % PIECE == 0 && args.top_k < MAX_TERMS &&
-               sm_count > MAX(2 * args.top_k, PERSISTENT_MATRICES);
-    }
+    enum { SCALES_OUT, SCALES_SHARED = PERSISTENT_ROWS, SCALES_ROUTED = 2 * PERSISTENT_ROWS };
 
-    /* False if some block would have too much. */
-    bool partition(int sm_count) {
-        partition_dense(W_OUT, W_ROUTER, sm_count);
-        partition_dense(W_ROUTER, W_GATE, sm_count);
-        partition_dense(W_NEXT, PERSISTENT_MATRICES, sm_count);
+    /* False if the kernel cannot run this. */
+    bool make(const device_queue *q) {
+        if (!suits(q->sm_count)) return false;
+        for (int i = 0; i < PERSISTENT_MATRICES; i++) size_runs(i);
 
-        /* A few blocks skip the routed experts, and take the shared expert's down matrix meanwhile. */
-        const int blocks = MAX((sm_count - sm_count / 32 - (sm_count < 32)) / (2 * args.top_k), 1),
-                  routed = blocks * args.top_k;
-        assign(W_GATE, 0, args.top_k, blocks);
-        assign(W_UP, routed, args.top_k, blocks);
-        assign(W_DOWN, 0, args.top_k, 2 * blocks);
-        assign(W_SHARED_DOWN, 2 * routed, 1, sm_count - 2 * routed);
-
-        uint8_t *next = args.mailbox; /* the terms of the residual lie side by side */
-        for (int i : {W_OUT, W_ROUTER, W_SHARED_GATE, W_SHARED_UP, W_GATE, W_UP, W_SHARED_DOWN, W_DOWN}) {
-            parts[i].out = next;
-            next += parts[i].copies * args.matrices[i].m * (i == W_ROUTER ? sizeof(float) : sizeof(f16));
-        }
-        row_scales = (uint4 *)next;
-        next += MAX_TERMS * sizeof *row_scales;
-        for (int i = 0; i < 3; i++) parts[W_NEXT + i].out = args.next_outputs[i];
-        for (int i = 0; i < PERSISTENT_MATRICES; i++)
-            if (parts[i].block_tiles * (args.matrices[i].width / CHUNK) > MAX_UNITS) return false;
-        return next <= args.mailbox + MAILBOX_BYTES;
+        /* On a large GPU, the blocks that make the rows' inputs are spared other work, which would be late.
+         */
+        const int spared = args.rows * 16 <= q->sm_count ? args.rows : 0;
+        partition_dense(W_OUT, W_ROUTER, q->sm_count, spared);
+        partition_dense(W_ROUTER, W_SHARED_DOWN, q->sm_count, spared);
+        partition_dense(W_NEXT, PERSISTENT_MATRICES, q->sm_count, spared);
+        prefetches = q->l2_bytes >= MIN_PREFETCH_L2_BYTES;
+        partition_experts(q->sm_count, spared);
+        return lay_out_mailbox();
     }
 
   private:
-    bool shapes_match(int gate, int down) const {
-        return args.matrices[gate].m == args.matrices[down].n &&
-               args.matrices[gate + 1].m == args.matrices[down].n;
+    static constexpr int SLICE = SLICE_THREADS * PIECE;
+
+    static bool is_routed(int matrix) {
+        return matrix >= W_GATE && matrix <= W_DOWN;
+    }
+    static bool is_down(int matrix) {
+        return matrix == W_SHARED_DOWN || matrix == W_DOWN;
     }
 
-    void assign(int matrix, int first_block, int copies, int blocks) {
-        const device_matrix &w = args.matrices[matrix];
-        parts[matrix] = {nullptr, first_block, copies, blocks,
-                         CEIL_DIV(w.strips, blocks) * (strip_rows(w.codec) / TILE)};
-    }
-
-    /* Finds the fewest strips to a block for which there are enough blocks. A plain strip counts as three. */
-    void partition_dense(int first, int end, int sm_count) {
-        for (int block_tiles = 1, used = sm_count + 1; used > sm_count; block_tiles++) {
-            used = 0;
-            for (int i = first; i < end; used += parts[i++].blocks) {
-                const device_matrix &w = args.matrices[i];
-                assign(i, used, 1,
-                       CEIL_DIV(w.strips, w.codec == CODEC_PLAIN ? MAX(block_tiles / 3, 1) : block_tiles));
-            }
+    /* A row must fit in half of a block's threads, and a mixer's heads in all. */
+    bool suits(int sm_count) const {
+        const device_matrix *w = args.matrices;
+        for (int i = 0; i < PERSISTENT_MATRICES; i++) {
+            if (w[i].m == 0) continue;
+            const device_matrix &like = w[is_routed(i) && w[W_GATE].codec == CODEC_LATTICE ? W_GATE : W_OUT];
+            const bool is_plain = w[i].codec == CODEC_PLAIN && (i == W_ROUTER || i >= W_NEXT);
+            if (!is_plain && (w[i].codec != like.codec || w[i].codebook != like.codebook)) return false;
+            if ((i == W_OUT || is_down(i) ? w[i].m : w[i].n) != args.hidden) return false;
+            if (is_down(i) && (w[i].n != w[i - 1].m || w[i].n != w[i - 2].m)) return false;
+            if (w[i].width > (i == W_OUT ? 2 * SLICE : SLICE)) return false;
         }
+        return w[W_OUT].codec == CODEC_SPINE && w[W_ROUTER].codec == CODEC_PLAIN &&
+               args.gate.gates.m <= 2 * SLICE && args.experts <= CHUNK && args.top_k <= MAX_TOP_K &&
+               sm_count >= MIN_SMS;
+    }
+
+    /* A run's inputs and partial sums must fit in the pool, and it has a thread for each of its results. A
+     * down matrix's inputs are made side by side. */
+    void size_runs(int matrix) {
+        const device_matrix &w = args.matrices[matrix];
+        Job &job = jobs[matrix];
+        job.chunks = w.width / CHUNK;
+        while (1 << job.chunk_bits < job.chunks) job.chunk_bits++;
+        job.round_strips = WARPS >> job.chunk_bits;
+        const int input_bytes = (job.chunks * WARP + INPUT_PADDING) * sizeof(uint4);
+        const int round_bytes = WARPS * strip_rows(w.codec) * sizeof(float);
+        const int max_inputs = is_routed(matrix) ? 1
+                               : is_down(matrix) ? MIN(job.round_strips, args.rows)
+                                                 : args.rows;
+        for (int bits = 0; 1 << bits < 2 * max_inputs; bits++) {
+            const int rounds = MIN(((pool_bytes >> bits) - input_bytes) / round_bytes,
+                                   (THREADS / 8 >> bits) / job.round_strips);
+            if (rounds < 1 || (matrix != W_OUT && (input_bytes << bits) + STAGING_BYTES > pool_bytes)) break;
+            job.group_bits = bits, job.run_rounds[bits] = w.codec == CODEC_PLAIN ? 1 : rounds;
+        }
+    }
+
+    /* Finds the fewest strips to a block for which there are enough blocks. A plain strip counts as three.
+     * Those of the last matrix may go to spared blocks if it is plain, since they are then few and need no
+     * codebook. */
+    void partition_dense(int first, int end, int sm_count, int spared) {
+        for (int strips = 1;; strips++) {
+            int used = 0, coded = 0;
+            for (int i = first; i < end; i++) {
+                const device_matrix &w = args.matrices[i];
+                jobs[i].first_block = used;
+                jobs[i].block_strips = w.codec == CODEC_PLAIN ? MAX(strips / 3, 1) : strips;
+                used += CEIL_DIV(w.strips, jobs[i].block_strips);
+                if (i != W_NEXT + 2 || w.codec != CODEC_PLAIN) coded = used;
+            }
+            if (used <= sm_count && coded <= sm_count - spared) return;
+        }
+    }
+
+    /* A few blocks skip the routed experts, and take the shared expert's down matrix meanwhile. One row's
+     * experts are too quick for that, so more blocks join them once the gate and up matrices are done. */
+    void partition_experts(int sm_count, int spared) {
+        const int strips = args.matrices[W_SHARED_DOWN].strips,
+                  rounds = CEIL_DIV(strips, jobs[W_SHARED_DOWN].round_strips);
+        const int few = MAX(strips ? CEIL_DIV(sm_count - 4, 32) : 0, spared);
+        const bool joined = args.rows == 1 && rounds >= few && rounds * 8 <= sm_count;
+        const int shared_blocks = joined ? rounds : few;
+        up_blocks = sm_count - few;
+        down_blocks = sm_count - shared_blocks - joined;
+        jobs[W_SHARED_DOWN].first_block = down_blocks;
+        jobs[W_SHARED_DOWN].block_strips = strips ? CEIL_DIV(strips, shared_blocks) : 0;
+        partition_routed(W_GATE, 0, up_blocks / 2);
+        partition_routed(W_UP, up_blocks / 2, up_blocks / 2);
+        partition_routed(W_DOWN, 0, down_blocks);
+    }
+
+    /* A second pair costs a block about a round, so it may take that much more to keep to one. */
+    void partition_routed(int matrix, int first_block, int blocks) {
+        Job &job = jobs[matrix];
+        const int strips = args.matrices[matrix].strips, pairs = args.rows * args.top_k;
+        const int even = CEIL_DIV(pairs * strips, blocks), apart = CEIL_DIV(strips, MAX(blocks / pairs, 1));
+        const bool keeps_apart = pairs <= blocks && apart <= even + job.round_strips;
+        job.first_block = first_block;
+        job.block_strips = keeps_apart ? apart : even;
+        job.pair_strips = keeps_apart ? ROUND_UP(strips, apart) : strips;
+    }
+
+    bool lay_out_mailbox() {
+        uint8_t *next = args.mailbox + args.rows * POSTED_GATES_BYTES;
+        auto take = [&](size_t bytes) { return (next += ROUND_UP(bytes, 128)) - ROUND_UP(bytes, 128); };
+        for (int i = 0; i < PERSISTENT_MATRICES; i++) {
+            const device_matrix &w = args.matrices[i];
+            const size_t inputs = args.rows * (is_routed(i) ? args.top_k : 1);
+            if (!is_routed(i)) jobs[i].in = (uint4 *)take(inputs * w.width * sizeof(f16));
+            jobs[i].out = (uint32_t *)(i < W_NEXT ? take(inputs * w.m * output_value_bytes(w.codec))
+                                                  : args.next_outputs[i - W_NEXT]);
+        }
+        normed = (float *)take(args.rows * args.hidden * sizeof(float));
+        row_scales = (uint4 *)take((SCALES_ROUTED + MAX_PAIRS) * sizeof(uint4));
+        return next <= args.mailbox + args.rows * MAILBOX_ROW_BYTES;
     }
 };
 

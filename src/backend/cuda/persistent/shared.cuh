@@ -1,4 +1,8 @@
-/* What a block of the persistent kernel keeps in shared memory. */
+/* What a block of the persistent kernel keeps in shared memory:
+ *
+ *     | the spine's codebook, or the lattice's | Shared | the pool |
+ *
+ * The pool begins with a run's inputs and partial sums. Between runs it holds staging buffers. */
 #pragma once
 
 #include "backend/cuda/persistent/schedule.cuh"
@@ -6,59 +10,60 @@
 
 namespace {
 
-using Routed = LatticeAt<CODEBOOK_BYTES>;
-
-/* A block's part in one phase. */
-struct alignas(16) Task {
-    int units; /* of 16 rows by one chunk */
-    int codec;
-    int chunk_bits; /* log2 of the chunks in a row */
-    int matrix;
-    const uint4 *data;
-    const uint2 *gamma;
-    const float *scale;
-    uint32_t *out;
-    const f16 *su;
-    int n;
-    int m;
-    int choice; /* which of the top_k experts */
-    int first;  /* its first row, over 16 */
+/* A block's strips of one pair's expert. */
+struct alignas(8) Task {
+    uint16_t first_strip;
+    uint16_t end_strip;
+    uint8_t pair; /* or for the shared expert, the first of some rows */
+    uint8_t row;
+    uint8_t count; /* of inputs; 0 if there is no such task */
 };
 
-/* Of a warp's first unit in a task. The task's partial sums are [units of 16 rows][chunks]. */
-struct alignas(8) UnitOffsets {
-    uint16_t data;
-    uint16_t gamma;
-    uint16_t chunk;
-    uint16_t sum;
-};
-
-using Staging = uint4[SLICE_THREADS];
-
-struct Shared {
-    uint8_t spine_codebook[CODEBOOK_BYTES];
-    Staging lattice_codebook[CODEBOOK_BYTES / sizeof(Staging)];
-    Staging scratch[2];  /* the last phase stages its terms through this and lattice_codebook */
-    Staging input[2];    /* the phase's rotated input, in FP16 */
-    Staging residual[2]; /* in FP32 */
-    alignas(16) float2 partials[8][MAX_UNITS + 2]; /* by pair of rows */
+struct alignas(128) Shared {
+    Task tasks[MAX_TASKS];
+    uint32_t topk_keys[MAX_PAIRS]; /* as `top_k` gives them */
+    float weights[1 + MAX_TOP_K];  /* of the terms that add_norm adds to a row */
     RmsNormSums squares;
     RowScale row_scale;
-    Task tasks[PHASES];
-    UnitOffsets offsets[PHASES][WARPS];
-    float scales[PHASES];
-    int topk_ids[MAX_TERMS];  /* each term's expert: the shared one, then the routed ones */
-    float weights[MAX_TERMS]; /* each term's weight, and later its row scale too. The mixer is one term */
-    Schedule schedule;
 };
 
 DEVICE Shared &shared() {
-    return *(Shared *)shared_memory();
+    return *(Shared *)(shared_memory() + CODEBOOK_BYTES);
+}
+
+DEVICE uint4 *pool() {
+    return (uint4 *)(&shared() + 1);
+}
+
+DEVICE int expert_at(int pair) {
+    return expert_of(shared().topk_keys[pair]);
+}
+
+DEVICE matmul_input input_of(const Schedule &s, int matrix) {
+    const device_matrix &w = s.args.matrices[matrix];
+    return {(f16 *)s.jobs[matrix].in, w.su, w.n, w.width, false, nullptr};
+}
+
+DEVICE matmul_output output_of(const Schedule &s, int matrix) {
+    const device_matrix &w = s.args.matrices[matrix];
+    return {s.jobs[matrix].out, w.sv, w.m, w.gain, nullptr};
 }
 
 /* For a warp with no work, which must still arrive at the others' barriers. */
 template <int BARRIERS> DEVICE void idle_through() {
     UNROLL for (int i = 0; i < BARRIERS; i++) block_barrier();
+}
+
+/* Each phase loads the codebook that it needs. No warp may still be using the last, and a barrier must
+ * follow. */
+DEVICE void load_spine_codebook(const Schedule &s) {
+    if (threadIdx.x < CODEBOOK_THREADS) Spine::load_codebook(s.args.matrices[W_OUT]);
+}
+
+/* This only starts the copy. */
+DEVICE void load_lattice_codebook(const Schedule &s) {
+    if (threadIdx.x < CODEBOOK_THREADS) Lattice::load_codebook(s.args.matrices[W_GATE]);
+    cp_async_commit();
 }
 
 } // namespace

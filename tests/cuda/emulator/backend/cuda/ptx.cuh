@@ -46,7 +46,7 @@ struct MBarrier {
     }
 };
 
-inline void store_relaxed(uint32_t *to, uint32_t x) {
+template <class T> void store_relaxed(T *to, T x) {
     *to = x;
 }
 

@@ -1,0 +1,102 @@
+/* The persistent kernel gives the bits of the separate kernels, for every number of rows and on GPUs of any
+ * size. The linker puts this file between the back end and the kernel, which then sees a smaller GPU. */
+#include <stdlib.h>
+
+#include "backend/cuda/kernels.h"
+#include "backend/harness.h"
+
+enum { MAX_ROWS = PERSISTENT_ROWS + 1, STEPS = 2, GEFORCE_SHARED_BYTES = 99 << 10 };
+
+static int sm_limit = INT32_MAX;
+static bool is_geforce, withheld;
+static int launches;
+
+// NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the linker's names
+bool __real_launch_persistent(const device_queue *q, const persistent_args *a);
+
+bool __wrap_launch_persistent(const device_queue *q, const persistent_args *a) {
+    device_queue smaller = *q;
+    smaller.sm_count = MIN(q->sm_count, sm_limit);
+    if (is_geforce)
+        smaller.shared_limit = MIN(q->shared_limit, GEFORCE_SHARED_BYTES), smaller.l2_bytes = 4 << 20;
+    const bool launched = !withheld && __real_launch_persistent(&smaller, a);
+    launches += launched;
+    return launched;
+}
+// NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
+
+/* Decodes some steps of `rows` sequences, and returns the last step's logits. A back end keeps its graphs, so
+ * each call opens its own. */
+static float *decode(const subject *s, const weights *w, int rows) {
+    backend *b = open_backend(s, w, (backend_options){.context = PAGE_TOKENS, .max_outputs = MAX_ROWS});
+    float *logits = allocate((size_t)rows * w->config.vocab, sizeof *logits);
+    poison_blocks(b, BLOCK_PAGE, rows);
+    poison_blocks(b, BLOCK_STATE, rows);
+    launches = 0;
+    for (int position = 0; position < STEPS; position++) {
+        int32_t tokens[MAX_ROWS], pages[MAX_ROWS];
+        step_span spans[MAX_ROWS];
+        for (int i = 0; i < rows; i++) {
+            pages[i] = i;
+            spans[i] = (step_span){.rows = 1, .position = position, .state = i, .block_table = &pages[i]};
+            tokens[i] = (int32_t)(random_word(position, i) % TINY_VOCAB);
+        }
+        step_greedily(b, (step){.tokens = tokens, .spans = spans, .rows = rows, .span_count = rows}, NULL,
+                      logits);
+    }
+    b->ops->close(b);
+    return logits;
+}
+
+typedef struct trial {
+    int sms;
+    bool is_geforce;
+    int rows;
+} trial;
+
+static void check(void **state, const trial *trials, size_t count, bool runs) {
+    const subject *s = subject_of(state);
+    checkpoint *c = open_model(s);
+    const weights *w = checkpoint_weights(c);
+    for (const trial *t = trials; t < trials + count; t++) {
+        print_message("%d rows on up to %d SMs%s\n", t->rows, t->sms, t->is_geforce ? " of 99 KiB" : "");
+        sm_limit = t->sms, is_geforce = t->is_geforce, withheld = true;
+        float *separate = decode(s, w, t->rows);
+        withheld = false;
+        float *persistent = decode(s, w, t->rows);
+        assert_true(isfinite(separate[0]) && separate[0] != 0);
+        assert_int_equal(launches > 0, runs);
+        assert_int_equal(launches % w->config.layers, 0);
+        assert_memory_equal(persistent, separate, (size_t)t->rows * w->config.vocab * sizeof *separate);
+        free(persistent);
+        free(separate);
+    }
+    checkpoint_close(c);
+}
+
+/* The first launch fixes the most shared memory that any may have, so this comes first. */
+static void it_takes_one_to_four_rows(void **state) {
+    const trial trials[] = {{132, false, 1}, {132, false, 3}, {132, false, 2}, {132, false, 4}};
+    check(state, trials, subject_of(state)->is_brief ? 1 : COUNT_OF(trials), true);
+}
+
+/* Blocks are spared for the rows from 16 SMs to a row, and more join the shared expert's from 128. */
+static void it_runs_on_small_gpus(void **state) {
+    const trial trials[] = {{24, true, 4}, {24, true, 1}, {24, true, 2}, {16, true, 4},  {20, true, 3},
+                            {31, true, 2}, {32, true, 2}, {82, true, 4}, {127, true, 1}, {128, true, 1}};
+    check(state, trials, subject_of(state)->is_brief ? 1 : COUNT_OF(trials), true);
+}
+
+static void it_leaves_more_rows_and_fewer_sms_to_the_separate_kernels(void **state) {
+    const trial trials[] = {{15, true, 1}, {132, false, MAX_ROWS}};
+    check(state, trials, COUNT_OF(trials), false);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(it_takes_one_to_four_rows),
+        cmocka_unit_test(it_runs_on_small_gpus),
+        cmocka_unit_test(it_leaves_more_rows_and_fewer_sms_to_the_separate_kernels),
+    };
+    return harness_main_on("cuda", argc, argv, tests, COUNT_OF(tests));
+}
