@@ -147,7 +147,8 @@ static mach_status time_workload(bench *b, const workload *w, timing *t, mach_er
 static mach_status warm_up(bench *b, int streams, mach_err *err) {
     workload w = {.streams = MIN(streams, engine_max_streams(b->engine)), .generate = WARM_UP_TOKENS};
     int rows = engine_backend(b->engine)->device.type->is_gpu ? GPU_WARM_UP_ROWS : WARM_UP_ROWS;
-    w.prompt = MIN(CEIL_DIV(rows, w.streams), engine_context(b->engine) - 1);
+    int room = engine_context(b->engine) - 1 - WARM_UP_TOKENS - b->spare_tokens; /* so that it also decodes */
+    w.prompt = MAX(MIN(CEIL_DIV(rows, w.streams), room), 1);
     timing unused;
     return time_workload(b, &w, &unused, err);
 }
