@@ -97,8 +97,9 @@ struct Rotation {
     /* The compiler keeps four registers, and rebuilds a matrix from them for nearly every `mma`. Where there
      * are sixteen to spare, loading the matrices whole saves those moves. */
     DEVICE void keep_matrices(int length) {
-        UNROLL for (int i = 0; i < 4; i++) matrices[i] =
-            __ldg(&HADAMARD_TABLE.operands[hadamard_bits(length)][i][lane_index()]);
+        UNROLL for (int i = 0; i < 4; i++) {
+            matrices[i] = __ldg(&HADAMARD_TABLE.operands[hadamard_bits(length)][i][lane_index()]);
+        }
     }
     DEVICE int across(int piece) const {
         const int moved = (piece >> 5 ^ lane_index() >> shift) & (chunks - 1);

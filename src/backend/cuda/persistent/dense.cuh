@@ -13,9 +13,10 @@ struct DenseShare {
     int end;
 
     DEVICE DenseShare(const Schedule &s, int first_matrix) : matrix(first_matrix) {
-        UNROLL for (int i = 1; i < MAX_JOBS; i++) matrix +=
-            (first_matrix == W_ROUTER || first_matrix == W_NEXT) &&
-            (int)blockIdx.x >= s.jobs[first_matrix + i].first_block;
+        UNROLL for (int i = 1; i < MAX_JOBS; i++) {
+            matrix += (first_matrix == W_ROUTER || first_matrix == W_NEXT) &&
+                      (int)blockIdx.x >= s.jobs[first_matrix + i].first_block;
+        }
         first = (blockIdx.x - s.jobs[matrix].first_block) * s.jobs[matrix].block_strips;
         end = first < 0 ? first : min(first + s.jobs[matrix].block_strips, s.args.matrices[matrix].strips);
     }

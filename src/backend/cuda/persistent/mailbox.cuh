@@ -52,9 +52,11 @@ DEVICE void post(uint4 *to, float scale) {
 /* The routed blocks share this, once they have routed: nothing then reads the last launch's mailbox any more.
  */
 DEVICE void clear_next_mailbox(const Schedule &s) {
-    NO_UNROLL for (int i = blockIdx.x * THREADS + threadIdx.x; i < s.args.rows * (MAILBOX_ROW_BYTES / 16);
-                   i += s.up_blocks * THREADS)((uint4 *)s.args.next_mailbox)[i] = {NOT_POSTED, NOT_POSTED,
-                                                                                   NOT_POSTED, NOT_POSTED};
+    constexpr int ROW_PIECES = MAILBOX_ROW_BYTES / sizeof(uint4);
+    NO_UNROLL for (int i = blockIdx.x * THREADS + threadIdx.x; i < s.args.rows * ROW_PIECES;
+                   i += s.up_blocks * THREADS) {
+        ((uint4 *)s.args.next_mailbox)[i] = {NOT_POSTED, NOT_POSTED, NOT_POSTED, NOT_POSTED};
+    }
 }
 
 } // namespace

@@ -62,8 +62,9 @@ struct RoutedTerms {
         }
         cp_async_commit();
         const uint4 *const first = Unrotation(down, from.piece, SLICE_THREADS).source(first_pair + half);
-        UNROLL for (int i = 0; i < MAX_TOP_K / 2; i++) sources[i] =
-            first && 2 * i + half < s.args.top_k ? first + 2 * i * (down.m / PIECE) : nullptr;
+        UNROLL for (int i = 0; i < MAX_TOP_K / 2; i++) {
+            sources[i] = first && 2 * i + half < s.args.top_k ? first + 2 * i * (down.m / PIECE) : nullptr;
+        }
     }
     DEVICE void stage(const uint4 *fetched) const {
         UNROLL for (int i = 0; i < MAX_TOP_K / 2; i++) from.stage(buffer(2 * (2 * i + half)), fetched[i]);
@@ -72,8 +73,10 @@ struct RoutedTerms {
     /* Two at a time, so that their `mma` overlap. */
     DEVICE void add_to(Piece &x) const {
         NO_UNROLL for (int first = 0; first < s.args.top_k; first += 2) {
-            UNROLL for (int i = first; i < first + 2; i++) x.add(
-                from.finish_rotated(buffer(2 * i), buffer(2 * i + 1)[from.piece]), shared().weights[1 + i]);
+            UNROLL for (int i = first; i < first + 2; i++) {
+                x.add(from.finish_rotated(buffer(2 * i), buffer(2 * i + 1)[from.piece]),
+                      shared().weights[1 + i]);
+            }
         }
     }
 };
@@ -139,8 +142,9 @@ DEVICE void add_norm(const Schedule &s, int row, bool after_experts) {
     }
     uint4 fetched[COUNT_OF(sources)];
     receive(fetched, sources);
-    UNROLL for (int i = 0; i < MAX_JOBS; i++) su[i] =
-        load_halves(busy ? a.matrices[first_matrix + i].su : nullptr, 0, a.hidden, piece);
+    UNROLL for (int i = 0; i < MAX_JOBS; i++) {
+        su[i] = load_halves(busy ? a.matrices[first_matrix + i].su : nullptr, 0, a.hidden, piece);
+    }
     if (busy) from.stage(staging(0), fetched[0]);
     if (after_experts) routed.stage(fetched + 1);
     __syncthreads();
