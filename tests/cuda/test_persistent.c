@@ -8,7 +8,7 @@
 enum { MAX_ROWS = PERSISTENT_ROWS + 1, STEPS = 2, GEFORCE_SHARED_BYTES = 99 << 10 };
 
 static int sm_limit = INT32_MAX;
-static bool is_geforce, withheld;
+static bool is_geforce, under_mps, withheld;
 static int launches;
 
 // NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): the linker's names
@@ -22,6 +22,14 @@ bool __wrap_launch_persistent(const device_queue *q, const persistent_args *a) {
     const bool launched = !withheld && __real_launch_persistent(&smaller, a);
     launches += launched;
     return launched;
+}
+
+cudaError_t __real_cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device);
+
+cudaError_t __wrap_cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {
+    const cudaError_t result = __real_cudaDeviceGetAttribute(value, attribute, device);
+    if (attribute == cudaDevAttrMpsEnabled) *value |= under_mps;
+    return result;
 }
 // NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
 
@@ -54,9 +62,8 @@ typedef struct trial {
     int rows;
 } trial;
 
-static void check(void **state, const trial *trials, size_t count, bool runs) {
-    const subject *s = subject_of(state);
-    checkpoint *c = open_model(s);
+/* Closes the checkpoint. */
+static void check(const subject *s, checkpoint *c, const trial *trials, size_t count, bool runs) {
     const weights *w = checkpoint_weights(c);
     for (const trial *t = trials; t < trials + count; t++) {
         print_message("%d rows on up to %d SMs%s\n", t->rows, t->sms, t->is_geforce ? " of 99 KiB" : "");
@@ -77,26 +84,75 @@ static void check(void **state, const trial *trials, size_t count, bool runs) {
 /* The first launch fixes the most shared memory that any may have, so this comes first. */
 static void it_takes_one_to_four_rows(void **state) {
     const trial trials[] = {{132, false, 1}, {132, false, 3}, {132, false, 2}, {132, false, 4}};
-    check(state, trials, subject_of(state)->is_brief ? 1 : COUNT_OF(trials), true);
+    const subject *s = subject_of(state);
+    check(s, open_model(s), trials, s->is_brief ? 1 : COUNT_OF(trials), true);
 }
 
 /* Blocks are spared for the rows from 16 SMs to a row, and more join the shared expert's from 128. */
 static void it_runs_on_small_gpus(void **state) {
     const trial trials[] = {{24, true, 4}, {24, true, 1}, {24, true, 2}, {16, true, 4},  {20, true, 3},
                             {31, true, 2}, {32, true, 2}, {82, true, 4}, {127, true, 1}, {128, true, 1}};
-    check(state, trials, subject_of(state)->is_brief ? 1 : COUNT_OF(trials), true);
+    const subject *s = subject_of(state);
+    check(s, open_model(s), trials, s->is_brief ? 1 : COUNT_OF(trials), true);
+}
+
+/* All of an RTX 5090's SMs, where the GPU or EMULATE_SMS gives so many. */
+static void it_runs_on_large_gpus(void **state) {
+    const trial trials[] = {{170, true, 1}, {170, true, 4}};
+    const subject *s = subject_of(state);
+    if (s->is_brief) skip();
+    check(s, open_model(s), trials, COUNT_OF(trials), true);
+}
+
+/* As in Qwen3-Coder-30B, no expert is shared, and the others' width is no power of two. */
+static void it_takes_experts_of_either_code_alone(void **state) {
+    static const char config[] =
+        "{\"model_type\": \"qwen3_moe\", \"hidden_size\": 256, \"vocab_size\": 1024, \"num_hidden_layers\": "
+        "2,"
+        " \"num_attention_heads\": 2, \"num_key_value_heads\": 1, \"head_dim\": 128, \"num_experts\": 4,"
+        " \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 768, \"norm_topk_prob\": true}";
+    const trial trials[] = {{20, true, 3}, {20, true, 1}, {46, true, 4}, {132, false, 1}};
+    const subject *s = subject_of(state);
+    const size_t count = s->is_brief ? 1 : COUNT_OF(trials);
+    check(s, synthesize(config, SYNTHETIC_PUBLISHED), trials, count, true);
+    check(s, synthesize(config, SYNTHETIC_CONVERTED), trials, count, true);
+}
+
+/* The mailbox takes one NaN for a word that is not yet posted, and would wait for ever for that one. */
+static void a_nan_goes_through_it(void **state) {
+    const subject *s = subject_of(state);
+    checkpoint *c = open_model(s);
+    const weights *w = checkpoint_weights(c);
+    ((float *)layer_ffn(w, 0)->norm)[0] = -NAN;
+    sm_limit = 24;
+    float *logits = decode(s, w, 1);
+    assert_true(launches > 0 && isnan(logits[0]));
+    free(logits);
+    checkpoint_close(c);
 }
 
 static void it_leaves_more_rows_and_fewer_sms_to_the_separate_kernels(void **state) {
     const trial trials[] = {{15, true, 1}, {132, false, MAX_ROWS}};
-    check(state, trials, COUNT_OF(trials), false);
+    const subject *s = subject_of(state);
+    check(s, open_model(s), trials, COUNT_OF(trials), false);
+}
+
+static void it_does_not_run_under_mps(void **state) {
+    const subject *s = subject_of(state);
+    under_mps = true;
+    check(s, open_model(s), &(trial){132, false, 1}, 1, false);
+    under_mps = false;
 }
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_takes_one_to_four_rows),
         cmocka_unit_test(it_runs_on_small_gpus),
+        cmocka_unit_test(it_runs_on_large_gpus),
+        cmocka_unit_test(it_takes_experts_of_either_code_alone),
+        cmocka_unit_test(a_nan_goes_through_it),
         cmocka_unit_test(it_leaves_more_rows_and_fewer_sms_to_the_separate_kernels),
+        cmocka_unit_test(it_does_not_run_under_mps),
     };
     return harness_main_on("cuda", argc, argv, tests, COUNT_OF(tests));
 }

@@ -40,9 +40,11 @@ static void choose_kernel(const forward_pass *p, matmul_job *jobs, int count) {
     for (int i = 0; i < count; i++) jobs[i].use_gemm = use_gemm;
 }
 
-/* The persistent kernel needs the GPU to itself, and only graph_launch ensures that. */
+/* The persistent kernel needs the GPU to itself: two that each held some SMs would wait for ever for the
+ * rest. graph_launch keeps this process's apart, and the driver's time slices keep other processes', but for
+ * MPS. */
 static bool may_run_persistent(const forward_pass *p) {
-    return p->meta->shape.use_graph && p->meta->shape.rows <= PERSISTENT_ROWS &&
+    return p->meta->shape.use_graph && !p->queue->mps && p->meta->shape.rows <= PERSISTENT_ROWS &&
            p->meta->decoder->weights->config.experts;
 }
 

@@ -26,6 +26,7 @@ typedef struct device_queue {
     int shared_limit; /* bytes of shared memory that a block may have */
     int l2_bytes;
     bool pdl; /* programmatic dependent launch: kernels may overlap (Hopper and later) */
+    bool mps; /* under NVIDIA's Multi-Process Service, other processes' kernels run beside ours */
 } device_queue;
 
 /* What this GPU's kernels were compiled for: 80 for Ampere, 90 for Hopper; 0 if they do not load. */
@@ -423,7 +424,7 @@ typedef struct persistent_args {
     const float *mlp_norm;  /* [hidden] */
     const float *next_norm; /* [hidden], or NULL without a next mixer */
     float *next_residual;   /* out: [rows][hidden] */
-    uint8_t *mailbox;       /* [rows][MAILBOX_ROW_BYTES] of ones, through which blocks exchange results */
+    uint8_t *mailbox;       /* for blocks to exchange results: rows * MAILBOX_ROW_BYTES, all bits set */
     uint8_t *next_mailbox;  /* is left so, for the next launch */
     bool gates_posted;      /* gate.gates lies in the last launch's mailbox */
     int rows;

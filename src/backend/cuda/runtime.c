@@ -17,11 +17,14 @@ mach_status device_check(cudaError_t result, const char *action, mach_err *err) 
 
 mach_status device_queue_open(device_queue *q, mach_err *err) {
     struct cudaDeviceProp gpu;
+    int mps;
     TRY(device_check(cudaGetDeviceProperties(&gpu, 0), "start", err));
+    TRY(device_check(cudaDeviceGetAttribute(&mps, cudaDevAttrMpsEnabled, 0), "start", err));
     *q = (device_queue){.sm_count = gpu.multiProcessorCount,
                         .shared_limit = (int)gpu.sharedMemPerBlockOptin,
                         .l2_bytes = gpu.l2CacheSize,
-                        .pdl = kernels_architecture() >= 90};
+                        .pdl = kernels_architecture() >= 90,
+                        .mps = mps};
     if (!q->pdl) q->shared_limit = MIN(q->shared_limit, ADA_SHARED_LIMIT);
     return device_check(cudaStreamCreateWithFlags(&q->stream, cudaStreamNonBlocking), "start", err);
 }

@@ -83,10 +83,11 @@ DEVICE void dense_run(const Schedule &s, const Run &run, bool begins) {
     worker.advance(), worker.raw = {};
     receive_inputs(worker);
     __syncthreads();
-    if (&run.job >= s.jobs + W_NEXT && begins && warp_index() == WARPS - 1)
+    const bool is_last_phase = &run.job >= s.jobs + W_NEXT;
+    if (is_last_phase && begins && warp_index() == WARPS - 1)
         prefetch_part(s, s.args.next_out.data, s.args.next_out.strips * s.args.next_out.strip_bytes);
 
-    if (worker.rounds >= 0) {
+    if (worker.rounds >= 0) { /* so it had a first round, which `f` holds */
         Worker<Spine>::Accumulators sums = {};
         uint4 b[2] = {};
         UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {

@@ -1,6 +1,7 @@
 /* How the persistent kernel's blocks wait for each other. They *post* results in a *mailbox* in global
- * memory, which starts as all ones. No arithmetic yields that NaN, so a word is its own ready flag, and there
- * is no grid-wide barrier. */
+ * memory, which starts with all bits set. That is a NaN, but not the canonical one, with its sign clear,
+ * which is the only NaN that NVIDIA's arithmetic yields. So a word is its own ready flag, and there is no
+ * grid-wide barrier. */
 #pragma once
 
 #include "backend/cuda/persistent/shared.cuh"
@@ -41,7 +42,7 @@ DEVICE void post_if(bool wanted, uint4 *to, uint4 piece) {
 
 /* `to` may be NULL. */
 DEVICE void post(uint4 *to, uint4 piece) {
-    if (to) store_relaxed(to, piece);
+    post_if(to != nullptr, to, piece);
 }
 
 DEVICE void post(uint4 *to, float scale) {

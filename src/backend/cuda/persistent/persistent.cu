@@ -70,8 +70,9 @@ __global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s
         if (phase == W_NEXT) pdl_wait(), pdl_launch_dependents();
         if (has_row && (phase == W_ROUTER || phase == W_NEXT)) {
             __syncthreads(); /* which frees the pool */
-            add_norm(s, row,
-                     materialize(phase - W_ROUTER)); /* opaque, or the compiler makes a copy for each */
+            /* This is opaque, or the compiler makes a copy of add_norm for each value. */
+            const bool after_experts = materialize(phase - W_ROUTER) != 0;
+            add_norm(s, row, after_experts);
         }
         dense_gemv(s, DenseShare(s, phase));
     }
@@ -82,6 +83,9 @@ __global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s
 bool launch_persistent(const device_queue *q, const persistent_args *a) {
     constexpr int FIXED_BYTES = CODEBOOK_BYTES + sizeof(Shared);
     constexpr int MIN_POOL_BYTES = 32 << 10, ROW_POOL_BYTES = 11 << 10;
+    static_assert((PERSISTENT_ROWS * (SLICE_THREADS + INPUT_PADDING) + THREADS) * sizeof(uint4) <=
+                      MIN_POOL_BYTES,
+                  "a staging buffer fits beside a run's inputs");
     Schedule schedule = {*a};
     schedule.pool_bytes = MIN(MAX(a->rows * ROW_POOL_BYTES, MIN_POOL_BYTES), q->shared_limit - FIXED_BYTES);
     if (!schedule.make(q)) return false;

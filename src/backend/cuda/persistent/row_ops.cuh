@@ -166,8 +166,9 @@ DEVICE void add_norm(const Schedule &s, int row, bool after_experts) {
     UNROLL for (int place : places) post_if(place < 0, mailbox - place, halves);
     UNROLL for (int i = 0; i < MAX_JOBS; i++) rotate.stage(staging(1 + i), rotate.with_signs(x, su[i]));
     block_barrier();
-    UNROLL for (int i = 0; i < MAX_JOBS; i++) su[i] = rotate.finish(staging(1 + i));
-    UNROLL for (int i = 0; i < MAX_JOBS; i++) post_if(places[i] > 0, mailbox + places[i], su[i]);
+    uint4 inputs[MAX_JOBS];
+    UNROLL for (int i = 0; i < MAX_JOBS; i++) inputs[i] = rotate.finish(staging(1 + i));
+    UNROLL for (int i = 0; i < MAX_JOBS; i++) post_if(places[i] > 0, mailbox + places[i], inputs[i]);
     sum.store(a.next_residual + materialize(row) * a.hidden, a.hidden, piece);
     if (after_experts || piece * PIECE >= a.hidden) return;
     UNROLL for (int h = 0; h < 2; h++) post((uint4 *)(s.normed + row * a.hidden) + piece * 2 + h, x.words(h));

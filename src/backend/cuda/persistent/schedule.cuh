@@ -19,7 +19,6 @@ static_assert(CEIL_DIV(MAX_PAIRS, MIN_SMS / 2 - 1) < UP_TASKS &&
               CEIL_DIV(MAX_PAIRS, MIN_SMS - 1) < DOWN_TASKS);
 
 constexpr int INPUT_PADDING = 4; /* pieces, which keep two inputs' B operands in different banks */
-constexpr int STAGING_BYTES = THREADS * sizeof(uint4);
 constexpr int MIN_PREFETCH_L2_BYTES = 24 << 20;
 
 /* One matrix's GEMV. A dense one's inputs come in *groups* of consecutive rows. A routed one's strips are
@@ -109,7 +108,7 @@ struct Schedule {
         for (int bits = 0; 1 << bits < 2 * max_inputs; bits++) {
             const int rounds = MIN(((pool_bytes >> bits) - input_bytes) / round_bytes,
                                    (THREADS / 8 >> bits) / job.round_strips);
-            if (rounds < 1 || (matrix != W_OUT && (input_bytes << bits) + STAGING_BYTES > pool_bytes)) break;
+            if (rounds < 1) break;
             job.group_bits = bits, job.run_rounds[bits] = w.codec == CODEC_PLAIN ? 1 : rounds;
         }
     }
@@ -131,8 +130,9 @@ struct Schedule {
         }
     }
 
-    /* A few blocks skip the routed experts, and take the shared expert's down matrix meanwhile. One row's
-     * experts are too quick for that, so more blocks join them once the gate and up matrices are done. */
+    /* A few blocks skip the routed experts, and take the shared expert's down matrix meanwhile: one in 32,
+     * and so four of an H100's 132. One row's experts are too quick for that, so more blocks join them once
+     * the gate and up matrices are done. The last block, which has the row, is then left free. */
     void partition_experts(int sm_count, int spared) {
         const int strips = args.matrices[W_SHARED_DOWN].strips,
                   rounds = CEIL_DIV(strips, jobs[W_SHARED_DOWN].round_strips);
