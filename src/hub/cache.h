@@ -14,7 +14,7 @@
 #include "base/file.h"
 #include "base/json.h"
 
-enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
+enum { SHORT_COMMIT_DIGITS = 7, SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
 
 #define REPOSITORY_PREFIX "models--"
 

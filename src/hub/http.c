@@ -182,6 +182,8 @@ static mach_status explain_response(transfer *t, const origin *server, mach_err 
     if (strcmp(r->reason, "GatedRepo") == 0)
         return FAIL(err, MACH_ERR_NOT_FOUND, "%s is gated; accept its terms on its page, and set HF_TOKEN",
                     subject);
+    if (strcmp(r->reason, "RevisionNotFound") == 0)
+        return FAIL(err, MACH_ERR_NOT_FOUND, "the hub has no such branch, tag or commit of %s", subject);
     if (r->code == 401 && t->client->authorization &&
         (strcasestr(r->message, "expired") || strcasestr(r->message, "Invalid credentials")))
         return FAIL(

@@ -11,8 +11,6 @@
 #include "hub/name.h"
 #include "hub/selection.h"
 
-enum { SHORT_COMMIT_DIGITS = 7 };
-
 mach_status original_downloads(path *out, mach_err *err) {
     const char *chosen = environment_settings()->cache_dir;
     path cache;

@@ -148,7 +148,8 @@ bool revision_is_usable(const revision *r) {
 bool revision_open_usable(const repository *repo, revision *out) {
     if (revision_open_current(repo, out) && revision_is_usable(out)) return true;
     revision_close(out);
-    if (strcmp(repo->revision, MAIN_REVISION) != 0) return false;
+    const char *start = strcmp(repo->revision, MAIN_REVISION) == 0 ? "" : repo->revision;
+    if (*start && strlen(start) < SHORT_COMMIT_DIGITS) return false;
     path snapshots;
     DIR *dir = path_format(&snapshots, NULL, "%s/snapshots", repo->folder.text) == MACH_OK
                    ? opendir(snapshots.text)
@@ -158,7 +159,7 @@ bool revision_open_usable(const repository *repo, revision *out) {
     for (const struct dirent *entry; (entry = readdir(dir));) {
         revision r;
         struct stat info;
-        if (!hash_is_valid(entry->d_name, SHA1_DIGITS) ||
+        if (!hash_is_valid(entry->d_name, SHA1_DIGITS) || strncmp(entry->d_name, start, strlen(start)) != 0 ||
             revision_open(repo, entry->d_name, &r, NULL) != MACH_OK)
             continue;
         if (stat(r.snapshot.text, &info) == 0 && info.st_mtime > latest && revision_is_usable(&r)) {

@@ -30,5 +30,6 @@ bool revision_is_whole(const revision *r);
 bool revision_is_usable(const revision *r);
 
 /* The current revision if it is usable, or else for the main branch the latest one that is: another tool may
- * have moved the reference for the sake of a single file. */
+ * have moved the reference for the sake of a single file. A short commit, as `mach list` shows it, names its
+ * snapshot. */
 bool revision_open_usable(const repository *repo, revision *out);

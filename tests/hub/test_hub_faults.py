@@ -127,6 +127,7 @@ def masked_listing(handler):
         ("info", lambda h: h.reply(200, b'{"sha": "../../outside"}'), "makes no sense"),
         ("tree", lambda h: h.reply(200, b'[{"type":"file","path":"a","size":1,"oid":"../x"}]'), "no sense"),
         ("tree", lambda h: h.reply(200, b"[]", {"Link": f'<{h.path}>; rel="next"'}), "makes no sense"),
+        ("info", lambda h: h.reply(404, headers={"X-Error-Code": "RevisionNotFound"}), "no such branch"),
         ("tree", masked_listing, "is gated"),
         ("config.json", lambda h: h.reply(403, headers={"X-Error-Code": "GatedRepo"}), "is gated"),
         (WEIGHTS, lambda h: h.reply(404), f"{WEIGHTS}: "),

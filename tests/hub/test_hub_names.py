@@ -56,11 +56,13 @@ def test_revisions_lie_side_by_side(hub, user, branch):
     for name in (
         f"{MODEL}@{branch}",
         f"{MODEL}@{hub.commit}",
+        f"{MODEL}@{hub.commit[:7]}",
         f"model@{branch}",
         f"hf.co/{MODEL}/tree/{branch.replace('/', '%2F')}",
     ):
         assert user.run("resolve", name, variables=OFFLINE) == other
     assert user.run("resolve", MODEL, variables=OFFLINE) == main
+    user.fail("resolve", f"{MODEL}@{hub.commit[:6]}", variables=OFFLINE)
     assert "together" in user.fail("remove", f"{MODEL}@{branch}")
 
 
