@@ -6,7 +6,6 @@
 
 #include "base/log.h"
 #include "base/number.h"
-#include "checkpoint/checkpoint.h"
 
 /* A special token is a string, or an object that has the string as its `content`. */
 static mach_status read_variables(json_object *config, chat_format *f, mach_err *err) {
@@ -151,22 +150,31 @@ static void compile_all(const chat_templates *sources, chat_format *f) {
     f->syntax = f->tool_use.compiled ? f->tool_use.syntax : f->standard.syntax;
 }
 
-mach_status format_open(const char *directory, const char *template, chat_format *f, mach_err *err) {
+/* Another program's template may be good Jinja, and yet look for the conversation in another variable. */
+static mach_status check_given(const chat_format *f, mach_err *err) {
+    if (f->unusable.status != MACH_OK)
+        return FAIL(err, MACH_ERR_FORMAT, "with the given chat template, %s", f->unusable.message);
+    conversation probe = conversation_make(NULL);
+    add_message(&probe, "user", "the-question");
+    const bool drops = renders(f, &f->standard, &probe, (const char *[]){NULL}) &&
+                       !renders(f, &f->standard, &probe, (const char *[]){"the-question", NULL});
+    conversation_free(&probe);
+    if (!drops) return MACH_OK;
+    return FAIL(err, MACH_ERR_FORMAT,
+                "the given chat template leaves out what the user says; it must write out `messages`");
+}
+
+mach_status format_open(const char *directory, const chat_templates *templates, chat_format *f,
+                        mach_err *err) {
     *f = (chat_format){.syntax = &hermes_syntax};
     json_object *config = NULL;
-    chat_templates sources = {0};
-    mach_status status = checkpoint_chat_templates(directory, &config, &sources, err);
+    chat_templates own = {0};
+    mach_status status = checkpoint_chat_templates(directory, &config, &own, err);
     if (status == MACH_OK) status = read_variables(config, f, err);
-    if (template) {
-        buffer_truncate(&sources.standard, 0);
-        buffer_truncate(&sources.tool_use, 0);
-        buffer_puts(&sources.standard, template);
-    }
-    if (status == MACH_OK) compile_all(&sources, f);
-    if (status == MACH_OK && template && f->unusable.status != MACH_OK)
-        status = FAIL(err, MACH_ERR_FORMAT, "with the given chat template, %s", f->unusable.message);
-    buffer_free(&sources.standard);
-    buffer_free(&sources.tool_use);
+    const bool given = templates && templates->standard.size;
+    if (status == MACH_OK) compile_all(given ? templates : &own, f);
+    if (status == MACH_OK && given) status = check_given(f, err);
+    chat_templates_free(&own);
     json_object_put(config);
     return status;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "chat/conversation.h"
+#include "checkpoint/checkpoint.h"
 #include "grammar/grammar.h"
 #include "text/template.h"
 
@@ -28,8 +29,10 @@ typedef struct chat_format {
 } chat_format;
 
 /* A template that is absent or beyond the interpreter is no failure: the model can still continue text.
- * `template` is NULL, or replaces the model's own and must compile. Close the format even if this fails. */
-mach_status format_open(const char *directory, const char *template, chat_format *f, mach_err *err);
+ * `templates` replace the model's own, and must work, unless they are NULL or empty. Close the format even if
+ * this fails. */
+mach_status format_open(const char *directory, const chat_templates *templates, chat_format *f,
+                        mach_err *err);
 void format_close(chat_format *f);
 
 /* The conversation, then the opening of the assistant's next turn. */

@@ -46,8 +46,8 @@ static mach_status start_engine(mach_model *m, engine_options options, mach_err 
 }
 
 /* The engine comes last: it takes longest, so any other fault is reported at once. */
-static mach_status load(mach_model *m, const char *directory, engine_options options, const char *template,
-                        mach_err *err) {
+static mach_status load(mach_model *m, const char *directory, engine_options options,
+                        const chat_templates *templates, mach_err *err) {
     TRY(checkpoint_open(directory, &m->checkpoint, err));
     TRY(tokenizer_open(directory, &m->tokenizer, err));
     const weights *w = checkpoint_weights(m->checkpoint);
@@ -59,17 +59,17 @@ static mach_status load(mach_model *m, const char *directory, engine_options opt
                     "%s: the tokenizer has %d tokens but the weights only %d; use this model's own "
                     "tokenizer.json",
                     directory, options.backend.vocab, w->config.vocab);
-    TRY(format_open(directory, template, &m->format, err));
+    TRY(format_open(directory, templates, &m->format, err));
     find_tokens(m);
     TRY(grammar_cache_open(m->tokenizer, m->end_tokens, m->end_count, &m->grammars, err));
     return start_engine(m, options, err);
 }
 
-mach_status model_open(const char *directory, const engine_options *options, const char *template,
+mach_status model_open(const char *directory, const engine_options *options, const chat_templates *templates,
                        mach_model **out, mach_err *err) {
     mach_model *m = calloc(1, sizeof *m);
     if (!m) return FAIL_MEMORY(err);
-    mach_status status = load(m, directory, *options, template, err);
+    mach_status status = load(m, directory, *options, templates, err);
     if (status == MACH_OK)
         *out = m;
     else

@@ -2,13 +2,14 @@
  * so any thread may use it. mach_model_close closes it. */
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "engine/engine.h"
 #include "libmach/mach.h"
 #include "text/tokenizer.h"
 
-/* The folder decides `options->backend.vocab` and `options->vision.weights`. `template` is the text of a
- * chat template to use in place of the model's, or NULL. */
-mach_status model_open(const char *directory, const engine_options *options, const char *template,
+/* The folder decides `options->backend.vocab` and `options->vision.weights`. `templates` replace the
+ * model's own, unless they are NULL or empty. */
+mach_status model_open(const char *directory, const engine_options *options, const chat_templates *templates,
                        mach_model **out, mach_err *err);
 
 /* Borrowed until the model closes. */

@@ -51,6 +51,10 @@ typedef struct chat_templates {
     buffer tool_use;
 } chat_templates;
 
+/* From a file of Jinja, or from JSON that has a `chat_template`. Free them even after a failure. */
+mach_status chat_templates_read(const char *file, chat_templates *out, mach_err *err);
+void chat_templates_free(chat_templates *t);
+
 /* Also sets `*tokenizer_config` to that file or to NULL. The caller releases all, even after a failure. */
 struct json_object;
 mach_status checkpoint_chat_templates(const char *directory, struct json_object **tokenizer_config,

@@ -124,6 +124,28 @@ static const char *embedded_template(json_object *settings, const char *wanted) 
     return NULL;
 }
 
+mach_status chat_templates_read(const char *file, chat_templates *out, mach_err *err) {
+    TRY(file_read_text(file, MAX_TEMPLATE_BYTES, &out->standard, err));
+    json_object *settings = json_parse_object(out->standard.data, out->standard.size);
+    if (settings) {
+        const char *standard = embedded_template(settings, "default"),
+                   *tool_use = embedded_template(settings, "tool_use");
+        buffer_truncate(&out->standard, 0);
+        if (standard) buffer_puts(&out->standard, standard);
+        if (tool_use) buffer_puts(&out->tool_use, tool_use);
+        json_object_put(settings);
+    }
+    if (out->standard.failed || out->tool_use.failed) return FAIL_MEMORY(err);
+    if (out->standard.size && (strstr(out->standard.data, "{{") || strstr(out->standard.data, "{%")))
+        return MACH_OK;
+    return FAIL(err, MACH_ERR_FORMAT, "%s holds no Jinja; give a file such as " TEMPLATE_FILE, file);
+}
+
+void chat_templates_free(chat_templates *t) {
+    buffer_free(&t->standard);
+    buffer_free(&t->tool_use);
+}
+
 /* A pack may have been downloaded without its template. A plain checkpoint without one is a base model. */
 static const char *fallback_template(const model_source *s, folder *f) {
     if (!s->packed) return NULL;

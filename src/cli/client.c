@@ -1,17 +1,22 @@
 /* Two ways to carry a request, and one reader of the answer. */
 #include "cli/client.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/log.h"
+#include "base/platform.h"
 #include "cli/interrupt.h"
 #include "cli/loader.h"
 #include "cli/registry.h"
 #include "hub/curl_handle.h"
 #include "server/endpoints.h"
 
-enum { WATCH_MS = 50 };
+enum {
+    WATCH_MS = 50,
+    SILENT_SERVER_SECONDS = 2, /* after which the user is told what the command waits for */
+};
 
 static const struct {
     const char *path;
@@ -26,8 +31,8 @@ static const struct {
 struct client {
     const cli_options *options;
     loader loader;
-    char url[320];   /* of the server; or empty, and then ... */
-    service service; /* ... this is open */
+    server_record server; /* that is asked; or its url is empty, and then ... */
+    service service;      /* ... this is open */
 };
 
 /* ---- The answer: lines, each of JSON or of an event stream ---- */
@@ -101,21 +106,29 @@ static size_t on_bytes(char *bytes, size_t size, size_t count, void *context) {
     return size * count;
 }
 
-static CURLcode transfer(CURLM *multi, CURL *curl, reader *r) {
+/* A server that is at work tells its capabilities at once. */
+static CURLcode transfer(CURLM *multi, CURL *curl, client_route route, reader *r) {
     int running = 1, queued;
+    double overdue = route == ASK_CAPABILITIES ? platform_seconds() + SILENT_SERVER_SECONDS : INFINITY;
     if (curl_multi_add_handle(multi, curl) != CURLM_OK) return CURLE_OUT_OF_MEMORY;
-    while (curl_multi_perform(multi, &running) == CURLM_OK && running && reader_goes_on(r))
+    while (curl_multi_perform(multi, &running) == CURLM_OK && running && reader_goes_on(r)) {
         curl_multi_wait(multi, NULL, 0, WATCH_MS, NULL);
+        if (platform_seconds() < overdue) continue;
+        log_info(
+            "waiting for it; if it is not loading the model but suspended, resume it or use 'mach stop'");
+        overdue = INFINITY;
+    }
     const CURLMsg *outcome = curl_multi_info_read(multi, &queued);
     CURLcode code = outcome ? outcome->data.result : CURLE_ABORTED_BY_CALLBACK;
     curl_multi_remove_handle(multi, curl);
     return code;
 }
 
-/* False if nothing listens there any more. */
+/* False if the server has gone. */
 static bool ask_server(const client *c, client_route route, const buffer *body, reader *r) {
-    char url[sizeof c->url + 32];
-    snprintf(url, sizeof url, "%s%s", c->url, routes[route].path);
+    if (!registry_is_alive(&c->server)) return false;
+    char url[sizeof c->server.url + 32];
+    snprintf(url, sizeof url, "%s%s", c->server.url, routes[route].path);
     CURL *curl = curl_handle_open();
     CURLM *multi = curl ? curl_multi_init() : NULL;
     CURLcode code = CURLE_OUT_OF_MEMORY;
@@ -127,11 +140,14 @@ static bool ask_server(const client *c, client_route route, const buffer *body, 
         if (c->options->api_key) curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
         curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, c->options->api_key);
         if (body) curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body->data);
-        code = transfer(multi, curl, r);
+        code = transfer(multi, curl, route, r);
     }
     if (code == CURLE_OK && r->pending.size) code = CURLE_WEIRD_SERVER_REPLY;
     if (code != CURLE_OK && code != CURLE_COULDNT_CONNECT && r->fault.status == MACH_OK)
-        error_set(&r->fault, MACH_ERR_NETWORK, "lost the server at %s: %s", c->url, curl_easy_strerror(code));
+        error_set(&r->fault, MACH_ERR_NETWORK, "lost the server at %s: %s", c->server.url,
+                  curl_easy_strerror(code));
+    if (r->fault.status == MACH_ERR_DEVICE)
+        r->fault.status = MACH_ERR_NETWORK; /* it is the server's device */
     curl_multi_cleanup(multi);
     curl_easy_cleanup(curl);
     return code != CURLE_COULDNT_CONNECT;
@@ -141,7 +157,7 @@ static bool ask_server(const client *c, client_route route, const buffer *body, 
 
 static mach_status load_here(client *c, mach_err *err) {
     mach_model *model;
-    *c->url = '\0';
+    *c->server.url = '\0';
     TRY(loader_load(&c->loader, &model, err));
     return service_open(&c->service, model,
                         &(service_options){.model_id = c->options->model, .defaults = MODEL_DEFAULTS}, err);
@@ -151,22 +167,24 @@ mach_status client_ask(client *c, client_route route, const buffer *body, client
                        void *context, mach_err *err) {
     if (body && body->failed) return FAIL_MEMORY(err);
     reader r = {.listener = listener, .context = context};
-    if (*c->url && !ask_server(c, route, body, &r)) {
+    if (*c->server.url && !ask_server(c, route, body, &r)) {
         log_info("the server has stopped, so the model is loaded here");
         if (load_here(c, err) != MACH_OK) return err->status = MACH_ERR_DEVICE; /* which ends a chat */
     }
-    if (!*c->url) ask_here(c, route, body, &r);
+    if (!*c->server.url) ask_here(c, route, body, &r);
     buffer_free(&r.pending);
     return r.fault.status == MACH_OK ? MACH_OK : FAIL(err, r.fault.status, "%s", r.fault.message);
 }
 
-/* Flags that could change the answer must agree with the server's. */
+/* The files, and the flags that could change the answer, must agree with the server's. */
 static bool suits(const server_record *s, const client *c) {
     const cli_options *o = c->options;
-    return strcmp(s->directory.text, c->loader.directory.text) == 0 && !o->chat_template &&
-           (strcmp(o->device, "auto") == 0 || strcmp(o->device, s->device) == 0) &&
+    return strcmp(s->directory.text, c->loader.directory.text) == 0 &&
+           (s->state != SERVER_READY || s->stamp == checkpoint_stamp(s->directory.text)) &&
+           !o->chat_template && (strcmp(o->device, "auto") == 0 || strcmp(o->device, s->device) == 0) &&
            (!o->context || o->context == s->context) &&
-           (!o->images.count || (o->max_image_tokens == DEFAULT_IMAGE_TOKENS && !o->no_images));
+           (!o->images.count ||
+            (o->max_image_tokens == DEFAULT_IMAGE_TOKENS && !o->no_images && !s->no_images));
 }
 
 static mach_status ignore_reply(void *context, json_object *reply, mach_err *err) {
@@ -175,10 +193,10 @@ static mach_status ignore_reply(void *context, json_object *reply, mach_err *err
 }
 
 static mach_status join(client *c, const server_record *s, mach_err *err) {
-    memcpy(c->url, s->url, sizeof c->url);
-    log_info("using the server at %s", c->url);
+    c->server = *s;
+    log_info("using the server at %s", c->server.url);
     mach_status status = client_ask(c, ASK_CAPABILITIES, NULL, ignore_reply, NULL, err);
-    if (status == MACH_OK || !*c->url) return status;
+    if (status == MACH_OK || !*c->server.url) return status;
     log_warning("going on without it (if it has a key, set MACH_API_KEY): %s", err->message);
     return load_here(c, err);
 }

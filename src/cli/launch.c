@@ -77,7 +77,9 @@ mach_status command_launch(const cli_options *options, mach_err *err) {
             "least. "
             "Stop any such server with 'mach stop', and launch with a larger --context or another --model",
             target.model_id.text, target.context, target.url, a->program, a->min_context);
-    if (target.reused) log_info("using %s on %s/v1", target.model_id.text, target.url);
+    if (target.reused)
+        log_info("using %s on %s/v1, with the flags that it was started with", target.model_id.text,
+                 target.url);
     if (target.context < AGENT_CONTEXT)
         log_warning("a context of %d tokens leaves %s little room; it needs about %d", target.context,
                     a->program, AGENT_CONTEXT);

@@ -13,6 +13,7 @@
 #endif
 
 #include "base/file.h"
+#include "base/number.h"
 #include "base/progress.h"
 #include "cli/terminal.h"
 
@@ -28,6 +29,19 @@ enum {
 #else
 #define UTF8_LOCALE "C.UTF-8"
 #endif
+
+static const struct {
+    const char *keys;
+    const char *action;
+} bindings[] = {
+    {"^]", "insert-staged"},           {"\\e\\r", "insert-newline"},
+    {"\\e\\n", "insert-newline"},      {"^I", "ed-insert"},
+    {"^R", "em-inc-search-prev"},      {"^W", "ed-delete-prev-word"},
+    {"\\e[3~", "ed-delete-next-char"}, {"\\e[1~", "ed-move-to-beg"},
+    {"\\e[4~", "ed-move-to-end"},      {"\\e[1;5C", "em-next-word"},
+    {"\\e[1;3C", "em-next-word"},      {"\\e[1;5D", "ed-prev-word"},
+    {"\\e[1;3D", "ed-prev-word"},
+};
 
 typedef struct paste {
     char label[64];
@@ -74,11 +88,21 @@ static mach_status stage(line_editor *e, buffer *text, mach_err *err) {
     return MACH_OK;
 }
 
+/* libedit would insert the end of a control sequence that it does not know. */
+static bool is_unbound_sequence(const terminal *t) {
+    const size_t size = terminal_sequence_size(t);
+    for (size_t i = 0; size && i < COUNT_OF(bindings); i++)
+        if (strncmp(bindings[i].keys + strlen("\\e"), t->pending.data, size) == 0) return false;
+    return size > 0;
+}
+
 /* After a failure it gives Enter, for libedit to leave the line tidily. */
 static int next_key(EditLine *edit, wchar_t *key) {
     line_editor *e = editor_of(edit);
     buffer pasted = {0};
-    if (e->fault.status == MACH_OK) terminal_read(&e->terminal, key, &pasted, &e->fault);
+    while (e->fault.status == MACH_OK && terminal_read(&e->terminal, key, &pasted, &e->fault) == MACH_OK &&
+           !pasted.data && is_unbound_sequence(&e->terminal))
+        terminal_drop_sequence(&e->terminal);
     if (e->fault.status == MACH_OK && pasted.data && stage(e, &pasted, &e->fault) == MACH_OK)
         *key = INSERT_KEY;
     if (e->fault.status != MACH_OK) *key = L'\r';
@@ -105,14 +129,6 @@ static char *current_prompt(EditLine *edit) {
 }
 
 static void configure(line_editor *e) {
-    static const char *const bindings[][2] = {
-        {"^]", "insert-staged"},           {"\\e\\r", "insert-newline"},
-        {"\\e\\n", "insert-newline"},      {"^I", "ed-insert"},
-        {"^R", "em-inc-search-prev"},      {"^W", "ed-delete-prev-word"},
-        {"\\e[3~", "ed-delete-next-char"}, {"\\e[1~", "ed-move-to-beg"},
-        {"\\e[4~", "ed-move-to-end"},      {"\\e[1;5C", "em-next-word"},
-        {"\\e[1;5D", "ed-prev-word"},
-    };
     HistEvent event;
     history(e->history, &event, H_SETSIZE, HISTORY_LINES);
     history(e->history, &event, H_SETUNIQUE, 1);
@@ -123,8 +139,8 @@ static void configure(line_editor *e) {
     el_wset(e->edit, EL_GETCFN, next_key);
     el_wset(e->edit, EL_ADDFN, L"insert-staged", L"Insert a paste", insert_staged);
     el_wset(e->edit, EL_ADDFN, L"insert-newline", L"Start another line", insert_newline);
-    for (size_t i = 0; i < sizeof bindings / sizeof *bindings; i++)
-        el_set(e->edit, EL_BIND, bindings[i][0], bindings[i][1], NULL);
+    for (size_t i = 0; i < COUNT_OF(bindings); i++)
+        el_set(e->edit, EL_BIND, bindings[i].keys, bindings[i].action, NULL);
     el_set(e->edit, EL_SETTY, "-d", "-icrnl", "-inlcr", NULL);
     el_set(e->edit, EL_SETTY, "-x", "-icrnl", "-icanon", "-echo", NULL);
 }

@@ -5,33 +5,25 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "checkpoint/checkpoint.h"
 #include "cli/published.h"
 #include "hub/hub.h"
 
-enum { MAX_TEMPLATE_BYTES = 1 << 20 };
-
 mach_status loader_open(loader *l, const cli_options *options, mach_err *err) {
     *l = (loader){.options = options};
-    if (options->chat_template) {
-        TRY(file_read_text(options->chat_template, MAX_TEMPLATE_BYTES, &l->template, err));
-        if (!l->template.size || (!strstr(l->template.data, "{{") && !strstr(l->template.data, "{%")))
-            return FAIL(err, MACH_ERR_FORMAT, "%s holds no Jinja; give a file such as chat_template.jinja",
-                        options->chat_template);
-    }
+    if (options->chat_template) TRY(chat_templates_read(options->chat_template, &l->templates, err));
     path found;
     TRY(hub_resolve(options->model, &found, err));
     return realpath(found.text, l->directory.text) ? MACH_OK : file_error("open", found.text, err);
 }
 
 void loader_close(loader *l) {
-    buffer_free(&l->template);
+    chat_templates_free(&l->templates);
 }
 
 static mach_status load_first(loader *l, mach_model **out, mach_err *err) {
     l->engine = options_with_draft(l->options, l->directory.text, &l->draft);
     l->stamp = checkpoint_stamp(l->directory.text);
-    TRY(model_open(l->directory.text, &l->engine, l->template.data, out, err));
+    TRY(model_open(l->directory.text, &l->engine, &l->templates, out, err));
     l->engine.backend.device = engine_backend(model_engine(*out))->device.type->name;
     l->context = engine_context(model_engine(*out));
     return MACH_OK;
@@ -44,9 +36,9 @@ static mach_status load_again(loader *l, mach_model **out, mach_err *err) {
     l->stamp = stamp;
     engine_options as_before = l->engine;
     as_before.backend.context = l->context;
-    mach_status status = model_open(l->directory.text, &as_before, l->template.data, out, err);
+    mach_status status = model_open(l->directory.text, &as_before, &l->templates, out, err);
     if (status == MACH_OK || l->engine.backend.context) return status;
-    TRY(model_open(l->directory.text, &l->engine, l->template.data, out, err));
+    TRY(model_open(l->directory.text, &l->engine, &l->templates, out, err));
     log_warning("there is room for a context of only %d tokens now, not %d",
                 engine_context(model_engine(*out)), l->context);
     return MACH_OK;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "checkpoint/checkpoint.h"
 #include "cli/options.h"
 #include "server/service.h"
 
@@ -9,11 +10,12 @@ typedef struct loader {
     const cli_options *options;
     path directory; /* without links, so that it stays the same model */
     path draft;
-    buffer template; /* of --chat-template */
+    chat_templates templates; /* of --chat-template, or empty */
+
+    uint64_t stamp; /* of the last load */
 
     /* Of the first load. */
     engine_options engine;
-    uint64_t stamp;
     int context;
 } loader;
 

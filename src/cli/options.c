@@ -69,7 +69,7 @@ const option option_table[] = {
     {"verbose", NULL, OPTION_ON, COMMAND_RUN, FIELD(verbose),
      .help = "Show tokens a second after each reply"},
     {"chat-template", "FILE", OPTION_TEXT, SAMPLING_COMMANDS, FIELD(chat_template),
-     .help = "A chat template in Jinja", .fallback = "the model's"},
+     .help = "A chat template, as Jinja or in JSON such as tokenizer_config.json", .fallback = "the model's"},
     {"thinking", "on|off", OPTION_CHOICE, SAMPLING_COMMANDS, FIELD(thinking),
      .help = "Whether a reasoning model thinks before it answers", .fallback = "the model's"},
     {"max-tokens", "N", OPTION_INTEGER, COMMAND_RUN, FIELD(max_tokens),

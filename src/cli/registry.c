@@ -52,7 +52,10 @@ void registration_update(registration *r, const server_record *record) {
     json_write_string(&text, "url", record->url);
     json_write_int(&text, "state", record->state);
     json_write_string(&text, "model", record->model_id.text);
+    json_write_string(&text, "source", record->source.text);
     json_write_string(&text, "directory", record->directory.text);
+    json_write_int(&text, "stamp", (long long)record->stamp);
+    json_write_bool(&text, "no_images", record->no_images);
     json_write_string(&text, "device", record->device);
     json_write_int(&text, "context", record->context);
     json_end_object(&text);
@@ -77,6 +80,9 @@ static bool parse_record(const buffer *text, server_record *out) {
     out->port = json_object_get_int(json_member(record, "port"));
     out->context = json_object_get_int(json_member(record, "context"));
     out->state = (unsigned)json_object_get_int(json_member(record, "state")) % SERVER_STATES;
+    out->stamp = (uint64_t)json_object_get_int64(json_member(record, "stamp"));
+    out->no_images = json_object_get_boolean(json_member(record, "no_images"));
+    copy_text(out->source.text, sizeof out->source.text, record, "source");
     copy_text(out->url, sizeof out->url, record, "url");
     copy_text(out->model_id.text, sizeof out->model_id.text, record, "model");
     copy_text(out->directory.text, sizeof out->directory.text, record, "directory");
@@ -126,6 +132,10 @@ mach_status registry_list(server_record **records, size_t *count, mach_err *err)
     closedir(dir);
     if (room && *count) qsort(*records, *count, sizeof **records, compare_ports);
     return room ? MACH_OK : FAIL_MEMORY(err);
+}
+
+bool registry_is_alive(const server_record *record) {
+    return read_record(&(server_record){.file = record->file});
 }
 
 void registry_await_end(const server_record *record) {

@@ -16,7 +16,10 @@ typedef struct server_record {
     char url[320];
     server_state state;
     path model_id;
-    path directory;  /* of the model, without links; empty until it is downloaded */
+    path source;    /* the folder or repository that it was told to serve */
+    path directory; /* of the model, without links; empty until it is downloaded */
+    uint64_t stamp; /* checkpoint_stamp of the files that it last loaded */
+    bool no_images;
     char device[32]; /* as it was asked for, until the model is loaded */
     int context;     /* 0 until then */
     path file;       /* that the record was read from */
@@ -36,6 +39,9 @@ void registration_close(registration *r);
 /* In order of port. The caller frees `*records`. Not for a server that has its entry: reading that would drop
  * its lock. */
 mach_status registry_list(server_record **records, size_t *count, mach_err *err);
+
+/* False once that server has ended, even if another has its port. */
+bool registry_is_alive(const server_record *record);
 
 /* Returns once that server has closed its entry, or has died. */
 void registry_await_end(const server_record *record);

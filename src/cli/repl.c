@@ -11,6 +11,7 @@
 #include "cli/parse.h"
 
 #define QUOTES "\"\"\""
+enum { QUOTES_SIZE = sizeof QUOTES - 1 };
 
 typedef enum { SLASH_HELP, SLASH_CLEAR, SLASH_SYSTEM, SLASH_THINK, SLASH_STATS, SLASH_BYE } slash_action;
 
@@ -19,7 +20,7 @@ static const struct slash_command {
     slash_action action;
     const char *usage; /* NULL for another name of the row above */
 } slash_commands[] = {
-    {"/clear", SLASH_CLEAR, "/clear          Start afresh"},
+    {"/clear", SLASH_CLEAR, "/clear          Forget the conversation and its images"},
     {"/system", SLASH_SYSTEM, "/system TEXT    Set the system prompt; without TEXT, drop it"},
     {"/think", SLASH_THINK, "/think on|off   Whether a reasoning model thinks before it answers"},
     {"/stats", SLASH_STATS, "/stats          Show tokens a second after each reply, or stop that"},
@@ -31,9 +32,9 @@ static const struct slash_command {
     {"/quit", SLASH_BYE, NULL},
 };
 
-mach_status input_tidy(buffer *text, mach_err *err) {
+mach_status input_tidy(buffer *text, bool exact, mach_err *err) {
     if (text_decode(text, "the input", err) != MACH_OK) return err->status = MACH_ERR_ARGUMENT;
-    while (text->size && text->data[text->size - 1] == '\n') buffer_truncate(text, text->size - 1);
+    while (!exact && text->size && text->data[text->size - 1] == '\n') buffer_truncate(text, text->size - 1);
     return MACH_OK;
 }
 
@@ -75,13 +76,18 @@ static size_t command_size(const char *text) {
     return size > 1 && (!text[size] || text[size] == ' ') ? size : 0;
 }
 
+/* A message that only begins like a command must not end or clear the chat. */
 static mach_status run_command(session *s, char *text, mach_err *err) {
     char *argument = text + command_size(text);
     if (*argument) *argument++ = '\0';
+    argument += strspn(argument, " ");
     suggestion near = suggestion_for(text);
     for (const struct slash_command *c = slash_commands; c < slash_commands + COUNT_OF(slash_commands); c++) {
-        if (strcmp(text, c->name) == 0) return act(s, c->action, argument + strspn(argument, " "), err);
         suggestion_offer(&near, c->name);
+        if (strcmp(text, c->name) != 0) continue;
+        if (!*argument || c->action == SLASH_SYSTEM || c->action == SLASH_THINK)
+            return act(s, c->action, argument, err);
+        return FAIL(err, MACH_ERR_ARGUMENT, "%s takes no text; put a space before a message", text);
     }
     if (near.best)
         return FAIL(err, MACH_ERR_ARGUMENT, "there is no command %s; did you mean %s?", text, near.best);
@@ -89,16 +95,26 @@ static mach_status run_command(session *s, char *text, mach_err *err) {
                 text);
 }
 
-/* Reads on to the closing quotes, and takes them off if nothing stands outside them. */
-static mach_status read_quoted(line_editor *editor, buffer *text, mach_err *err) {
-    const size_t mark = strlen(QUOTES);
-    while (!strstr(text->data + mark, QUOTES)) {
+static size_t count_quotes(const char *text) {
+    size_t count = 0;
+    for (; (text = strstr(text, QUOTES)); text += QUOTES_SIZE) count++;
+    return count;
+}
+
+/* The text has opening quotes at `start`. Reads on until all quotes are in pairs, since Python's docstrings
+ * have the same ones. The outer pair comes off if it ends the text, unless one entry had several. */
+static mach_status read_quoted(line_editor *editor, buffer *text, size_t start, mach_err *err) {
+    const bool only_docstrings =
+        count_quotes(text->data + start) > 2 && count_quotes(text->data + start) % 2 == 0;
+    while (count_quotes(text->data + start) % 2) {
         buffer_puts(text, "\n");
         TRY(line_editor_read(editor, "... ", text, err));
     }
-    if (strstr(text->data + mark, QUOTES) != text->data + text->size - mark) return MACH_OK;
-    buffer_truncate(text, text->size - mark);
-    buffer_consume(text, mark + (text->data[mark] == '\n'));
+    const size_t end = text->size - QUOTES_SIZE;
+    if (only_docstrings || memcmp(text->data + end, QUOTES, QUOTES_SIZE) != 0) return MACH_OK;
+    const size_t first = start + QUOTES_SIZE + (text->data[start + QUOTES_SIZE] == '\n');
+    memmove(text->data + start, text->data + first, end - first);
+    buffer_truncate(text, start + end - first);
     return MACH_OK;
 }
 
@@ -108,12 +124,13 @@ static mach_status take_entry(session *s, line_editor *editor, buffer *text, mac
     mach_status status = line_editor_read(editor, "> ", text, err);
     if (status == MACH_ERR_CANCELLED) log_info("/bye or Ctrl-D leaves.");
     TRY(status);
-    bool quoted = bytes_start_with(text->data, text->size, QUOTES);
-    if (quoted) TRY(read_quoted(editor, text, err));
-    TRY(input_tidy(text, err));
     if (!text->size) return MACH_OK;
-    return !quoted && command_size(text->data) ? run_command(s, text->data, err)
-                                               : session_ask(s, text->data, err);
+    const size_t name = command_size(text->data), start = name ? name + strspn(text->data + name, " ") : 0;
+    if (bytes_start_with(text->data + start, text->size - start, QUOTES))
+        TRY(read_quoted(editor, text, start, err));
+    TRY(input_tidy(text, false, err));
+    if (!text->size) return MACH_OK;
+    return name ? run_command(s, text->data, err) : session_ask(s, text->data, err);
 }
 
 mach_status repl_run(session *s, line_editor *editor, mach_err *err) {
@@ -123,9 +140,10 @@ mach_status repl_run(session *s, line_editor *editor, mach_err *err) {
     do {
         interrupt_catch(SIGINT);
         status = take_entry(s, editor, &text, err);
-        bool users_fault = status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT;
-        if (users_fault) log_error("%s", err->message);
-        if (users_fault || status == MACH_ERR_CANCELLED) status = MACH_OK;
+        bool passing =
+            status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT || status == MACH_ERR_NETWORK;
+        if (passing) log_error("%s", err->message);
+        if (passing || status == MACH_ERR_CANCELLED) status = MACH_OK;
     } while (status == MACH_OK);
     buffer_free(&text);
     return status == MACH_ERR_NOT_FOUND ? MACH_OK : status;

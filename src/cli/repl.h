@@ -7,5 +7,6 @@
 /* Until the user leaves. A turn that fails for the user's own reasons is reported, and the chat goes on. */
 mach_status repl_run(session *s, line_editor *editor, mach_err *err);
 
-/* Decodes text that a user gave, and drops the line ends that close it. A fault is MACH_ERR_ARGUMENT. */
-mach_status input_tidy(buffer *text, mach_err *err);
+/* Decodes text that a user gave, and unless it is `exact` drops the line ends that close it. A fault is
+ * MACH_ERR_ARGUMENT. */
+mach_status input_tidy(buffer *text, bool exact, mach_err *err);

@@ -18,7 +18,7 @@ enum {
     GENERATE_TOKENS = 64,
 };
 
-static mach_status read_piped(buffer *text, mach_err *err) {
+static mach_status read_piped(buffer *text, bool exact, mach_err *err) {
     if (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, SILENT_PIPE_MS) == 0)
         log_info("waiting for standard input; if there is none to come, add </dev/null");
     for (ssize_t size = 1; size != 0;) {
@@ -31,7 +31,7 @@ static mach_status read_piped(buffer *text, mach_err *err) {
             return FAIL(err, MACH_ERR_ARGUMENT, "the input is longer than %d MiB; send less",
                         MAX_INPUT_BYTES >> 20);
     }
-    return text->failed ? FAIL_MEMORY(err) : input_tidy(text, err);
+    return text->failed ? FAIL_MEMORY(err) : input_tidy(text, exact, err);
 }
 
 static mach_status check_text(const char *text, const char *name, mach_err *err) {
@@ -39,10 +39,10 @@ static mach_status check_text(const char *text, const char *name, mach_err *err)
     return FAIL(err, MACH_ERR_ARGUMENT, "%s is not valid UTF-8; convert it first", name);
 }
 
-/* What is piped in, a blank line, and then the prompt. */
+/* What is piped in, a blank line, and then the prompt. A raw prompt gains and loses no line end. */
 static mach_status compose(const cli_options *o, bool piped, buffer *text, mach_err *err) {
-    if (piped) TRY(read_piped(text, err));
-    if (o->prompt) buffer_printf(text, "%s%s", text->size ? "\n\n" : "", o->prompt);
+    if (piped) TRY(read_piped(text, o->raw_prompt, err));
+    if (o->prompt) buffer_printf(text, "%s%s", text->size && !o->raw_prompt ? "\n\n" : "", o->prompt);
     if (text->failed) return FAIL_MEMORY(err);
     if (text->size) return MACH_OK;
     return FAIL(err, MACH_ERR_ARGUMENT,

@@ -124,6 +124,8 @@ static void announce(serving *s, server_state state) {
     r->context = facts.context;
     r->state = state;
     r->directory = s->loader.directory;
+    r->stamp = s->loader.stamp;
+    r->no_images = s->options.no_images;
     registration_update(&s->registration, r);
 }
 
@@ -251,6 +253,7 @@ static mach_status load(serving *s, mach_err *err) {
 
 static mach_status serve(serving *s, mach_err *err) {
     TRY(serve_choose_id(&s->options, &s->record.model_id, err));
+    TRY(path_format(&s->record.source, err, "%s", s->options.model));
     TRY(take_port(s, err));
     TRY(choose_disk_cache(s, err));
     if (s->options.log_prompts) TRY(prompt_log_prepare(s->options.log_prompts, err));

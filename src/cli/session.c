@@ -106,6 +106,7 @@ static void forget(session *s, size_t count) {
 
 void session_clear(session *s) {
     forget(s, s->count);
+    buffer_free(&s->images);
 }
 
 /* Keeps up to a quarter of the context for the reply. Forgetting costs the prefix cache, so it goes down to
@@ -235,6 +236,5 @@ void session_close(session *s) {
     session_clear(s);
     free(s->turns);
     buffer_free(&s->system);
-    buffer_free(&s->images);
     client_close(s->client);
 }

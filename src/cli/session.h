@@ -34,4 +34,5 @@ void session_close(session *s);
  * else neither. Its oldest turns make room when the context is full. */
 mach_status session_ask(session *s, const char *text, mach_err *err);
 
+/* Forgets the turns and the images. */
 void session_clear(session *s);

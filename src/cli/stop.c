@@ -8,10 +8,17 @@
 #include "cli/command.h"
 #include "cli/registry.h"
 
+/* A repository's name stands for any revision of it. */
+static bool is_source(const char *model, const char *source) {
+    const size_t size = strlen(model);
+    return strncmp(model, source, size) == 0 && (!source[size] || source[size] == '@');
+}
+
 static bool is_named(const server_record *s, const cli_options *o) {
     path folder;
     if (o->stop_port && s->port != o->stop_port) return false;
-    if (!o->model || strcmp(o->model, s->model_id.text) == 0) return true;
+    if (!o->model || strcmp(o->model, s->model_id.text) == 0 || is_source(o->model, s->source.text))
+        return true;
     return realpath(o->model, folder.text) && strcmp(folder.text, s->directory.text) == 0;
 }
 
@@ -29,6 +36,7 @@ static mach_status stop_one(const server_record *servers, size_t count, const cl
                     count ? "no such server is running; see 'mach ps'" : "no server of yours is running");
     if (kill(chosen->pid, SIGTERM) != 0 && errno != ESRCH)
         return FAIL(err, MACH_ERR_IO, "cannot stop process %ld: %s", (long)chosen->pid, strerror(errno));
+    kill(chosen->pid, SIGCONT); /* in case Ctrl-Z has suspended it */
     registry_await_end(chosen);
     printf("stopped %s on port %d\n", chosen->model_id.text, chosen->port);
     return MACH_OK;

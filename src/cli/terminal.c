@@ -177,3 +177,14 @@ mach_status terminal_read(terminal *t, wchar_t *key, buffer *pasted, mach_err *e
     if (!t->escaped) TRY(measure_burst(t, &size, err));
     return size ? take_paste(t, size, pasted, err) : read_key(t, key, err);
 }
+
+size_t terminal_sequence_size(const terminal *t) {
+    if (!t->escaped || !bytes_start_with(t->pending.data, t->pending.size, "[")) return 0;
+    const size_t end = 1 + strspn(t->pending.data + 1, "0123456789;");
+    return end > 1 && end < t->pending.size ? end + 1 : 0;
+}
+
+void terminal_drop_sequence(terminal *t) {
+    buffer_consume(&t->pending, terminal_sequence_size(t));
+    t->escaped = false;
+}

@@ -24,3 +24,8 @@ void terminal_claim(void);
 /* Waits for a key, or else for a paste, which goes to the empty `pasted` with LF for its line ends. The
  * thread's locale must be UTF-8. Fails as line_editor_read does. */
 mach_status terminal_read(terminal *t, wchar_t *key, buffer *pasted, mach_err *err);
+
+/* If the last key was an Escape that begins a control sequence with parameters, as Page Up's does, the size
+ * of the rest, with which `pending` starts. Otherwise 0. */
+size_t terminal_sequence_size(const terminal *t);
+void terminal_drop_sequence(terminal *t);

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import signal
 import subprocess
 
 from serving import CHAT, PACK, PATIENCE, decode, encode, environment, pack_with
@@ -88,6 +90,23 @@ def test_piped_text_joins_the_prompt(script, tmp_path):
     assert b"not both" in run(script.program, "run", script.model, "a", "-p", "b").stderr
 
 
+def test_a_raw_prompt_keeps_its_line_ends(script, tmp_path):
+    record = tmp_path / "record"
+    script.say(END, record=str(record))
+    for arguments, expected in ([], "import os\n"), (["-p", "def"], "import os\ndef"):
+        record.write_text("")
+        run(
+            script.program,
+            "run",
+            script.model,
+            "--raw-prompt",
+            *arguments,
+            env=script.env,
+            given=b"import os\n",
+        )
+        assert decode(list(map(int, record.read_text().split()))).startswith(expected)
+
+
 def test_a_closed_input_is_an_empty_one(script):
     script.say(END_THINK, "Yes.", END)
     command = ["sh", "-c", 'exec "$@" 0>/dev/null', "-", script.program, "run", script.model, "Well?"]
@@ -111,6 +130,33 @@ def test_it_uses_a_running_server_of_the_model(script, tmp_path):
         assert ask(script.model) == 2, "without the key it loads its own copy"
         assert ask(script.model, "--context", 512, MACH_API_KEY="k") == 2
         assert ask(script.json_model, MACH_API_KEY="k") == 2
+
+
+def test_it_passes_over_a_server_with_other_files_or_without_images(script, tmp_path):
+    script.say("Yes.", END)
+    model = shutil.copytree(PACK.parent / "tiny-multimodal", tmp_path / "mine")
+
+    def joins(*flags):
+        result = run(script.program, "run", model, "Well?", *flags, env=script.env)
+        assert result.stdout == b"Yes.\n", result.stderr
+        return b"using the server" in result.stderr
+
+    with script.serve("--no-images", model=model):
+        assert joins() and not joins("--image", PACK.parent / "expected/image.png")
+        shutil.copytree(model.rename(tmp_path / "old"), model)
+        assert not joins()
+
+
+def test_it_says_that_it_waits_for_a_suspended_server(script):
+    script.say(END_THINK, "Yes.", END)
+    with script.serve() as server:
+        server.process.send_signal(signal.SIGSTOP)
+        command = [script.program, "run", script.model, "Well?"]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=script.env, **pipes) as process:
+            said = process.stderr.readline() + process.stderr.readline()
+            server.process.send_signal(signal.SIGCONT)
+            assert b"suspended" in said and process.communicate(timeout=PATIENCE)[0] == b"Yes.\n"
 
 
 def test_a_server_that_stops_in_mid_reply_is_a_failure(script):

@@ -1,6 +1,7 @@
 """A server that stays up: finding and stopping it, unloading when idle, its defaults, and what it shows."""
 
 import json
+import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +72,7 @@ def test_ps_and_stop(build, env, mach):
         socket.create_server(("127.0.0.1", first.port)).close()
         assert first.finish() == 0
         assert json.loads(mach("ps", "--json").stdout)["port"] == second.port
+        second.process.send_signal(signal.SIGSTOP)
         assert mach("stop", "b").returncode == 0 and second.finish() == 0
     assert mach("ps").stdout == ""
 
@@ -157,10 +159,26 @@ def test_a_template_from_a_file(script, mach, tmp_path):
     file.write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}\r\né", encoding="utf-16")
     with script.serve("--chat-template", file) as server:
         assert script.prompt(server, CHAT, messages=HELLO) == "[Hello]é"
-    for text, words in ("{% for %}", "line 1"), ("chatml", "no Jinja"), ("", "no Jinja"):
+    for text, words in [
+        ("{% for %}", "line 1"),
+        ("chatml", "no Jinja"),
+        ("", "no Jinja"),
+        ('{"eos_token": "{{"}', "no Jinja"),
+        ("User: {{ prompt }}", "leaves out what the user says"),
+    ]:
         file.write_text(text)
         result = mach("serve", PACK, "--port=0", "--chat-template", file)
         assert result.returncode == 1 and words in result.stderr
+
+
+def test_templates_from_a_file_of_settings(script, tmp_path):
+    source = "{{ messages[-1].content }}"
+    named = [{"name": "tool_use", "template": "tools " + source}, {"name": "default", "template": source}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    with script.serve("--chat-template", tmp_path / "tokenizer_config.json") as server:
+        assert script.prompt(server, CHAT, messages=HELLO) == "Hello"
+        tools = [{"type": "function", "function": {"name": "read"}}]
+        assert script.prompt(server, CHAT, messages=HELLO, tools=tools).startswith("tools ")
 
 
 def test_a_long_prefill_shows_its_progress(script):

@@ -7,13 +7,14 @@ import random
 import re
 import select
 import signal
+import socket
 import struct
 import subprocess
 import sys
 import termios
 
 import pytest
-from serving import END, END_THINK, PATIENCE, decode
+from serving import END, END_THINK, PACK, PATIENCE, decode
 
 UP, LEFT, HOME, BACKSPACE, ALT_ENTER = "\x1b[A", "\x1b[D", "\x01", "\x7f", "\x1b\r"
 PROMPT = b"\n> "
@@ -25,13 +26,20 @@ os.execv(sys.argv[1], sys.argv[1:])"""
 
 
 class Chat:
-    def __init__(self, script, record, *flags):
+    def __init__(self, script, record, *flags, model=None):
         self.record, self.seen = record, b""
         self.ours, self.theirs = pty.openpty()
         os.set_blocking(self.ours, False)
         fcntl.ioctl(self.theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
         self.modes = termios.tcgetattr(self.ours)
-        command = [script.program, "run", script.model, "--device", "reference", "--no-prefix-cache", *flags]
+        command = [
+            script.program,
+            "run",
+            model or script.model,
+            "--device=reference",
+            "--no-prefix-cache",
+            *flags,
+        ]
         self.process = subprocess.Popen(
             [sys.executable, "-IS", "-c", ADOPT, *map(str, command)],
             **dict.fromkeys(["stdin", "stdout", "stderr"], self.theirs),
@@ -82,9 +90,9 @@ class Chat:
 def start(script, tmp_path):
     chats = []
 
-    def start(*flags):
+    def start(*flags, model=None):
         script.say("Hm.", END_THINK, "Yes\x1b[2J.", END, record=str(tmp_path / "record"))
-        chats.append(Chat(script, tmp_path / "record", *flags))
+        chats.append(Chat(script, tmp_path / "record", *flags, model=model))
         return chats[-1]
 
     yield start
@@ -103,6 +111,8 @@ def test_editing_and_history(start):
     chat = start()
     assert chat.ask(f"cafe{BACKSPACE}é 日語{LEFT}本{HOME}A ") == ["A café 日本語"]
     assert chat.ask(f"{UP}!") == ["A café 日本語", "A café 日本語!"]
+    page_up, shift_up, alt_left = "\x1b[5~", "\x1b[1;2A", "\x1b[1;3D"
+    assert chat.ask(f"one{page_up} two{shift_up}{alt_left}+")[2:] == ["one +two"]
     assert "Yes[2J." in chat.enter("a"), "the model cannot steer the terminal"
     chat.type("\x04")
     assert chat.finish() == 0
@@ -117,6 +127,20 @@ def test_a_message_may_have_several_lines(start):
         chat.type(line + "\r")
         chat.read_until(b"... ")
     assert chat.ask('"""')[3:] == ["/bye\n\nend"]
+
+
+def test_quotes_hold_docstrings_and_system_prompts(start):
+    chat = start()
+    code = 'def f():\n    """Why."""'
+    chat.type('"""' + bracketed(code) + "\r")
+    chat.read_until(b"... ")
+    assert chat.ask('"""') == [code]
+    for text in '"""Why."""\nimport os', '"""Why."""\n' + code:
+        assert chat.ask(bracketed(text))[-1] == text
+    chat.type('/system """a\r')
+    chat.read_until(b"... ")
+    chat.enter('b"""')
+    assert chat.ask('"""c"""')[-1] == "c" and chat.prompt().startswith("<|im_start|>system\na\nb<|im_end|>")
 
 
 @pytest.mark.parametrize("mark", [bracketed, str])
@@ -183,6 +207,9 @@ def test_slash_commands_never_reach_the_model(start):
     for command, shown in ("/help", "/clear"), ("/claer", "did you mean /clear?"), ("/think", "/think off"):
         assert shown in chat.enter(command) and not chat.prompt()
     assert chat.ask("/etc/hosts?") == ["/etc/hosts?"]
+    for message in "/exit status 1 means what?", "/clear the table\nplease":
+        assert "takes no text" in chat.enter(bracketed(message)) and not chat.prompt()
+    assert chat.ask(f"{UP}{HOME} ") == ["/etc/hosts?", " /clear the table\nplease"]
     for command in "/clear", "/system Be brief.", "/think off":
         chat.enter(command)
     assert "tokens/s" not in chat.enter("a")
@@ -190,6 +217,13 @@ def test_slash_commands_never_reach_the_model(start):
     assert chat.prompt().endswith("</think>\n\n")
     chat.enter("/stats")
     assert re.search(r"\d+ generated, at [\d.]+ tokens/s", chat.enter("b"))
+
+
+def test_clear_forgets_the_images(start):
+    chat = start("--image", PACK.parent / "expected/image.png", model=PACK.parent / "tiny-multimodal")
+    assert "<|vision_start|>" in chat.ask("a")[0]
+    chat.enter("/clear")
+    assert chat.ask("b") == ["b"]
 
 
 def test_a_full_context_forgets_the_oldest_turns(start):
@@ -212,4 +246,19 @@ def test_the_chat_outlives_the_server_that_it_used(start, script):
         chat = start()
         assert chat.ask("a") == ["a"]
         server.wait_for("POST /v1/chat/completions 200")
+    with socket.create_server(("127.0.0.1", server.port)) as successor:
+        assert chat.ask("b") == ["a", "b"]
+        assert not select.select([successor], [], [], 0)[0], "whatever has the port now is told nothing"
+
+
+def test_the_chat_outlives_a_server_that_dies_in_mid_reply(start, script):
+    with script.serve("--no-prefix-cache") as server:
+        chat = start()
+        script.say(END_THINK, "z", step_ms=20)
+        chat.type("a\r")
+        chat.read_until(b"z")
+        server.process.kill()
+        server.finish()
+        assert "lost the server" in chat.read_until(PROMPT)
+    script.say(END_THINK, "Yes.", END, record=str(chat.record))
     assert chat.ask("b") == ["a", "b"]
