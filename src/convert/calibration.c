@@ -13,6 +13,7 @@
 #include "convert/runner.h"
 
 enum { MAX_CONSUMERS = 4, MAX_INPUTS = 4 + 2 * MAX_EXPERTS };
+enum { MAX_SPANS = 17 }; /* in a step: a window of 512 tokens, and the short ones that are cut from it */
 
 static const float HEAD_DAMPING = 0.03F;
 
@@ -135,6 +136,7 @@ mach_status calibration_open(const weights *model, const corpus *text, const cha
     calibration *c = *out = calloc(1, sizeof *c);
     if (!c) return FAIL_MEMORY(err);
     c->model = weights_paged(model);
+    c->model.config.deltanet_layers = MIN(model->config.deltanet_layers, 1); /* see mixer_run */
     c->text = text;
     c->residual_file = residual_file;
     c->encoder = e;
@@ -143,8 +145,11 @@ mach_status calibration_open(const weights *model, const corpus *text, const cha
     c->residual_bytes = residual_size(model, text->count, workers != NULL);
     if (!(c->residual = calloc(1, c->residual_bytes))) return FAIL_MEMORY(err);
     residual_restore(c);
-    backend_options cpu = {.device = "cpu", .threads = pool_threads(e->threads), .context = text->window};
-    return runner_open(&c->model, cpu, 1, &c->run, err);
+    const backend_options cpu = {.device = "cpu",
+                                 .threads = pool_threads(e->threads),
+                                 .context = text->window,
+                                 .max_outputs = MAX_SPANS};
+    return runner_open(&c->model, cpu, workers ? MAX_SPANS : 1, &c->run, err);
 }
 
 static void layer_forget(calibration *c) {
@@ -185,7 +190,7 @@ static void inputs_record(void *self, const matrix *w, float_rows x, int count) 
 static void mixer_multiply(void *self, const matrix *w, float_rows x, int count, float_rows y) {
     calibration *c = self;
     int role = 0;
-    while (c->mixer.w[role] != w) role++;
+    while (!c->mixer.w[role] || c->mixer.w[role]->plain.data != w->plain.data) role++;
     inputs_record(c, w, x, count);
     linear_apply(&c->mixer.decoded[role], c->encoder, x, count, y);
 }
@@ -222,19 +227,33 @@ static bool mixer_load(calibration *c) {
     return true;
 }
 
+/* The span from the token `at` to the end of its window, or as much of that as a step takes. */
+static step_span span_from(const calibration *c, int at, int slot) {
+    const int position = at % c->text->window, window = corpus_window_at(c->text, at - position);
+    const int end = c->workers ? tuning_window(window) : window;
+    if (position >= end) return runner_span(&c->run, slot, 0, SHORT_WINDOW);
+    return runner_span(&c->run, slot, position, MIN(end - position, c->run.b->max_rows));
+}
+
+/* Short windows share a step with the one that they are cut from, since a GPU's matmul is slow to start. */
 static mach_status mixer_run(calibration *c, stream which, mach_err *err) {
     const corpus *text = c->text;
     backend *b = c->run.b;
+    sublayer mixer = *layer_mixer(&c->model, (int)c->residual->layer);
+    if (mixer.kind == SUBLAYER_DELTANET) mixer.cache_index = 0; /* so a slot holds one layer's state */
     for (int at = 0; at < text->count;) {
         TRY(interrupt_check(c, err));
-        int position = at % text->window;
-        int rows = MIN(corpus_window_at(text, at - position) - position, b->max_rows);
-        step_span span = runner_span(&c->run, 0, position, rows);
-        const step chunk = {.tokens = text->ids + at, .spans = &span, .rows = rows, .span_count = 1};
-        b->ops->run_mixer(b, &chunk, layer_mixer(&c->model, (int)c->residual->layer),
-                          row_at(stream_rows(c, which), at),
-                          &(matmul_hook){.multiply = mixer_multiply, .context = c});
-        at += rows;
+        step_span spans[MAX_SPANS];
+        step s = {.tokens = text->ids + at, .spans = spans};
+        float *rows = row_at(stream_rows(c, which), at);
+        do {
+            const step_span span = span_from(c, at, s.span_count);
+            spans[s.span_count++] = span;
+            s.rows += span.rows;
+            at += span.rows;
+        } while (at < text->count && at % text->window && s.span_count < c->run.slots &&
+                 s.rows + SHORT_WINDOW <= b->max_rows);
+        b->ops->run_mixer(b, &s, &mixer, rows, &(matmul_hook){.multiply = mixer_multiply, .context = c});
     }
     return MACH_OK;
 }
@@ -251,6 +270,7 @@ static mach_status stream_advance(calibration *c, stream which, mach_err *err) {
     mach_status status = ffn_route(&f) && (which == PACK || ffn_run(&f, 0)) ? MACH_OK : FAIL_MEMORY(err);
     if (status == MACH_OK && which == PACK)
         status = tuning_run(&(tuning){.pass = &f,
+                                      .text = c->text,
                                       .target = stream_rows(c, ORIGINAL),
                                       .prior = calibration_hessian(c, &f.ffn->moe.router),
                                       .workers = c->workers},

@@ -17,7 +17,7 @@
 #include "convert/staging.h"
 
 /* Change it with anything that bears on a pack's bytes or on the files kept for resuming. */
-enum { RECIPE_VERSION = 4 };
+enum { RECIPE_VERSION = 5 };
 
 /* An expert sees only a few of every hundred tokens, so a model with experts reads more. */
 enum { WINDOW = 512, DENSE_TOKENS = 1 << 15, ROUTED_TOKENS = 1 << 17 };

@@ -23,6 +23,8 @@ enum { CODED_BITS = 6 }; /* about what a coded weight holds, with the encoder's 
 enum { ROUNDS = 8 };
 static const float REFIT_STEP = 0.5F, REFIT_DAMPING = 0.25F;
 
+static const float SINK_WEIGHT = 2; /* of a window's first token, which all the others attend to */
+
 /* Added to importances whose mean is 1, for the neurons that only another text excites. */
 static const float IMPORTANCE_FLOOR = 0.1F;
 
@@ -117,11 +119,19 @@ static mach_status gate_up_code(tuner *u, int index, encoder *worker, const proj
     return MACH_OK;
 }
 
+static bool begins_window(const corpus *text, int token) {
+    const int position = token % text->window, end = tuning_window(corpus_window_at(text, token - position));
+    return position < end ? position == 0 : (position - end) % SHORT_WINDOW == 0;
+}
+
+static float sample_weight(const tuner *u, const route *r) {
+    return r->weight / u->f->sizes[r->token] * (begins_window(u->t.text, r->token) ? SINK_WEIGHT : 1);
+}
+
 static mach_status expert_activate(tuner *u, int index, encoder *worker) {
     expert *e = &u->experts[index];
     const expert_routes *of = e->of;
-    for (int i = 0; i < of->count; i++)
-        e->weights[i] = of->routes[i].weight / u->f->sizes[of->routes[i].token];
+    for (int i = 0; i < of->count; i++) e->weights[i] = sample_weight(u, &of->routes[i]);
     matrix w[] = {[EXPERT_GATE] = of->w->gate, [EXPERT_UP] = of->w->up};
     projector p;
     if (!projector_init(&p, u->f, worker, u->width, of->count, &e->scratch)) return FAIL_MEMORY(&e->err);

@@ -2,9 +2,20 @@
  * original model's outputs. So they make up for some of the errors before them. See docs/convert.md. */
 #pragma once
 
+#include "convert/corpus.h"
 #include "convert/ffn.h"
 
 enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_MATRICES };
+
+/* A model makes an attention sink of its first token, and of no later one. Experts at 1.5 bits keep the two
+ * apart only if they are tuned on many beginnings. So the last eighth of each window is read as short ones.
+ */
+enum { SHORT_WINDOW = 4 };
+
+/* How many of a window's tokens are still read as one. */
+static inline int tuning_window(int tokens) {
+    return tokens - tokens / 8 / SHORT_WINDOW * SHORT_WINDOW;
+}
 
 /* Starts as {0}. */
 typedef struct tuned_expert {
@@ -14,6 +25,7 @@ typedef struct tuned_expert {
 
 typedef struct tuning {
     const ffn_pass *pass; /* routed, on the pack's residual, which it takes through the sublayer */
+    const corpus *text;
     float_rows target;    /* the original model's residual after the sublayer */
     const hessian *prior; /* of the sublayer's inputs over all tokens */
     encoder *workers;     /* [threads] of one thread each */

@@ -101,6 +101,39 @@ static void the_heads_hessian_gives_the_references_logits(void **state) {
     }
 }
 
+/* Adds the diagonal of the last router's Hessian, which is of the original model's stream. */
+static void router_squares_add(const weights *w, const corpus *text, encoder *workers, double *squares) {
+    calibration *c = calibrate(w, text, workers, 1);
+    const hessian *h = calibration_hessian(c, &layer_ffn(w, 1)->moe.router);
+    for (int i = 0; i < w->config.hidden; i++) squares[i] += row_at(h->sum, i)[i];
+    calibration_close(c);
+}
+
+static void tuning_reads_the_end_of_a_window_as_short_ones(void **state) {
+    (void)state;
+    enum { HIDDEN = 64 };
+    static const struct {
+        int tokens;
+        int whole;
+    } cases[] = {{31, 31}, {32, 28}, {70, 62}, {512, 448}};
+    encoder workers[FIXTURE_THREADS];
+    for (int i = 0; i < FIXTURE_THREADS; i++)
+        assert_int_equal(encoder_open(&books, 1, never, &workers[i], NULL), MACH_OK);
+    checkpoint *source = model_make("qwen3_5_moe", HIDDEN, 24);
+    const weights *w = checkpoint_weights(source);
+    for (size_t k = 0; k < COUNT_OF(cases); k++) {
+        const int tokens = cases[k].tokens, whole = cases[k].whole;
+        double got[HIDDEN] = {0}, expected[HIDDEN] = {0};
+        router_squares_add(w, &(corpus){ids, tokens, 512}, workers, got);
+        router_squares_add(w, &(corpus){ids, whole, 512}, NULL, expected);
+        if (tokens > whole)
+            router_squares_add(w, &(corpus){ids + whole, tokens - whole, SHORT_WINDOW}, NULL, expected);
+        for (int i = 0; i < HIDDEN; i++) assert_true(fabs(got[i] / expected[i] - 1) < 1e-4);
+    }
+    checkpoint_close(source);
+    for (int i = 0; i < FIXTURE_THREADS; i++) encoder_close(&workers[i]);
+}
+
 /* The head's inputs in the pack depend on every tuned expert. */
 static void the_gpu_tunes_to_the_same_bits(void **state) {
     (void)state;
@@ -131,6 +164,7 @@ static void the_gpu_tunes_to_the_same_bits(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(the_heads_hessian_gives_the_references_logits),
+        scratch_test(tuning_reads_the_end_of_a_window_as_short_ones),
         scratch_test(the_gpu_tunes_to_the_same_bits),
     };
     return cmocka_run_group_tests(tests, fixture_open, fixture_close);
