@@ -1,21 +1,19 @@
-/* Each back end against the reference on any model, on text that the model writes itself.
- *
- * --long is for a model with real weights: it bounds the mean KL divergence instead. */
+/* Each back end against the reference on any model, on text that the model writes itself. */
 #include <stdlib.h>
 
 #include "backend/judge.h"
 
-enum { TEXT_TOKENS = 2 * PAGE_TOKENS, LONG_TEXTS = 8 };
+enum { TEXT_TOKENS = 2 * PAGE_TOKENS };
 
 static const subject portable = {.device = "cpu", .isa = "portable"};
 static const backend_options options = {.context = TEXT_TOKENS, .max_outputs = TEXT_TOKENS};
 
 /* Samples tokens one by one, keeping the logits of each step. */
-static void generate_text(backend *b, uint64_t seed, int32_t *tokens, float *logits) {
+static void generate_text(backend *b, int32_t *tokens, float *logits) {
     int vocab = b->weights->config.vocab;
     step_output output = GREEDY_OUTPUT;
     output.sampling.temperature = 1;
-    output.draw = seed;
+    uint64_t seed = 0;
     tokens[0] = random_below(&seed, vocab);
     for (int i = 0; i < TEXT_TOKENS; i++) {
         sample_result result;
@@ -25,20 +23,6 @@ static void generate_text(backend *b, uint64_t seed, int32_t *tokens, float *log
     }
 }
 
-static double log_partition(const float *logits, int n) {
-    double max = -INFINITY, total = 0;
-    for (int i = 0; i < n; i++) max = MAX(max, logits[i]);
-    for (int i = 0; i < n; i++) total += exp(logits[i] - max);
-    return max + log(total);
-}
-
-static double kl_divergence(const float *got, const float *expected, int n) {
-    double got_shift = log_partition(got, n), expected_shift = log_partition(expected, n), total = 0;
-    for (int i = 0; i < n; i++)
-        total += exp(expected[i] - expected_shift) * (expected[i] - expected_shift - (got[i] - got_shift));
-    return total;
-}
-
 static void logits_agree_with_the_reference(void **state) {
     const subject *s = subject_of(state);
     checkpoint *c = open_checkpoint(s->folder);
@@ -46,7 +30,7 @@ static void logits_agree_with_the_reference(void **state) {
     backend *b = open_backend(s, w, options);
     float *got = allocate((size_t)TEXT_TOKENS * w->config.vocab, sizeof *got);
     int32_t tokens[TEXT_TOKENS + 1];
-    generate_text(b, 0, tokens, got);
+    generate_text(b, tokens, got);
     const comparison text = {.weights = w,
                              .options = options,
                              .run = run_tokens,
@@ -64,32 +48,6 @@ static void logits_agree_with_the_reference(void **state) {
     checkpoint_close(c);
     assert_true(v.worst_error <= text.tolerance);
     assert_true(v.median_error <= typical);
-}
-
-static void the_mean_divergence_is_small(void **state) {
-    const subject *s = subject_of(state);
-    checkpoint *c = open_checkpoint(s->folder);
-    const weights *w = checkpoint_weights(c);
-    backend *b = open_backend(s, w, options), *reference = open_backend(&REFERENCE, w, options);
-    const size_t vocab = w->config.vocab;
-    float *got = allocate(TEXT_TOKENS * vocab, sizeof *got),
-          *expected = allocate(TEXT_TOKENS * vocab, sizeof *got);
-    double mean = 0;
-    for (int text = 0; text < LONG_TEXTS; text++) {
-        int32_t tokens[TEXT_TOKENS + 1];
-        generate_text(b, (uint64_t)text * TEXT_TOKENS, tokens, got);
-        feed(reference, tokens, 0, TEXT_TOKENS, GREEDY_OUTPUT, NULL, expected);
-        for (int i = 0; i < TEXT_TOKENS; i++)
-            mean +=
-                kl_divergence(got + i * vocab, expected + i * vocab, (int)vocab) / (LONG_TEXTS * TEXT_TOKENS);
-    }
-    print_message("mean KL divergence %.2g over %d positions\n", mean, LONG_TEXTS * TEXT_TOKENS);
-    free(expected);
-    free(got);
-    reference->ops->close(reference);
-    b->ops->close(b);
-    checkpoint_close(c);
-    assert_true(mean < 0.005);
 }
 
 static void instruction_sets_give_the_same_bits(void **state) {
@@ -150,8 +108,5 @@ int main(int argc, char **argv) {
         cmocka_unit_test(instruction_sets_give_the_same_bits),
         cmocka_unit_test(expanding_the_spine_changes_no_bit),
     };
-    const struct CMUnitTest long_tests[] = {cmocka_unit_test(the_mean_divergence_is_small)};
-    for (int i = 1; i < argc; i++)
-        if (strcmp(argv[i], "--long") == 0) return harness_main(argc, argv, long_tests, COUNT_OF(long_tests));
     return harness_main(argc, argv, tests, COUNT_OF(tests));
 }

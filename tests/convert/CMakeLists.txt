@@ -20,6 +20,8 @@ foreach(name design_codebook design_shapes)
 endforeach()
 
 if(TARGET mach_convert)
+  add_executable(test_divergence test_divergence.c) # which needs a real model
+  target_link_libraries(test_divergence PRIVATE backend_harness mach_convert)
   add_executable(bench_convert ${PROJECT_SOURCE_DIR}/bench/convert.c)
   target_link_libraries(bench_convert PRIVATE mach_convert)
 endif()
