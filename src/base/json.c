@@ -8,8 +8,6 @@
 
 #include "base/file.h"
 
-enum { MAX_FILE_SIZE = 256 << 20 };
-
 #define BLANKS " \n\t\r"
 
 /* json-c clamps an integer beyond 64 bits, but keeps the spelling of a double. So such an integer is parsed
@@ -183,7 +181,7 @@ mach_status json_parse(const char *text, size_t size, json_object **out, mach_er
 mach_status json_load(const char *name, json_object **out, mach_err *err) {
     *out = NULL;
     buffer text = {0};
-    TRY(file_read_text(name, MAX_FILE_SIZE, &text, err));
+    TRY(file_read_text(name, JSON_MAX_FILE_BYTES, &text, err));
     mach_err cause;
     mach_status status = json_parse(text.data, text.size, out, &cause);
     buffer_free(&text);

@@ -6,7 +6,7 @@
 
 #include "base/buffer.h"
 
-enum { JSON_MAX_DEPTH = 128 };
+enum { JSON_MAX_DEPTH = 128, JSON_MAX_FILE_BYTES = 256 << 20 };
 
 /* One value in valid UTF-8, with nothing after it; else MACH_ERR_FORMAT with the byte offset. The caller
  * releases `*out` with json_object_put. */

@@ -155,9 +155,9 @@ static mach_status check_given(const chat_format *f, mach_err *err) {
     if (f->unusable.status != MACH_OK)
         return FAIL(err, MACH_ERR_FORMAT, "with the given chat template, %s", f->unusable.message);
     conversation probe = conversation_make(NULL);
-    add_message(&probe, "user", "the-question");
+    add_message(&probe, "user", "271828"); /* which no filter of case changes */
     const bool drops = renders(f, &f->standard, &probe, (const char *[]){NULL}) &&
-                       !renders(f, &f->standard, &probe, (const char *[]){"the-question", NULL});
+                       !renders(f, &f->standard, &probe, (const char *[]){"271828", NULL});
     conversation_free(&probe);
     if (!drops) return MACH_OK;
     return FAIL(err, MACH_ERR_FORMAT,

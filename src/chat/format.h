@@ -29,8 +29,8 @@ typedef struct chat_format {
 } chat_format;
 
 /* A template that is absent or beyond the interpreter is no failure: the model can still continue text.
- * `templates` replace the model's own, and must work, unless they are NULL or empty. Close the format even if
- * this fails. */
+ * `templates` replace the model's own unless they are NULL or empty, and the standard one must work. Close
+ * the format even if this fails. */
 mach_status format_open(const char *directory, const chat_templates *templates, chat_format *f,
                         mach_err *err);
 void format_close(chat_format *f);

@@ -125,7 +125,7 @@ static const char *embedded_template(json_object *settings, const char *wanted) 
 }
 
 mach_status chat_templates_read(const char *file, chat_templates *out, mach_err *err) {
-    TRY(file_read_text(file, MAX_TEMPLATE_BYTES, &out->standard, err));
+    TRY(file_read_text(file, JSON_MAX_FILE_BYTES, &out->standard, err));
     json_object *settings = json_parse_object(out->standard.data, out->standard.size);
     if (settings) {
         const char *standard = embedded_template(settings, "default"),
@@ -136,6 +136,9 @@ mach_status chat_templates_read(const char *file, chat_templates *out, mach_err 
         json_object_put(settings);
     }
     if (out->standard.failed || out->tool_use.failed) return FAIL_MEMORY(err);
+    if (MAX(out->standard.size, out->tool_use.size) > MAX_TEMPLATE_BYTES)
+        return FAIL(err, MACH_ERR_FORMAT, "the template in %s is longer than %d MiB; is it the right file?",
+                    file, MAX_TEMPLATE_BYTES >> 20);
     if (out->standard.size && (strstr(out->standard.data, "{{") || strstr(out->standard.data, "{%")))
         return MACH_OK;
     return FAIL(err, MACH_ERR_FORMAT, "%s holds no Jinja; give a file such as " TEMPLATE_FILE, file);

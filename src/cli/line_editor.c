@@ -38,7 +38,8 @@ static const struct {
     {"\\e\\n", "insert-newline"},      {"^I", "ed-insert"},
     {"^R", "em-inc-search-prev"},      {"^W", "ed-delete-prev-word"},
     {"\\e[3~", "ed-delete-next-char"}, {"\\e[1~", "ed-move-to-beg"},
-    {"\\e[4~", "ed-move-to-end"},      {"\\e[1;5C", "em-next-word"},
+    {"\\e[4~", "ed-move-to-end"},      {"\\e[7~", "ed-move-to-beg"},
+    {"\\e[8~", "ed-move-to-end"},      {"\\e[1;5C", "em-next-word"},
     {"\\e[1;3C", "em-next-word"},      {"\\e[1;5D", "ed-prev-word"},
     {"\\e[1;3D", "ed-prev-word"},
 };

@@ -52,7 +52,7 @@ void registration_update(registration *r, const server_record *record) {
     json_write_string(&text, "url", record->url);
     json_write_int(&text, "state", record->state);
     json_write_string(&text, "model", record->model_id.text);
-    json_write_string(&text, "source", record->source.text);
+    json_write_string(&text, "repository", record->repository.text);
     json_write_string(&text, "directory", record->directory.text);
     json_write_int(&text, "stamp", (long long)record->stamp);
     json_write_bool(&text, "no_images", record->no_images);
@@ -82,7 +82,7 @@ static bool parse_record(const buffer *text, server_record *out) {
     out->state = (unsigned)json_object_get_int(json_member(record, "state")) % SERVER_STATES;
     out->stamp = (uint64_t)json_object_get_int64(json_member(record, "stamp"));
     out->no_images = json_object_get_boolean(json_member(record, "no_images"));
-    copy_text(out->source.text, sizeof out->source.text, record, "source");
+    copy_text(out->repository.text, sizeof out->repository.text, record, "repository");
     copy_text(out->url, sizeof out->url, record, "url");
     copy_text(out->model_id.text, sizeof out->model_id.text, record, "model");
     copy_text(out->directory.text, sizeof out->directory.text, record, "directory");

@@ -16,9 +16,9 @@ typedef struct server_record {
     char url[320];
     server_state state;
     path model_id;
-    path source;    /* the folder or repository that it was told to serve */
-    path directory; /* of the model, without links; empty until it is downloaded */
-    uint64_t stamp; /* checkpoint_stamp of the files that it last loaded */
+    path repository; /* that it was told to serve, with any revision; empty for a folder */
+    path directory;  /* of the model, without links; empty until it is downloaded */
+    uint64_t stamp;  /* checkpoint_stamp of the files that it last loaded */
     bool no_images;
     char device[32]; /* as it was asked for, until the model is loaded */
     int context;     /* 0 until then */

@@ -73,7 +73,7 @@ static mach_status act(session *s, slash_action action, const char *argument, ma
 /* The size of the command's name that `text` starts with, or 0. A path such as /etc/hosts is a message. */
 static size_t command_size(const char *text) {
     size_t size = *text == '/' ? 1 + strspn(text + 1, "abcdefghijklmnopqrstuvwxyz?") : 0;
-    return size > 1 && (!text[size] || text[size] == ' ') ? size : 0;
+    return size > 1 && (text[size] == ' ' || !text[size + strspn(text + size, "\n")]) ? size : 0;
 }
 
 /* A message that only begins like a command must not end or clear the chat. */

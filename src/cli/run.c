@@ -39,7 +39,8 @@ static mach_status check_text(const char *text, const char *name, mach_err *err)
     return FAIL(err, MACH_ERR_ARGUMENT, "%s is not valid UTF-8; convert it first", name);
 }
 
-/* What is piped in, a blank line, and then the prompt. A raw prompt gains and loses no line end. */
+/* What is piped in, a blank line, and then the prompt. A raw prompt gets no blank line, and keeps the line
+ * ends that close it. */
 static mach_status compose(const cli_options *o, bool piped, buffer *text, mach_err *err) {
     if (piped) TRY(read_piped(text, o->raw_prompt, err));
     if (o->prompt) buffer_printf(text, "%s%s", text->size && !o->raw_prompt ? "\n\n" : "", o->prompt);

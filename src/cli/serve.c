@@ -253,7 +253,8 @@ static mach_status load(serving *s, mach_err *err) {
 
 static mach_status serve(serving *s, mach_err *err) {
     TRY(serve_choose_id(&s->options, &s->record.model_id, err));
-    TRY(path_format(&s->record.source, err, "%s", s->options.model));
+    if (!path_is_directory(s->options.model))
+        TRY(path_format(&s->record.repository, err, "%s", s->options.model));
     TRY(take_port(s, err));
     TRY(choose_disk_cache(s, err));
     if (s->options.log_prompts) TRY(prompt_log_prepare(s->options.log_prompts, err));

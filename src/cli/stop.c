@@ -9,15 +9,15 @@
 #include "cli/registry.h"
 
 /* A repository's name stands for any revision of it. */
-static bool is_source(const char *model, const char *source) {
+static bool is_repository(const char *model, const char *served) {
     const size_t size = strlen(model);
-    return strncmp(model, source, size) == 0 && (!source[size] || source[size] == '@');
+    return size && strncmp(model, served, size) == 0 && (!served[size] || served[size] == '@');
 }
 
 static bool is_named(const server_record *s, const cli_options *o) {
     path folder;
     if (o->stop_port && s->port != o->stop_port) return false;
-    if (!o->model || strcmp(o->model, s->model_id.text) == 0 || is_source(o->model, s->source.text))
+    if (!o->model || strcmp(o->model, s->model_id.text) == 0 || is_repository(o->model, s->repository.text))
         return true;
     return realpath(o->model, folder.text) && strcmp(folder.text, s->directory.text) == 0;
 }

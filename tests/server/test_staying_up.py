@@ -1,6 +1,7 @@
 """A server that stays up: finding and stopping it, unloading when idle, its defaults, and what it shows."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -75,6 +76,24 @@ def test_ps_and_stop(build, env, mach):
         second.process.send_signal(signal.SIGSTOP)
         assert mach("stop", "b").returncode == 0 and second.finish() == 0
     assert mach("ps").stdout == ""
+
+
+def test_stop_takes_a_repository_but_not_another_folders_name(build, env, mach, tmp_path, monkeypatch):
+    commit = "a" * 40
+    env["HF_HUB_CACHE"] = str(tmp_path / "hub")
+    shutil.copytree(PACK, tmp_path / "hub/models--owner--model/snapshots" / commit)
+    monkeypatch.chdir(PACK.parent)
+    with (
+        Server(
+            build / "mach-serve", f"owner/model@{commit}", "--local-only", "--served-model-name=b", env=env
+        ) as hubs,
+        Server(build / "mach-serve", "./tiny-pack", env=env),
+    ):
+        (tmp_path / "tiny-pack").mkdir()
+        monkeypatch.chdir(tmp_path)
+        for name in "./tiny-pack", "owner/mod":
+            assert "no such server" in mach("stop", name).stderr
+        assert mach("stop", "owner/model").returncode == 0 and hubs.finish() == 0
 
 
 def test_after_an_idle_unload_the_bits_are_the_same_and_the_cache_is_warm(build, env, mach):
@@ -163,6 +182,7 @@ def test_a_template_from_a_file(script, mach, tmp_path):
         ("{% for %}", "line 1"),
         ("chatml", "no Jinja"),
         ("", "no Jinja"),
+        ("{{" * 2**19 + " ", "longer than 1 MiB"),
         ('{"eos_token": "{{"}', "no Jinja"),
         ("User: {{ prompt }}", "leaves out what the user says"),
     ]:
@@ -172,9 +192,11 @@ def test_a_template_from_a_file(script, mach, tmp_path):
 
 
 def test_templates_from_a_file_of_settings(script, tmp_path):
-    source = "{{ messages[-1].content }}"
+    source = "{{ messages[-1].content | capitalize }}"
     named = [{"name": "tool_use", "template": "tools " + source}, {"name": "default", "template": source}]
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": named, "notes": " " * 2**20})
+    )
     with script.serve("--chat-template", tmp_path / "tokenizer_config.json") as server:
         assert script.prompt(server, CHAT, messages=HELLO) == "Hello"
         tools = [{"type": "function", "function": {"name": "read"}}]

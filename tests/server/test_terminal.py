@@ -113,6 +113,7 @@ def test_editing_and_history(start):
     assert chat.ask(f"{UP}!") == ["A café 日本語", "A café 日本語!"]
     page_up, shift_up, alt_left = "\x1b[5~", "\x1b[1;2A", "\x1b[1;3D"
     assert chat.ask(f"one{page_up} two{shift_up}{alt_left}+")[2:] == ["one +two"]
+    assert chat.ask("b\x1b[7~a\x1b[8~c")[3:] == ["abc"], "rxvt's Home and End"
     assert "Yes[2J." in chat.enter("a"), "the model cannot steer the terminal"
     chat.type("\x04")
     assert chat.finish() == 0
@@ -207,6 +208,7 @@ def test_slash_commands_never_reach_the_model(start):
     for command, shown in ("/help", "/clear"), ("/claer", "did you mean /clear?"), ("/think", "/think off"):
         assert shown in chat.enter(command) and not chat.prompt()
     assert chat.ask("/etc/hosts?") == ["/etc/hosts?"]
+    assert "Show this text" in chat.enter(bracketed("/help\n")) and not chat.prompt()
     for message in "/exit status 1 means what?", "/clear the table\nplease":
         assert "takes no text" in chat.enter(bracketed(message)) and not chat.prompt()
     assert chat.ask(f"{UP}{HOME} ") == ["/etc/hosts?", " /clear the table\nplease"]
