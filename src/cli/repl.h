@@ -4,7 +4,8 @@
 #include "cli/line_editor.h"
 #include "cli/session.h"
 
-/* Until the user leaves. A turn that fails for the user's own reasons is reported, and the chat goes on. */
+/* Until the user leaves. A turn that is refused, or that a server fails, is reported, and the chat goes on.
+ */
 mach_status repl_run(session *s, line_editor *editor, mach_err *err);
 
 /* Decodes text that a user gave, and unless it is `exact` drops the line ends that close it. A fault is

@@ -7,7 +7,8 @@
  *     that later experts see what is left.
  *
  * A sample is weighed by what its error does to the residual: by its routing weight, over the residual's
- * size. The shared expert stays plain, and runs in the second pass. */
+ * size, and by SINK_WEIGHT if it begins a window. The shared expert stays plain, and runs in the second pass.
+ */
 #include "convert/tuning.h"
 
 #include <float.h>
