@@ -229,10 +229,8 @@ static bool mixer_load(calibration *c) {
 
 /* The span from the token `at` to the end of its window, or as much of that as a step takes. */
 static step_span span_from(const calibration *c, int at, int slot) {
-    const int position = at % c->text->window, window = corpus_window_at(c->text, at - position);
-    const int end = c->workers ? tuning_window(window) : window;
-    if (position >= end) return runner_span(&c->run, slot, 0, SHORT_WINDOW);
-    return runner_span(&c->run, slot, position, MIN(end - position, c->run.b->max_rows));
+    const window_place p = c->workers ? tuning_place(c->text, at) : corpus_place(c->text, at);
+    return runner_span(&c->run, slot, p.position, MIN(p.length - p.position, c->run.b->max_rows));
 }
 
 /* Short windows share a step with the one that they are cut from, since a GPU's matmul is slow to start. */

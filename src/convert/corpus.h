@@ -17,10 +17,19 @@ static inline int corpus_window_at(const corpus *c, int first) {
     return MIN(c->window, c->count - first);
 }
 
-/* Reads a text file as a raw prompt for a model of `vocab` tokens. If it
- * has more than `max_tokens` tokens, windows are taken evenly from all over it. `window` and `max_tokens` are
- * at least 2.
- */
+/* Where a token is read. */
+typedef struct window_place {
+    int position; /* in its window */
+    int length;   /* of that window */
+} window_place;
+
+static inline window_place corpus_place(const corpus *c, int token) {
+    const int position = token % c->window;
+    return (window_place){.position = position, .length = corpus_window_at(c, token - position)};
+}
+
+/* Reads a text file as a raw prompt for a model of `vocab` tokens. If it has more than `max_tokens` tokens,
+ * windows are taken evenly from all over it. `window` and `max_tokens` are at least 2. */
 mach_status corpus_read(const char *name, const tokenizer *t, int vocab, int window, int max_tokens,
                         corpus *out, mach_err *err);
 

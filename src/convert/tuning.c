@@ -53,6 +53,13 @@ typedef struct tuner {
     arena memory;
 } tuner;
 
+window_place tuning_place(const corpus *text, int token) {
+    const window_place whole = corpus_place(text, token);
+    const int kept = whole.length - whole.length / 8 / SHORT_WINDOW * SHORT_WINDOW;
+    if (whole.position < kept) return (window_place){.position = whole.position, .length = kept};
+    return (window_place){.position = (whole.position - kept) % SHORT_WINDOW, .length = SHORT_WINDOW};
+}
+
 /* ---- Gate and up ---- */
 
 /* Multiplies each slope by its column's power in `down`, and brings the mean to about 1. */
@@ -120,13 +127,9 @@ static mach_status gate_up_code(tuner *u, int index, encoder *worker, const proj
     return MACH_OK;
 }
 
-static bool begins_window(const corpus *text, int token) {
-    const int position = token % text->window, end = tuning_window(corpus_window_at(text, token - position));
-    return position < end ? position == 0 : (position - end) % SHORT_WINDOW == 0;
-}
-
 static float sample_weight(const tuner *u, const route *r) {
-    return r->weight / u->f->sizes[r->token] * (begins_window(u->t.text, r->token) ? SINK_WEIGHT : 1);
+    const bool is_sink = tuning_place(u->t.text, r->token).position == 0;
+    return r->weight / u->f->sizes[r->token] * (is_sink ? SINK_WEIGHT : 1);
 }
 
 static mach_status expert_activate(tuner *u, int index, encoder *worker) {

@@ -12,10 +12,8 @@ enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_MATRICES };
  */
 enum { SHORT_WINDOW = 4 };
 
-/* How many of a window's tokens are still read as one. */
-static inline int tuning_window(int tokens) {
-    return tokens - tokens / 8 / SHORT_WINDOW * SHORT_WINDOW;
-}
+/* As corpus_place, with those short windows cut off. */
+window_place tuning_place(const corpus *text, int token);
 
 /* Starts as {0}. */
 typedef struct tuned_expert {
