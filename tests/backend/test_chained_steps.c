@@ -105,17 +105,21 @@ static void decode_in_a_chain(fixture *f, uint32_t halting) {
 
 static void chained_steps_change_no_bit_and_halted_spans_keep_their_states(void **state) {
     const subject *s = subject_of(state);
+    if (subject_has_cpu_kernels(s)) {
+        print_message("the CPU chains no steps\n");
+        skip();
+    }
     checkpoint *c = open_model(s);
     const weights *model = checkpoint_weights(c);
     fixture *f = allocate(1, sizeof *f);
     f->b =
         open_backend(s, model, (backend_options){.context = PAGES * PAGE_TOKENS, .max_outputs = MAX_SPANS});
-    const bool chains = f->b->max_chained_rows > 0,
-               brief = s->is_brief || !(s->is_fast || s->is_long || s->whole);
+    assert_true(f->b->max_chained_rows > 0);
+    const bool brief = s->is_brief || !(s->is_fast || s->is_long || s->whole);
     for (int i = 0; i < PAGE_TOKENS; i++) f->prompt[i] = random_below(&f->seed, model->config.vocab);
     for (int i = 0; i < MAX_SPANS * PAGES; i++) f->pages[i % MAX_SPANS][i / MAX_SPANS] = i;
 
-    for (int round = 0; chains && round < (brief ? 1 : 3 * MAX_SPANS); round++) {
+    for (int round = 0; round < (brief ? 1 : 3 * MAX_SPANS); round++) {
         f->count = brief ? 2 : 1 + round % MAX_SPANS;
         f->steps = brief ? BRIEF_STEPS : 2 + random_below(&f->seed, MAX_STEPS - 1);
         for (int i = 0; i < f->count; i++)
@@ -126,7 +130,6 @@ static void chained_steps_change_no_bit_and_halted_spans_keep_their_states(void 
     f->b->ops->close(f->b);
     free(f);
     checkpoint_close(c);
-    if (!chains) skip();
 }
 
 int main(int argc, char **argv) {

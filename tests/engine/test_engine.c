@@ -118,11 +118,12 @@ static void begin_slowly(backend *b, const step *s) {
 
 static void a_long_step_on_the_cpu_is_cancelled_and_changes_no_bit(void **state) {
     const subject *s = subject_of(state);
+    if (!subject_has_cpu_kernels(s)) skip();
     enum { FIRST_STEP = 100 };
     checkpoint *c = open_checkpoint(s->folder);
     engine *alone = open_engine(s, c, 1, false, NO_CACHE);
-    bool interruptible = engine_backend(alone)->interruptible;
-    for (int cancels = 0; cancels < 2 && interruptible; cancels++) {
+    assert_true(engine_backend(alone)->interruptible);
+    for (int cancels = 0; cancels < 2; cancels++) {
         engine_options options = {.backend = {.context = CONTEXT, .vocab = TINY_VOCAB}};
         backend *b =
             open_backend(s, checkpoint_weights(c), engine_backend_options(checkpoint_weights(c), &options));
@@ -154,7 +155,6 @@ static void a_long_step_on_the_cpu_is_cancelled_and_changes_no_bit(void **state)
     }
     engine_close(alone);
     checkpoint_close(c);
-    if (!interruptible) skip();
 }
 
 static void forks_go_on_as_the_sequence_that_they_copy(void **state) {
