@@ -26,6 +26,10 @@ ROPES = {
     "old linear": ({"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 4.0}}, WAVES / 4),
     "new linear": ({"rope_parameters": {"rope_theta": 500, "rope_type": "linear", "factor": 4.0}}, WAVES / 4),
     "yarn": ({"rope_theta": 500, "rope_scaling": YARN}, WAVES * (1 - SLOWED + SLOWED / 4)),
+    "both": (
+        {"rope_theta": 500, "rope_scaling": YARN, "rope_parameters": {"rope_theta": 500}},
+        WAVES * (1 - SLOWED + SLOWED / 4),
+    ),
     "llama3": (
         {"rope_theta": 500, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
         WAVES * (KEPT + (1 - KEPT) / 8),
@@ -96,6 +100,12 @@ def test_harmless_settings_pass(build, tmp_path):
         ),
         ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, UNSUPPORTED, "dynamic"),
         ("llama", {"rope_scaling": {"type": "linear"}}, FORMAT, "factor is missing"),
+        (
+            "qwen2",
+            {"rope_scaling": YARN, "rope_parameters": {"rope_theta": 1e6}},
+            FORMAT,
+            "hides the rope_theta",
+        ),
         ("llama", {"rope_scaling": "linear"}, FORMAT, "rope_scaling"),
         ("llama", {"partial_rotary_factor": 0.5}, UNSUPPORTED, "partial_rotary_factor"),
         ("llama", {"head_dim": 512}, UNSUPPORTED, "head_dim is 512"),

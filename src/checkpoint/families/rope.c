@@ -3,6 +3,8 @@
 
 #include "checkpoint/families/family.h"
 
+enum { DEFAULT_BASE = 10000 };
+
 /* Llama 3.1 slows the long waves by `factor`, keeps the short ones, and blends those between. */
 static void scale_rope_llama3(const section *s, const section *rope, model_config *c) {
     float factor = section_number(rope, "factor", REQUIRED, 1, 1e9);
@@ -60,12 +62,31 @@ static void read_rope_axes(const section *rope, model_config *c) {
         c->rope_axis[i] = i / ROPE_AXES < shares[i % ROPE_AXES] ? i % ROPE_AXES : 0;
 }
 
+/* Is `s` itself if the file lacks it. It may be set by layer type. */
+static section rope_member(const section *s, const char *key) {
+    const section rope = section_member(s, key);
+    return rope.object == s->object ? rope : section_member(&rope, "full_attention");
+}
+
+static float read_base(const section *s, const section *rope) {
+    return section_number(section_with("rope_theta", rope, s), "rope_theta", DEFAULT_BASE, 1, 1e30);
+}
+
 /* transformers 5 keeps everything in rope_parameters. Before it, the base and the share stood outside, and
- * the rest in rope_scaling, which still wins where a file has both. */
+ * the rest in rope_scaling, which still wins where a file has both. So to add YaRN to a newer file in the
+ * older way, as model cards advise, would put the default in place of the model's base. */
+static section find_rope(const section *s) {
+    const section older = rope_member(s, "rope_scaling");
+    const section newer = rope_member(s, "rope_parameters");
+    if (older.object == s->object) return newer;
+    if (read_base(s, &older) == DEFAULT_BASE && read_base(s, &newer) != DEFAULT_BASE)
+        FAULT(s->fault, MACH_ERR_FORMAT,
+              "%s: rope_scaling hides the rope_theta in rope_parameters; move its settings there", s->file);
+    return older;
+}
+
 void read_rope(const section *s, rope_traits traits, model_config *c) {
-    section rope = section_member(s, "rope_scaling");
-    if (rope.object == s->object) rope = section_member(s, "rope_parameters");
-    if (rope.object != s->object) rope = section_member(&rope, "full_attention"); /* if set by layer type */
+    const section rope = find_rope(s);
 
     const char *share_key = "partial_rotary_factor";
     const section *owner = section_with(share_key, &rope, s);
@@ -78,7 +99,7 @@ void read_rope(const section *s, rope_traits traits, model_config *c) {
 
     if (traits.multimodal) read_rope_axes(&rope, c);
     c->rope_gain = 1;
-    float base = section_number(section_with("rope_theta", &rope, s), "rope_theta", 10000, 1, 1e30);
+    float base = read_base(s, &rope);
     for (int i = 0; i < c->rotary_dim / 2; i++) {
         double exponent = (float)(2 * i) / (float)c->rotary_dim;
         c->rope_frequency[i] = 1 / (float)pow(base, exponent);
