@@ -8,7 +8,6 @@
 
 enum {
     TESTED_PREFILL = 20, /* tokens; more than a GPU's smallest tile of rows */
-    TESTED_DECODE = 3,
     TIMED_PREFILL = 128,
     TIMED_DECODE = 16,
     CONTEXT = TIMED_PREFILL + TIMED_DECODE,
@@ -19,8 +18,8 @@ static mach_status run_rows(const runner *r, int position, int rows, int scored,
                             mach_err *err) {
     const int vocab = r->b->weights->config.vocab;
     int32_t tokens[CONTEXT];
-    step_output outputs[TESTED_ROWS];
-    sample_result results[TESTED_ROWS];
+    step_output outputs[PHASE_ROWS];
+    sample_result results[PHASE_ROWS];
     for (int i = 0; i < rows; i++)
         tokens[i] = (int32_t)(random_word(0, (uint64_t)position + i) % (uint64_t)vocab);
     for (int i = 0; i < scored; i++)
@@ -45,10 +44,9 @@ static mach_status run_rows(const runner *r, int position, int rows, int scored,
 
 static mach_status collect_logits(const runner *r, float *logits, mach_err *err) {
     const size_t vocab = (size_t)r->b->weights->config.vocab;
-    int row = TESTED_ROWS - TESTED_DECODE;
-    TRY(run_rows(r, 0, TESTED_PREFILL, row, logits, err));
-    for (int position = TESTED_PREFILL; row < TESTED_ROWS; row++)
-        TRY(run_rows(r, position++, 1, 1, logits + row * vocab, err));
+    TRY(run_rows(r, 0, TESTED_PREFILL, PHASE_ROWS, logits, err));
+    for (int i = 0; i < PHASE_ROWS; i++)
+        TRY(run_rows(r, TESTED_PREFILL + i, 1, 1, logits + (PHASE_ROWS + i) * vocab, err));
     return MACH_OK;
 }
 
@@ -69,7 +67,7 @@ mach_status device_test_run(const weights *w, const device_type *device, int thr
     if (!out->logits) return FAIL_MEMORY(err);
     runner r;
     backend_options options = {
-        .device = device->name, .threads = threads, .context = CONTEXT, .max_outputs = TESTED_ROWS};
+        .device = device->name, .threads = threads, .context = CONTEXT, .max_outputs = PHASE_ROWS};
     mach_status status = runner_open(w, options, 1, &r, err);
     if (status == MACH_OK) status = collect_logits(&r, out->logits, err);
     /* The first run faults pages in and compiles shaders, so the second is the one that counts. */
@@ -93,6 +91,10 @@ logit_error device_test_compare(const device_test *tested, const device_test *ju
         }
         errors[row] = difference > 0 ? sqrt(difference / size) : 0;
     }
-    qsort(errors, TESTED_ROWS, sizeof *errors, compare_doubles);
-    return (logit_error){.median = errors[TESTED_ROWS / 2], .worst = errors[TESTED_ROWS - 1]};
+    double *prefill = errors, *decode = errors + PHASE_ROWS;
+    qsort(prefill, PHASE_ROWS, sizeof *errors, compare_doubles);
+    qsort(decode, PHASE_ROWS, sizeof *errors, compare_doubles);
+    return (logit_error){.prefill_median = prefill[PHASE_ROWS / 2],
+                         .decode_median = decode[PHASE_ROWS / 2],
+                         .worst = fmax(prefill[PHASE_ROWS - 1], decode[PHASE_ROWS - 1])};
 }

@@ -4,7 +4,8 @@
 
 #include "backend/backend.h"
 
-enum { TESTED_ROWS = 8 }; /* the last of a prefill, and then some that are decoded one at a time */
+/* The last rows of a prefill, and then as many that are decoded one at a time. */
+enum { PHASE_ROWS = 8, TESTED_ROWS = 2 * PHASE_ROWS };
 
 typedef struct device_test {
     float *logits;       /* [TESTED_ROWS][config.vocab]; the caller frees them, even after a failure */
@@ -16,9 +17,11 @@ typedef struct device_test {
 mach_status device_test_run(const weights *w, const device_type *device, int threads, bool timed,
                             device_test *out, mach_err *err);
 
-/* Of the rows' relative errors, in the Euclidean norm. */
+/* Of the rows' relative errors, in the Euclidean norm. Each phase has its own kernels, and so its own median.
+ */
 typedef struct logit_error {
-    double median;
+    double prefill_median;
+    double decode_median;
     double worst;
 } logit_error;
 

@@ -11,6 +11,7 @@
 #include "cli/command.h"
 #include "cli/device_test.h"
 #include "cli/published.h"
+#include "convert/encoder/codebook.h"
 #include "hub/hub.h"
 
 /* The median errors that rounding explains, with room to spare. A wrong kernel gives about 1. In a deep
@@ -88,7 +89,10 @@ static mach_status open_model(doctor *d, mach_err *err) {
     if (!d->options->model)
         return checkpoint_synthesize(&(synthetic_options){.layers = 4, .experts = 16, .vocab = 1024},
                                      &d->checkpoint, err);
-    TRY(hub_resolve(d->options->model, &d->directory, err));
+    /* The hub's messages name the model, its cache and its server in too many ways to redact. */
+    const mach_status found = hub_resolve(d->options->model, &d->directory, NULL);
+    if (found != MACH_OK)
+        return FAIL(err, found, "it is missing or unsupported; 'mach check' or 'mach pull' says why");
     return checkpoint_open(d->directory.text, &d->checkpoint, err);
 }
 
@@ -159,10 +163,16 @@ static mach_status ask_known_question(const doctor *d, const device_type *device
     return status;
 }
 
+/* A pack that `mach convert` made of a model of the same shape owes no particular answer. */
+static bool is_published_pack(const doctor *d) {
+    if (!d->options->model || !is_default_model(d->options->model, &d->weights->config)) return false;
+    const sublayer *first = layer_mixer(d->weights, 0);
+    const matrix *w = first->kind == SUBLAYER_DELTANET ? &first->deltanet.out : &first->attention.out;
+    return w->format == MATRIX_TRELLIS && !codebook_is_converters(w->trellis.book);
+}
+
 static void report_known_answer(doctor *d, const device_type *device) {
-    const char *model = d->options->model;
-    if (!model || !checkpoint_is_packed(d->checkpoint) || !is_default_model(model, &d->weights->config))
-        return;
+    if (!is_published_pack(d)) return;
     mach_err cause;
     mach_status status = ask_known_question(d, device, &cause);
     label("  known answer");
@@ -177,11 +187,12 @@ static void report_known_answer(doctor *d, const device_type *device) {
 static void report_error(doctor *d, const device_test *tested, const device_test *judge,
                          const char *judge_name) {
     logit_error error = device_test_compare(tested, judge, d->weights->config.vocab);
-    bool agrees = error.median <= (d->options->model ? MAX_ERROR_OF_ANY_MODEL : MAX_ERROR_OF_FOUR_LAYERS);
+    const double limit = d->options->model ? MAX_ERROR_OF_ANY_MODEL : MAX_ERROR_OF_FOUR_LAYERS;
+    bool agrees = error.prefill_median <= limit && error.decode_median <= limit;
     d->failures += !agrees;
     label("  error");
-    printf("%s against %s: %.1e in the median row of logits, and %.1e in the worst\n",
-           agrees ? "ok" : "FAILED", judge_name, error.median, error.worst);
+    printf("%s against %s: %.1e in prefill's median row, %.1e in decoding's, and %.1e in the worst\n",
+           agrees ? "ok" : "FAILED", judge_name, error.prefill_median, error.decode_median, error.worst);
 }
 
 /* The reference would take minutes over a real model. */

@@ -209,6 +209,14 @@ void codebook_values(float *out) {
         for (int k = 0; k < SPINE_WIDTH; k++) *out++ = CODEBOOK_UNIT * (float)lattice[i][k];
 }
 
+bool codebook_is_converters(const codebook *spine) {
+    float own[SPINE_ENTRIES * SPINE_WIDTH];
+    codebook_values(own);
+    bool same = spine->entries == SPINE_ENTRIES && spine->width == SPINE_WIDTH;
+    for (int i = 0; same && i < SPINE_ENTRIES * SPINE_WIDTH; i++) same = spine->values[i] == own[i];
+    return same;
+}
+
 void codebook_shapes(shape_table *out) {
     for (int n = 0; n < EDGE_GROUPS * SHAPES; n++)
         for (int i = 0; i < EXPERT_WIDTH; i++)
