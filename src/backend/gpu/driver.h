@@ -106,6 +106,8 @@ typedef struct gpu_caps {
     int max_rotation_dim; /* a Hadamard block, and the inputs of a matrix in the experts' code */
     int max_vocab;
     int max_tile_queries; /* the most that attention_tile_queries returns */
+
+    uint max_fused_dim; /* of a row that a fused GEMV makes for itself; wider ones take separate kernels */
 } gpu_caps;
 
 /* The head of each driver's own struct. */

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "backend/gpu/kernel_args.h"
+#include "base/number.h"
 
 typedef struct gpu gpu; /* see driver.h */
 
@@ -25,6 +26,19 @@ typedef struct attention_pass {
     uint max_splits; /* of any of its rows */
     uint partials;   /* 0 if its spans have gpu_caps.unsplit_rows: a tile then merges its own splits */
 } attention_pass;
+
+/* The widest row that unrotate, add_norm and swiglu_rotate hold. */
+static inline uint max_part_dim(fused_matrix w) {
+    return MAX(w.first_out_dim, w.other_out_dim);
+}
+
+static inline uint add_norm_dim(const add_norm_args *args, uint hidden) {
+    return MAX(hidden, MAX(max_part_dim(args->previous), args->w.in_dim));
+}
+
+static inline uint swiglu_dim(const swiglu_rotate_args *args) {
+    return MAX(max_part_dim(args->previous), args->w.in_dim);
+}
 
 typedef struct gpu_kernels {
     /* The most rows for a row_group, a power of two, when `rows` are spread over `experts` matrices like `w`.
@@ -42,17 +56,18 @@ typedef struct gpu_kernels {
     /* Unrotates gate and up, and makes the inputs for args->w from SiLU(gate) * up * the expert's weight.
      * After a mixer, it makes them from the mixer's output. */
     void (*swiglu_rotate)(gpu *g, const swiglu_rotate_args *args, uint rows);
-    /* swiglu_rotate and the matmul after it in one dispatch, for a small batch. Like any fused kernel it may
-     * decline, by returning false, and the caller then launches the separate ones. */
-    bool (*fused_gemv)(gpu *g, const swiglu_rotate_args *args, uint rows);
-    /* Optional, likewise: add_norm, and the matmuls of in->rows with `in` and with the plain `side`. Either
-     * matrix may be absent. */
-    bool (*fused_in_proj)(gpu *g, const add_norm_args *norm, uint hidden, uint top_k, const matmul_args *in,
-                          const matmul_args *side);
+    /* swiglu_rotate and the trellis matmul after it in one dispatch, for a small batch whose rows are within
+     * gpu_caps.max_fused_dim. */
+    void (*fused_gemv)(gpu *g, const swiglu_rotate_args *args, uint rows);
     /* Optional, likewise: route, the experts' gate-up, and fused_gemv for them and for the shared expert,
      * which may be absent. */
-    bool (*fused_experts)(gpu *g, const route_args *route, const matmul_args *gate_up,
+    void (*fused_experts)(gpu *g, const route_args *route, const matmul_args *gate_up,
                           const swiglu_rotate_args *down, const swiglu_rotate_args *shared, uint tokens);
+    /* Optional, for a small batch: add_norm, and the matmuls of in->rows with `in` and with the plain `side`.
+     * Either matrix may be absent. It may decline, by returning false, and the caller then launches the
+     * separate kernels. */
+    bool (*fused_in_proj)(gpu *g, const add_norm_args *norm, uint hidden, uint top_k, const matmul_args *in,
+                          const matmul_args *side);
 
     /* Chooses each token's top_k experts, weights them by a softmax, and makes their inputs. */
     void (*route)(gpu *g, const route_args *args, uint tokens);

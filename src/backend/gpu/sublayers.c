@@ -144,13 +144,17 @@ static swiglu_rotate_args out_proj_args(const gpu_backend *b, const gpu_matrix *
                                 .outputs = s->pending};
 }
 
+static bool can_fuse_gemv(const gpu_backend *b, const swiglu_rotate_args *args) {
+    return is_small_batch(b) && matrix_is_trellis(args->w) && swiglu_dim(args) <= b->gpu->caps.max_fused_dim;
+}
+
 /* Makes the inputs of a sublayer's last matmul. Returns true if that ran too, fused. Otherwise the caller
  * launches it, after a barrier. */
 static bool begin_out_proj(gpu_backend *b, const swiglu_rotate_args *args, uint rows) {
-    gpu *g = b->gpu;
-    if (is_small_batch(b) && g->kernels->fused_gemv(g, args, rows)) return true;
-    g->kernels->swiglu_rotate(g, args, rows);
-    return false;
+    const gpu_kernels *k = b->gpu->kernels;
+    const bool fused = can_fuse_gemv(b, args);
+    (fused ? k->fused_gemv : k->swiglu_rotate)(b->gpu, args, rows);
+    return fused;
 }
 
 static void end_sublayer(gpu_backend *b, const gpu_sublayer *l, const gpu_matrix *out,
@@ -351,11 +355,13 @@ static void run_routed_experts(gpu_backend *b, const gpu_mlp *experts) {
 static bool try_fused_experts(gpu_backend *b, const gpu_mlp *experts, const route_args *route,
                               const swiglu_rotate_args *shared) {
     gpu *g = b->gpu;
-    if (!is_small_batch(b) || !g->kernels->fused_experts) return false;
+    swiglu_rotate_args down = routed_down_args(b, experts);
+    if (!g->kernels->fused_experts || !matrix_is_trellis(experts->gate_up.w)) return false;
+    if (!can_fuse_gemv(b, &down) || (shared->w.data && !can_fuse_gemv(b, shared))) return false;
     matmul_args gate_up =
         gpu_matmul_args(&experts->gate_up, (matmul_args){.outputs = b->model.scratch.routed_gate_up});
-    swiglu_rotate_args down = routed_down_args(b, experts);
-    return g->kernels->fused_experts(g, route, &gate_up, &down, shared, b->step->rows);
+    g->kernels->fused_experts(g, route, &gate_up, &down, shared, b->step->rows);
+    return true;
 }
 
 static void stage_stack(gpu *g, gpu_matrix *m, gpu_ptr to) {

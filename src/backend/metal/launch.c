@@ -15,10 +15,6 @@ enum {
 #define DISPATCH(g, kernel, args, ...)                                                                       \
     metal_dispatch(metal_of(g), kernel, (dispatch_shape){__VA_ARGS__}, args, sizeof *(args))
 
-static uint max_part_dim(fused_matrix w) {
-    return MAX(w.first_out_dim, w.other_out_dim);
-}
-
 /* Blocks of `size` outputs, of which none spans two parts. */
 static uint output_blocks(fused_matrix w, uint size) {
     if (matrix_parts(w) == 0) return 0;
@@ -39,10 +35,6 @@ static uint row_simdgroups(uint dim) {
     DISPATCH(g, (dim) <= NARROW_ROW ? KERNEL_##name : KERNEL_##name##_wide, args, .grid = {__VA_ARGS__},     \
              .simdgroups = row_simdgroups(dim), .memory_bytes = row_memory(dim))
 
-static uint add_norm_dim(const add_norm_args *args, uint hidden) {
-    return MAX(hidden, MAX(max_part_dim(args->previous), args->w.in_dim));
-}
-
 static void add_norm(gpu *g, const add_norm_args *args, uint rows, uint hidden, uint top_k) {
     add_norm_launch launch = {.args = *args, .hidden = hidden, .top_k = top_k};
     DISPATCH_ROWS(g, add_norm, add_norm_dim(args, hidden), &launch, input_count(args->w), rows);
@@ -50,10 +42,6 @@ static void add_norm(gpu *g, const add_norm_args *args, uint rows, uint hidden, 
 
 static void unrotate(gpu *g, const unrotate_args *args, uint rows) {
     DISPATCH_ROWS(g, unrotate, max_part_dim(args->w), args, matrix_parts(args->w), rows);
-}
-
-static uint swiglu_dim(const swiglu_rotate_args *args) {
-    return MAX(max_part_dim(args->previous), args->w.in_dim);
 }
 
 static void swiglu_rotate(gpu *g, const swiglu_rotate_args *args, uint rows) {
@@ -132,10 +120,6 @@ static bool fused_in_proj(gpu *g, const add_norm_args *norm, uint hidden, uint t
     return true;
 }
 
-static bool can_fuse_swiglu(const swiglu_rotate_args *args) {
-    return matrix_is_trellis(args->w) && swiglu_dim(args) <= NARROW_ROW;
-}
-
 /* The second of `sources` may be absent, with no rows. */
 static void swiglu_gemv(gpu *g, gemv_role role, const swiglu_rotate_args sources[2], const uint rows[2]) {
     uint dim = MAX(swiglu_dim(&sources[0]), swiglu_dim(&sources[1]));
@@ -152,17 +136,12 @@ static void swiglu_gemv(gpu *g, gemv_role role, const swiglu_rotate_args sources
              .simdgroups = shape.simdgroups, .memory_bytes = GEMV_MEMORY + row_memory(dim));
 }
 
-static bool fused_gemv(gpu *g, const swiglu_rotate_args *args, uint rows) {
-    if (!can_fuse_swiglu(args)) return false;
+static void fused_gemv(gpu *g, const swiglu_rotate_args *args, uint rows) {
     swiglu_gemv(g, GEMV_OUT_PROJ, (swiglu_rotate_args[2]){*args}, (uint[2]){rows});
-    return true;
 }
 
-static bool fused_experts(gpu *g, const route_args *routing, const matmul_args *gate_up,
+static void fused_experts(gpu *g, const route_args *routing, const matmul_args *gate_up,
                           const swiglu_rotate_args *down, const swiglu_rotate_args *shared, uint tokens) {
-    if (!matrix_is_trellis(gate_up->w) || !can_fuse_swiglu(down) ||
-        (shared->w.data && !can_fuse_swiglu(shared)))
-        return false;
     gemv_shape shape = shape_for(g, GEMV_EXPERTS_GATE_UP, gate_up->w.in_dim);
     route_gemv_launch launch = {.route = *routing, .job = gemv_job(*gate_up, shape)};
     DISPATCH(g, KERNEL_route_gemv, &launch, .grid = {launch.job.blocks, routing->top_k, tokens},
@@ -170,7 +149,6 @@ static bool fused_experts(gpu *g, const route_args *routing, const matmul_args *
     gpu_barrier(g);
     swiglu_gemv(g, GEMV_EXPERTS_DOWN, (swiglu_rotate_args[2]){*down, *shared},
                 (uint[2]){tokens * routing->top_k, shared->w.data ? tokens : 0});
-    return true;
 }
 
 /* ---- Matmul ---- */

@@ -64,6 +64,7 @@ static const gpu_caps fixed_caps = {
     .driver_version = "Metal 3",
     .step_rows = 512, /* running sequences wait for a step, and so does the display */
     .small_batch = FUSED_ROWS,
+    .max_fused_dim = NARROW_ROW,
     .max_step_rows = 4095,
     .max_row_dim = WIDE_ROW,
     .max_mlp_dim = WIDEST_ROW,

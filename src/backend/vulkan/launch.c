@@ -22,7 +22,6 @@ enum {
     MANY_ROWS = 256,            /* from here rows fill a GPU, so no two workgroups share one */
     FUSED_WORKGROUPS = 128,     /* of a fused GEMV: enough for a large GPU, and each makes the input again */
     SOFTWARE_WORKGROUPS = 2,    /* the same on a software renderer */
-    MAX_FUSED_DIM = 4096,       /* of that input, which shares workgroup memory with the GEMV */
     MAX_FUSED_SIDE = 520,       /* outputs: a router's, with the shared expert's gate */
     MAX_FOLDED_BLOCK = 8192,    /* of a Hadamard transform in unrotate_deltanet */
     LONG_PASS_SPLITS = 128,     /* beyond it, an unsplit pass of attention may outlast dozens of dispatches */
@@ -141,14 +140,6 @@ static shader_variant rows_variant(const shader *s, uint dim, uint rows) {
     return spread_row(s, row_quads(dim), MIN(MAX(row_quads(dim) / 4, 32), MAX_THREADS));
 }
 
-static uint max_part_dim(fused_matrix w) {
-    return MAX(w.first_out_dim, w.other_out_dim);
-}
-
-static uint add_norm_dim(const add_norm_args *args, uint hidden) {
-    return MAX(hidden, MAX(max_part_dim(args->previous), args->w.in_dim));
-}
-
 static shader_variant for_add_norm(shader_variant v, const add_norm_args *args, uint hidden, uint top_k) {
     v.constants[3] = hidden;
     v.constants[4] = top_k;
@@ -165,10 +156,6 @@ static void unrotate(gpu *g, const unrotate_args *args, uint rows) {
     shader_variant v = with_options(rows_variant(&unrotate_shader, max_part_dim(args->w), rows),
                                     args->routes ? HAS_ROUTES : 0);
     DISPATCH(g, with_shapes(v, args->w, no_matrix), grid_of(matrix_parts(args->w), rows, 1), args);
-}
-
-static uint swiglu_dim(const swiglu_rotate_args *args) {
-    return MAX(max_part_dim(args->previous), args->w.in_dim);
 }
 
 static void swiglu_rotate(gpu *g, const swiglu_rotate_args *args, uint rows) {
@@ -216,22 +203,13 @@ static uint fused_blocks(const shader_variant *v, fused_matrix w) {
     return output_blocks(w, TILE * v->constants[5]);
 }
 
-static bool can_fuse_swiglu(const swiglu_rotate_args *args) {
-    return matrix_is_trellis(args->w) && swiglu_dim(args) <= MAX_FUSED_DIM;
-}
-
-static bool fused_gemv(gpu *g, const swiglu_rotate_args *args, uint rows) {
-    if (!can_fuse_swiglu(args)) return false;
+static void fused_gemv(gpu *g, const swiglu_rotate_args *args, uint rows) {
     shader_variant v = fused_variant(g, TRELLIS_SHADER(g, swiglu_gemv), args->w, swiglu_dim(args), rows);
     DISPATCH(g, for_swiglu(v, args), grid_of(fused_blocks(&v, args->w), rows, 1), args);
-    return true;
 }
 
-static bool fused_experts(gpu *g, const route_args *routing, const matmul_args *gate_up,
+static void fused_experts(gpu *g, const route_args *routing, const matmul_args *gate_up,
                           const swiglu_rotate_args *down, const swiglu_rotate_args *shared, uint tokens) {
-    if (!matrix_is_trellis(gate_up->w) || !can_fuse_swiglu(down) ||
-        (shared->w.data && !can_fuse_swiglu(shared)))
-        return false;
     route_args args = *routing;
     args.codebook = gate_up->codebook;
     args.outputs = gate_up->outputs;
@@ -240,13 +218,14 @@ static bool fused_experts(gpu *g, const route_args *routing, const matmul_args *
     DISPATCH(g, for_route(v, &args), grid_of(fused_blocks(&v, args.w), args.top_k, tokens), &args);
     if (shared->w.data) fused_gemv(g, shared, tokens);
     gpu_barrier(g);
-    return fused_gemv(g, down, tokens * args.top_k);
+    fused_gemv(g, down, tokens * args.top_k);
 }
 
 static bool fused_in_proj(gpu *g, const add_norm_args *norm, uint hidden, uint top_k, const matmul_args *in,
                           const matmul_args *side) {
     uint dim = add_norm_dim(norm, hidden), side_out_dim = matrix_out_dim(side->w);
-    if ((in->w.data && !matrix_is_trellis(in->w)) || dim > MAX_FUSED_DIM || side_out_dim > MAX_FUSED_SIDE)
+    if ((in->w.data && !matrix_is_trellis(in->w)) || dim > g->caps.max_fused_dim ||
+        side_out_dim > MAX_FUSED_SIDE)
         return false;
     shader_variant v = row_variant(TRELLIS_SHADER(g, norm_gemv), dim);
     const uint threads = v.constants[0];

@@ -35,6 +35,7 @@ static const gpu_caps fixed_caps = {
     .api = "Vulkan",
     .remedy = "update its driver",
     .small_batch = MAX_FUSED_ROWS,
+    .max_fused_dim = 4096,                          /* the row shares workgroup memory with the GEMV */
     .max_step_rows = MAX_GRID / MAX_ACTIVE_EXPERTS, /* each routed row may be a workgroup along one axis */
     .max_row_dim = 16384,                           /* a row is in one workgroup's registers */
     .max_mlp_dim = 32768,                           /* likewise */
