@@ -271,6 +271,8 @@ GPU_STRUCT(sample_request) {
     gpu_ptr mask;        /* optional: a bit for each token that may be drawn */
     float temperature;
     float top_p;
+    float max_gap;   /* a token that is more temperatures than this under the best cannot matter */
+    float top_p_gap; /* the same, once top-p has its total */
     float repetition_penalty;
     float presence_penalty;
     float frequency_penalty;
@@ -278,7 +280,7 @@ GPU_STRUCT(sample_request) {
     uint adjustment_count;
     int forced;
     int logprobs;
-    uint unused;
+    uint draws_from_all; /* no token is cut off, so each chunk's own winner is its one candidate */
 };
 
 GPU_STRUCT(sample_args) {

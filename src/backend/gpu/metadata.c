@@ -103,6 +103,35 @@ static gpu_ptr stage_rope_cos_sin(gpu_backend *b, const model_config *c,
     return at;
 }
 
+/* In temperatures under the best logit. Beyond it a token has no mass, and cannot win a draw. */
+#define MASSLESS_GAP 28.0F
+
+/* Beyond which a token has less than this share of the best one's mass, with a margin for rounding. */
+static float gap_of_share(float share) {
+    return share > 0 ? fminf(1 - logf(share), MASSLESS_GAP) : MASSLESS_GAP;
+}
+
+/* One workgroup draws a token, so the request says how to keep its list of candidates short. Top-p's total
+ * takes in what min-p drops. The tokens beyond top_p_gap have under 1 - top_p of it together. */
+static sample_request request_for(const step_output *o, int vocab) {
+    const sampling_params *p = &o->sampling;
+    return (sample_request){.draw = o->draw,
+                            .min_mass = sampling_share(SAMPLING_FULL_MASS, p->min_p),
+                            .temperature = p->temperature,
+                            .top_p = p->top_p,
+                            .max_gap = gap_of_share(p->top_p < 1 ? 0 : p->min_p),
+                            .top_p_gap = gap_of_share((1 - p->top_p) / (float)vocab),
+                            .repetition_penalty = p->repetition_penalty,
+                            .presence_penalty = p->presence_penalty,
+                            .frequency_penalty = p->frequency_penalty,
+                            .top_k = p->top_k,
+                            .adjustment_count = o->adjustment_count,
+                            .forced = o->forced,
+                            .logprobs = o->logprobs,
+                            .draws_from_all =
+                                p->temperature > 0 && p->top_k == 0 && p->top_p >= 1 && p->min_p == 0};
+}
+
 mach_status gpu_stage_requests(gpu_backend *b, mach_err *err) {
     const step *s = b->step;
     step_buffer *buffer = &b->metadata.requests;
@@ -112,22 +141,9 @@ mach_status gpu_stage_requests(gpu_backend *b, mach_err *err) {
     sample_request *requests = step_buffer_alloc(buffer, s->output_count, sizeof *requests);
     for (int i = 0; i < s->output_count; i++) {
         const step_output *o = &s->outputs[i];
-        const sampling_params *p = &o->sampling;
-        gpu_ptr adjustments = gpu_ptr_of(step_buffer_adjustments(buffer, o));
-        gpu_ptr mask = gpu_ptr_of(step_buffer_mask(buffer, o, b->model.vocab));
-        requests[i] = (sample_request){.draw = o->draw,
-                                       .min_mass = sampling_share(SAMPLING_FULL_MASS, p->min_p),
-                                       .adjustments = adjustments,
-                                       .mask = mask,
-                                       .temperature = p->temperature,
-                                       .top_p = p->top_p,
-                                       .repetition_penalty = p->repetition_penalty,
-                                       .presence_penalty = p->presence_penalty,
-                                       .frequency_penalty = p->frequency_penalty,
-                                       .top_k = p->top_k,
-                                       .adjustment_count = o->adjustment_count,
-                                       .forced = o->forced,
-                                       .logprobs = o->logprobs};
+        requests[i] = request_for(o, b->model.vocab);
+        requests[i].adjustments = gpu_ptr_of(step_buffer_adjustments(buffer, o));
+        requests[i].mask = gpu_ptr_of(step_buffer_mask(buffer, o, b->model.vocab));
     }
     gpu_write(b->gpu, gpu_ptr_of(buffer->device), buffer->host, buffer->used);
     return MACH_OK;

@@ -4,6 +4,19 @@ INLINE uint chunk_count(constant sample_args &a) {
     return ceil_div(a.vocab, CHUNK_TOKENS);
 }
 
+// In temperatures, and negative.
+INLINE float scaled_gap(float logit, float best, float temperature) {
+    return logit == best ? 0.0f : (logit - best) / temperature;
+}
+
+// From random_word and random_unit.
+INLINE float gumbel(ulong draw, uint token) {
+    ulong x = draw + ulong(token + 1) * 0x9E3779B97F4A7C15ul;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ul;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBul;
+    return -log(-log((float(uint((x ^ x >> 31) >> 41)) + 0.5f) / 8388608.0f));
+}
+
 // ---- sample_chunks applies penalties and the mask, and summarises each chunk of the vocabulary, so that the
 // draw can skip most of them. A simdgroup has a chunk, and the grid is (chunks, output) ----
 
@@ -53,19 +66,31 @@ INLINE void sample_chunks(constant sample_args &a, context t) {
 
     // The adjusted logits are kept as ordered bits, in which a masked token is 0.
     best_token raw = {0, first}, adjusted = {0, first};
-    uint largest = 0;
+    uint largest = 0, bits[each];
     UNROLLED (i, each) {
         uint token = first + i * LANES;
+        bits[i] = 0;
         if (token >= a.vocab) continue;
         bool allowed = mask == 0 || (at<uint>(mask)[token / 32] >> t.lane & 1) != 0;
-        uint bits = allowed ? ordered_bits(values[token - start]) : 0;
-        at<uint>(row_at(a.adjusted, t.group.y, a.stride))[token] = bits;
+        if (allowed) bits[i] = ordered_bits(values[token - start]);
+        at<uint>(row_at(a.adjusted, t.group.y, a.stride))[token] = bits[i];
         raw = better(raw, ordered_bits(own[i]), token);
-        adjusted = better(adjusted, bits, token);
+        adjusted = better(adjusted, bits[i], token);
         largest = max(largest, magnitude_bits(own[i]));
     }
     raw = best_of_lanes(raw);
     adjusted = best_of_lanes(adjusted);
+
+    if (r->draws_from_all != 0) {
+        best_token winner = {0, first};
+        UNROLLED (i, each) {
+            uint token = first + i * LANES;
+            float gap = scaled_gap(ordered_value(bits[i]), ordered_value(adjusted.bits), r->temperature);
+            if (bits[i] != 0) winner = better(winner, ordered_bits(gap + gumbel(r->draw, token)), token);
+        }
+        winner = best_of_lanes(winner);
+        if (t.lane == 0) at<uint>(row_at(a.candidates, t.group.y, a.stride))[chunk] = winner.token;
+    }
 
     // The chunk's mass is its sum of exp(logit - its best), or -1 if a logit is not finite.
     float mass = 0.0f;
@@ -97,7 +122,6 @@ INLINE void sample_chunks(constant sample_args &a, context t) {
 #define MASS_BITS 40U
 #define MAX_TOP 20U
 #define RESULT_WORDS (2U + 2U * MAX_TOP) // of a sample_result
-#define MASSLESS 28.0f // a token that is this many temperatures under the best has no mass, and cannot win
 
 struct draw_memory {
     ulong ranks[SAMPLE_THREADS];
@@ -146,7 +170,12 @@ INLINE ulong higher(ulong a, ulong b) {
 }
 
 INLINE float below_best(ranking r, ulong rank) {
-    return value_of(rank) == r.best ? 0.0f : (value_of(rank) - r.best) / r.temperature;
+    return scaled_gap(value_of(rank), r.best, r.temperature);
+}
+
+// Under that of every token within `gap` temperatures of the best.
+INLINE ulong rank_at_gap(ranking r, float gap) {
+    return make_rank(ordered_bits(r.best - gap * r.temperature) - 1, TOKEN_MASK);
 }
 
 // sampling_mass, from the bits of the float.
@@ -273,14 +302,6 @@ INLINE ulong share_of(ulong mass, float share) {
     return shift >= 64 ? 0 : ((mass >> 24) * mantissa + ((mass & 0xFFFFFF) * mantissa >> 24)) >> shift;
 }
 
-// From random_word and random_unit.
-INLINE float gumbel(ulong draw, uint token) {
-    ulong x = draw + ulong(token + 1) * 0x9E3779B97F4A7C15ul;
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ul;
-    x = (x ^ x >> 27) * 0x94D049BB133111EBul;
-    return -log(-log((float(uint((x ^ x >> 31) >> 41)) + 0.5f) / 8388608.0f));
-}
-
 // Applies top-p and min-p to the list's tokens from `min_rank` up, and returns the one that wins the draw.
 INLINE uint draw_token(ranking r, context t, const device sample_request *request, ulong min_rank) {
     uint count = r.m->list_size;
@@ -289,7 +310,9 @@ INLINE uint draw_token(ranking r, context t, const device sample_request *reques
         ulong total = 0;
         for (uint i = t.index; i < count; i += t.threads) total += weight_of(r, rule, rank_of(r, r.list[i]));
         rule.need = higher(share_of(reduce(r, t, total, false), request->top_p), 1);
+        if (count > t.threads) list_candidates(r, t, higher(min_rank, rank_at_gap(r, request->top_p_gap)));
         min_rank = cutoff_of_list(r, t, rule);
+        count = r.m->list_size;
     }
     ulong winner = 0;
     for (uint i = t.index; i < count; i += t.threads) {
@@ -348,6 +371,7 @@ INLINE void sample_draw(constant sample_args &a, context t) {
     r.temperature = request->temperature;
 
     if (t.index < RESULT_WORDS) result[t.index] = t.index == 0 ? ~0u : 0u;
+    if (t.index == 0) r.m->list_size = chunks; // if sample_chunks has listed their winners
     uint not_finite = 0;
     for (uint i = t.index; i < chunks; i += t.threads) not_finite |= summary[2 * chunks + i] >> 31;
     if (reduce(r, t, not_finite, true) != 0) return;
@@ -367,10 +391,10 @@ INLINE void sample_draw(constant sample_args &a, context t) {
         if (!r.is_raw) {
             token = token_of(top);
             if (r.temperature == 0.0f || !is_finite(r.best)) continue;
-            min_rank = make_rank(ordered_bits(r.best - MASSLESS * r.temperature) - 1, TOKEN_MASK);
+            min_rank = rank_at_gap(r, request->max_gap);
             wanted = request->top_k > 0 ? request->top_k : a.vocab;
         }
-        min_rank = list_top_k(r, t, own_best, wanted, min_rank);
+        if (r.is_raw || request->draws_from_all == 0) min_rank = list_top_k(r, t, own_best, wanted, min_rank);
         if (r.is_raw)
             report_logprobs(r, t, result, token, uint(request->logprobs), min_rank);
         else

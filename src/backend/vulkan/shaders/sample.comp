@@ -7,9 +7,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
-
-ACCESSORS(sample_request, 8)
-ARGUMENTS(sample_args);
+#include "sample.glsl"
 
 // The list of candidate tokens. It is coherent because one thread writes an item, and another reads it.
 layout(buffer_reference, buffer_reference_align = 4) coherent buffer List {
@@ -21,8 +19,6 @@ const uint DIGIT_BITS = 6, DIGITS = 1 << DIGIT_BITS;
 const uint MAX_TOP = 20, RESULT_WORDS = 2 + 2 * MAX_TOP; // of a sample_result
 const uint MASS_BITS = 40;
 const uint LIMBS = 4, LIMB_BITS = 11; // not every GPU has 64-bit atomics, so masses are summed in parts
-// A token that is this many temperatures under the best has no mass, and cannot win a draw.
-const float MASSLESS = 28;
 
 shared uint limbs[LIMBS][DIGITS]; // radix selection's histogram
 shared uint digit;                // that it chose
@@ -57,7 +53,12 @@ float value_of(uint64_t rank) {
 }
 
 float below_best(uint64_t rank) {
-    return value_of(rank) == best ? 0 : (value_of(rank) - best) / request.temperature;
+    return scaled_gap(value_of(rank), best, request.temperature);
+}
+
+// Under that of every token within `gap` temperatures of the best.
+uint64_t rank_at_gap(float gap) {
+    return make_rank(ordered_bits(best - gap * request.temperature) - 1, TOKEN_MASK);
 }
 
 // sampling_mass, from the bits of the float.
@@ -189,17 +190,6 @@ uint64_t share_of(uint64_t mass, float share) {
     return shift >= 64 ? 0ul : ((mass >> 24) * mantissa + ((mass & 0xFFFFFF) * mantissa >> 24)) >> shift;
 }
 
-float gumbel(uint token) {
-    uint64_t x = request.draw + uint64_t(token + 1) * 0x9E3779B97F4A7C15ul;
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ul;
-    x = (x ^ x >> 27) * 0x94D049BB133111EBul;
-    precise float u = (float(uint((x ^ x >> 31) >> 41)) + 0.5) / 8388608.0;
-    // Winners have u near 1, where a GPU's logarithm is coarse; there, -log u = 2 atanh z.
-    precise float z = (1 - u) / (1 + u), series = 0;
-    UNROLLED (i, 8) series = series * (z * z) + 2.0 / float(15 - 2 * i);
-    return -log(u > 0.5 ? z * series : -log(u));
-}
-
 // Applies top-p and min-p to the list's tokens from `min_rank` up, and returns the one that wins the draw.
 uint draw(uint64_t min_rank) {
     if (request.top_p < 1) {
@@ -209,13 +199,15 @@ uint draw(uint64_t min_rank) {
             if (rank >= min_rank) total += mass_of(rank);
         }
         uint64_t need = share_of(reduce(total, false), request.top_p);
+        if (list_size > THREADS) gather(max(min_rank, rank_at_gap(request.top_p_gap)));
         min_rank = cutoff_of_list(min_rank, max(need, 1ul), true);
     }
     uint64_t winner = 0;
     STRIDED (i, list_size) {
         uint64_t rank = rank_of(List(list).tokens[i]);
         if (rank < min_rank || mass_of(rank) < request.min_mass) continue;
-        rank = make_rank(ordered_bits(below_best(rank) + gumbel(token_of(rank))), token_of(rank));
+        rank =
+            make_rank(ordered_bits(below_best(rank) + gumbel(request.draw, token_of(rank))), token_of(rank));
         if (rank > winner) winner = rank;
     }
     return token_of(reduce(winner, true));
@@ -258,7 +250,10 @@ void main() {
     summary = row_at(args.summaries, gl_WorkGroupID.x, 3 * chunks);
     gpu_ptr result = row_at(args.results, gl_WorkGroupID.x, RESULT_WORDS);
 
-    if (THREAD == 0) not_finite = 0;
+    if (THREAD == 0) {
+        not_finite = 0;
+        list_size = chunks; // if sample_chunks has listed their winners
+    }
     if (THREAD < RESULT_WORDS) store_uint(result, THREAD, THREAD == 0 ? ~0u : 0);
     memoryBarrierBuffer();
     barrier();
@@ -277,10 +272,10 @@ void main() {
         if (adjusted) {
             token = token_of(top);
             if (request.temperature == 0 || (floatBitsToUint(best) & 0x7F800000u) == 0x7F800000u) continue;
-            min_rank = make_rank(ordered_bits(best - MASSLESS * request.temperature) - 1, TOKEN_MASK);
+            min_rank = rank_at_gap(request.max_gap);
             wanted = request.top_k > 0 ? request.top_k : args.vocab;
         }
-        min_rank = gather_top_k(own_best, wanted, min_rank);
+        if (!adjusted || request.draws_from_all == 0) min_rank = gather_top_k(own_best, wanted, min_rank);
         if (adjusted)
             token = draw(min_rank);
         else

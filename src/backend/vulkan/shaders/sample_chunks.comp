@@ -3,6 +3,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
+#include "sample.glsl"
 
 struct adjustment { // a token_adjustment
     uint token;
@@ -11,11 +12,9 @@ struct adjustment { // a token_adjustment
 };
 
 ACCESSORS(adjustment, 4)
-ACCESSORS(sample_request, 8)
-ARGUMENTS(sample_args);
 
 shared float values[CHUNK_TOKENS];
-shared uint best_bits[2], best_token[2]; // [before adjustment, after]
+shared uint best_bits[3], best_token[3]; // [before adjustment, after, with Gumbel noise]
 shared uint not_finite;
 
 float adjust(float logit, adjustment a, sample_request r) {
@@ -26,13 +25,22 @@ float adjust(float logit, adjustment a, sample_request r) {
     return x;
 }
 
+// Leaves the chunk's winner in best_token[2]. `bits` are the token's adjusted logit, or 0 if it has no part.
+void draw_in_chunk(sample_request r, uint token, uint bits) {
+    float gap = scaled_gap(ordered_value(bits), ordered_value(best_bits[1]), r.temperature);
+    uint score = bits == 0 ? 0 : ordered_bits(gap + gumbel(r.draw, token));
+    atomicMax(best_bits[2], score);
+    barrier();
+    if (score == best_bits[2]) atomicMin(best_token[2], token);
+}
+
 void main() {
     uint chunk = gl_WorkGroupID.x, index = gl_WorkGroupID.y, token = chunk * CHUNK_TOKENS + THREAD;
     sample_request r = load_sample_request(args.requests, index);
     bool in_vocab = token < args.vocab;
     float logit = in_vocab ? load_float(row_at(args.logits, index, args.stride), token) : 0;
     values[THREAD] = logit;
-    if (THREAD < 2) {
+    if (THREAD < 3) {
         best_bits[THREAD] = not_finite = 0;
         best_token[THREAD] = ~0u;
     }
@@ -55,6 +63,7 @@ void main() {
     barrier();
     UNROLLED (i, 2)
         if (in_vocab && bits[i] == best_bits[i]) atomicMin(best_token[i], token);
+    if (r.draws_from_all != 0) draw_in_chunk(r, token, in_vocab ? bits.y : 0);
     values[THREAD] = in_vocab ? exp(logit - ordered_value(best_bits[0])) : 0;
     barrier();
 
@@ -66,4 +75,5 @@ void main() {
     gpu_ptr summary = row_at(args.summaries, index, 3 * chunks);
     UNROLLED (i, 2) store_uint(summary, i * chunks + chunk, best_token[i]);
     store_float(summary, 2 * chunks + chunk, not_finite != 0 ? -1 : mass);
+    if (r.draws_from_all != 0) store_uint(row_at(args.candidates, index, args.stride), chunk, best_token[2]);
 }
