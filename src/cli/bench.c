@@ -19,9 +19,9 @@
 #endif
 
 enum {
-    WARM_UP_ROWS = 128,     /* enough to reach nearly every expert's weights */
-    GPU_WARM_UP_ROWS = 640, /* and the kernels of long prompts, which a driver may compile on first use */
+    WARM_UP_ROWS = 128, /* enough to reach nearly every expert's weights */
     WARM_UP_TOKENS = 4,
+    REHEARSED_DEPTH = 1024, /* enough to reach the kernels of deep attention */
 };
 
 typedef struct workload {
@@ -146,9 +146,15 @@ static mach_status time_workload(bench *b, const workload *w, timing *t, mach_er
 
 static mach_status warm_up(bench *b, int streams, mach_err *err) {
     workload w = {.streams = MIN(streams, engine_max_streams(b->engine)), .generate = WARM_UP_TOKENS};
-    int rows = engine_backend(b->engine)->device.type->is_gpu ? GPU_WARM_UP_ROWS : WARM_UP_ROWS;
     int room = engine_context(b->engine) - 1 - WARM_UP_TOKENS - b->spare_tokens; /* so that it also decodes */
-    w.prompt = MAX(MIN(CEIL_DIV(rows, w.streams), room), 1);
+    w.prompt = MAX(MIN(CEIL_DIV(WARM_UP_ROWS, w.streams), room), 1);
+    timing unused;
+    return time_workload(b, &w, &unused, err);
+}
+
+/* A GPU's driver may compile a kernel on its first use, and each size of step has its own kernels. */
+static mach_status rehearse(bench *b, workload w, mach_err *err) {
+    w.depth = MIN(w.depth, REHEARSED_DEPTH);
     timing unused;
     return time_workload(b, &w, &unused, err);
 }
@@ -217,6 +223,7 @@ static mach_status run_workload(bench *b, const workload *w, bool json, mach_err
     if (w->streams > together) log_warning("the %d streams run only %d at a time", w->streams, together);
     timing t;
     TRY(warm_up(b, w->streams, err));
+    if (engine_backend(b->engine)->device.type->is_gpu) TRY(rehearse(b, *w, err));
     TRY(time_workload(b, w, &t, err));
     if (json)
         TRY(print_json(b, w, &t, err));
@@ -324,14 +331,17 @@ static mach_status open_checkpoint(const cli_options *o, checkpoint **out, mach_
 #endif
 }
 
+static bool has_synthetic_draft(const cli_options *o) {
+    return o->synthetic_draft || (o->synthetic && o->draft_block && !o->draft_dir);
+}
+
 /* A benchmark must not time something else than was asked for, so here a bad draft is a failure. */
 static mach_status open_draft(const cli_options *o, const weights *target, draft_model **out, mach_err *err) {
     if (o->target_only) return MACH_OK;
     const draft_quant quant = options_for_engine(o).speculation.draft_quant;
     if (!o->draft_dir) {
         const synthetic_draft_options kind = {.dflash2 = strcmp(o->draft_kind, "dflash2") == 0};
-        bool wanted = o->synthetic_draft || (o->synthetic && o->draft_block);
-        return wanted ? draft_synthesize(&kind, target, quant, out, err) : MACH_OK;
+        return has_synthetic_draft(o) ? draft_synthesize(&kind, target, quant, out, err) : MACH_OK;
     }
 #ifdef MACH_ENGINE_ONLY
     return draft_open(o->draft_dir, target, quant, out, err);
@@ -351,6 +361,8 @@ mach_status command_bench(const cli_options *options, mach_err *err) {
                     options->synthetic_config ? "config" : "bits");
     if (options->synthetic_draft && options->draft_dir)
         return FAIL(err, MACH_ERR_ARGUMENT, "give either --draft-dir or --synthetic-draft");
+    if (strcmp(options->draft_kind, "dflash2") == 0 && !has_synthetic_draft(options))
+        return FAIL(err, MACH_ERR_ARGUMENT, "--draft-kind needs --synthetic-draft");
 
     /* What is wrong whatever the model is should not have to wait for gigabytes of weights. */
     device_info device;

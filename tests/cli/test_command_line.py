@@ -90,6 +90,7 @@ def test_version(mach):
         (["bench", TINY_PACK, "--synthetic"], "either"),
         (["bench", TINY_PACK, "--synthetic-config", "config.json"], "needs --synthetic"),
         (["bench", TINY_PACK, "--synthetic-bits", "4"], "--synthetic-bits needs --synthetic"),
+        (["bench", "--synthetic", "--draft-kind", "dflash2"], "--draft-kind needs --synthetic-draft"),
         (["bench", "--synthetic", "--stream", "2"], "did you mean --streams?"),
         (["bench", "--synthetic", "--streams", "1,0"], "from 1 to 256, not '0'"),
         (["bench", "--synthetic", "--context", "600"], "640 tokens, but --context is 600"),

@@ -6,7 +6,7 @@ endfunction()
 
 set(own choices matmul ranges)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux) # for the linker's --wrap
-  list(APPEND own faults)
+  list(APPEND own bench faults)
 endif()
 foreach(name IN LISTS own)
   add_executable(test_vulkan_${name} test_${name}.c)
@@ -19,7 +19,11 @@ target_sources(test_vulkan_matmul PRIVATE ../backend/gpu_matmul.c)
 target_sources(test_vulkan_ranges PRIVATE ../backend/random_tower.c)
 if(TARGET test_vulkan_faults)
   target_link_libraries(test_vulkan_faults PRIVATE mach_engine)
-  target_link_options(test_vulkan_faults PRIVATE -Wl,--wrap=dlsym,--wrap=access)
+  target_link_options(test_vulkan_faults PRIVATE -Wl,--wrap=dlsym,--wrap=access,--wrap=metal_probe)
+  target_sources(test_vulkan_bench PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/bench.c)
+  target_compile_definitions(test_vulkan_bench PRIVATE MACH_ENGINE_ONLY)
+  target_link_libraries(test_vulkan_bench PRIVATE mach_cli mach_engine)
+  target_link_options(test_vulkan_bench PRIVATE -Wl,--wrap=engine_submit,--wrap=engine_close)
 endif()
 
 # The tests that every back end must pass, as briefly as suits a software renderer.

@@ -185,6 +185,12 @@ int __real_access(const char *path, int mode);
 int __wrap_access(const char *path, int mode) {
     return strcmp(path, "/dev/dri") == 0 ? 0 : __real_access(path, mode);
 }
+
+/* `auto` would prefer Metal, in a build with its emulator. */
+mach_status __wrap_metal_probe(const device_query *query, device_info *out, mach_err *err) {
+    (void)query, (void)out;
+    return FAIL(err, MACH_ERR_NOT_FOUND, "it is hidden");
+}
 /* NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp) */
 
 static checkpoint *pack;
