@@ -2,6 +2,7 @@
  * finding is a line of a label and a verdict. The command fails if any verdict is bad; `tight` is not. */
 #include <stdio.h>
 
+#include "base/log.h"
 #include "base/progress.h"
 #include "chat/format.h"
 #include "checkpoint/checkpoint.h"
@@ -133,6 +134,8 @@ static mach_status report_memory(subject *s, const cli_options *options, mach_er
     fit_subject served = as_served(s, options);
     fit f;
     TRY(fit_choose(&served, &f, err));
+    const mach_err *no_draft = s->draft ? &f.plan.no_draft : &s->draft_fault;
+    if (no_draft->status != MACH_OK) log_warning(WITHOUT_DRAFT "%s", no_draft->message);
     label("memory");
     printf("%s on %s", fit_words[f.verdict], f.device.type->name);
     if (f.needed_bytes)

@@ -39,7 +39,7 @@ mach_status vision_input_check(const vision_input *v, const engine_request *r, m
         int tokens = input_image_tokens(r->images[i].image);
         if (!v->options.weights) return FAIL(err, MACH_ERR_UNSUPPORTED, "%s", v->disabled.message);
         if (tokens < DIGEST_WORDS || tokens > v->options.max_tokens)
-            return FAIL(err, MACH_ERR_ARGUMENT, "a image must have from %d to %d tokens", DIGEST_WORDS,
+            return FAIL(err, MACH_ERR_ARGUMENT, "an image must have from %d to %d tokens", DIGEST_WORDS,
                         v->options.max_tokens);
     }
     return MACH_OK;

@@ -179,8 +179,13 @@ def changed_draft(folder, cut=None, draft=DRAFT, **settings):
     ids=["missing", "not downloaded", "no draft", "damaged", "another target's", "other arithmetic"],
 )
 def test_a_bad_draft_gets_one_warning(build, plain, tmp_path, make, cause):
-    with serve(build, "--draft-dir", make(tmp_path / "draft"), HF_HOME=str(tmp_path)) as server:
+    flags = ["--draft-dir", make(tmp_path / "draft")]
+    variables = environment(HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    command = [build / "mach", "check", PACK, "--device", "cpu", *flags]
+    checked = subprocess.run(command, capture_output=True, text=True, check=True, env=variables)
+    with serve(build, *flags, HF_HOME=str(tmp_path)) as server:
         (warning,) = warnings(server)
+        assert checked.stderr == f"{warning}\n"
         assert "without the draft" in warning and cause in warning
         assert speculation(server) == {"draft": False, "lookup": True, "grammar": True, "block": None}
         assert (
