@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from serving import PACK, PATIENCE, Server, environment
+from serving import CHAT, HELLO, PACK, PATIENCE, Server, environment, refusal
 
 LOG = "gemv.metal:7:2: error: the first\n  ^\ngemm.metal:9:1: error: the second"
 
@@ -39,6 +39,20 @@ def test_auto_warns_and_serves_if_the_kernels_do_not_compile(mach):
         server.wait_for(
             "^warning: not using Metal: Metal cannot compile the kernels .*: gemv.metal:7:2: error"
         )
+        assert complete(server).usage.completion_tokens == 4
+
+
+def test_a_killed_command_buffer_ends_a_server_and_at_the_start_auto_goes_on(mach, tmp_path):
+    command = [mach, "serve", PACK, "--context", "256"]
+    env = environment(MOCK_METAL_KILL_FILE=str(tmp_path / "kill"))
+    cause = "macOS stopped the work of the emulated Apple GPU: Impacting Interactivity"
+    with Server(*command, env=env) as server:
+        (tmp_path / "kill").touch()
+        assert cause in refusal(server.request("POST", CHAT, {"messages": HELLO}), 500)["message"]
+        assert server.finish() == 1
+        assert server.log[-1].startswith(f"error: {cause}")
+    with Server(*command, env=env) as server:
+        server.wait_for(f"^warning: not using Metal: {cause}")
         assert complete(server).usage.completion_tokens == 4
 
 

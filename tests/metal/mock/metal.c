@@ -464,6 +464,8 @@ METHOD(wait_until_completed) {
     command_buffer *c = self;
     command_queue *q = c->queue;
     REQUIRE(c->status != NOT_ENQUEUED, "waiting for a command buffer that is not committed");
+    const char *killer = getenv("MOCK_METAL_KILL_FILE");
+    if (killer && access(killer, F_OK) == 0) mock.kill_error = 1;
     while (c->status == COMMITTED) {
         command_buffer *oldest = q->pending[0];
         memmove(q->pending, q->pending + 1, --q->pending_count * sizeof(command_buffer *));

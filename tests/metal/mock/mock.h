@@ -26,7 +26,8 @@ typedef struct mock_mac {
     int kill_error;           /* every command buffer ends with this MTLCommandBufferError */
 } mock_mac;
 
-/* Tests may change it between calls. A whole program takes `compiler_log` from MOCK_METAL_COMPILER_LOG. */
+/* Tests may change it between calls. A whole program takes `compiler_log` from MOCK_METAL_COMPILER_LOG, and
+ * has a `kill_error` once the file that MOCK_METAL_KILL_FILE names is there. */
 extern mock_mac mock;
 
 typedef struct mock_counts {
