@@ -176,28 +176,52 @@ static void random_output(fixture *f, int index) {
     }
 }
 
-static void tokens_and_logprobs_follow_the_rule(void **state) {
-    fixture *f = fixture_open(subject_of(state), PADDING / 2);
+/* Runs the outputs on random tokens. */
+static void check_outputs(fixture *f) {
     float *logits = allocate(f->model.config.vocab, sizeof *logits);
-    for (int round = 0; round < 16; round++) {
-        int32_t tokens[ROWS];
-        for (int i = 0; i < ROWS; i++) tokens[i] = random_below(&f->seed, f->vocab);
-        for (int i = 0; i < OUTPUTS; i++) random_output(f, i);
-        run_step(f, tokens);
-        for (int i = 0; i < OUTPUTS; i++) {
-            const step_output *o = &f->outputs[i];
-            const sampling_params *p = &o->sampling;
-            MUST(f->b->ops->read_logits(f->b, i, logits, &err));
-            int32_t expected = expected_token(logits, f->vocab, o);
-            if (f->results[i].token != expected)
-                fail_msg("token %d, not %d, at temperature %g, top_k %d, top_p %g, min_p %g, %d adjustments, "
-                         "%s mask",
-                         f->results[i].token, expected, p->temperature, p->top_k, p->top_p, p->min_p,
-                         o->adjustment_count, o->mask ? "a" : "no");
-            if (o->logprobs >= 0) check_logprobs(logits, f->vocab, o->logprobs, &f->results[i]);
-        }
+    int32_t tokens[ROWS];
+    for (int i = 0; i < ROWS; i++) tokens[i] = random_below(&f->seed, f->vocab);
+    run_step(f, tokens);
+    for (int i = 0; i < OUTPUTS; i++) {
+        const step_output *o = &f->outputs[i];
+        const sampling_params *p = &o->sampling;
+        MUST(f->b->ops->read_logits(f->b, i, logits, &err));
+        int32_t expected = expected_token(logits, f->vocab, o);
+        if (f->results[i].token != expected)
+            fail_msg("token %d, not %d, at temperature %g, top_k %d, top_p %g, min_p %g, %d adjustments, "
+                     "%s mask",
+                     f->results[i].token, expected, p->temperature, p->top_k, p->top_p, p->min_p,
+                     o->adjustment_count, o->mask ? "a" : "no");
+        if (o->logprobs >= 0) check_logprobs(logits, f->vocab, o->logprobs, &f->results[i]);
     }
     free(logits);
+}
+
+static void tokens_and_logprobs_follow_the_rule(void **state) {
+    fixture *f = fixture_open(subject_of(state), PADDING / 2);
+    for (int round = 0; round < 16; round++) {
+        for (int i = 0; i < OUTPUTS; i++) random_output(f, i);
+        check_outputs(f);
+    }
+    fixture_close(f);
+}
+
+/* GPUs have a short cut for each of these: no cut-off, min-p alone, and top-p, whose total must still take in
+ * the tokens that min-p drops. */
+static void so_do_draws_without_top_k(void **state) {
+    static const struct {
+        float top_p, min_p;
+    } cutoffs[] = {{1, 0}, {1, 0.1F}, {0.1F, 0.3F}};
+    fixture *f = fixture_open(subject_of(state), PADDING / 2);
+    for (size_t c = 0; c < COUNT_OF(cutoffs); c++) {
+        for (int i = 0; i < OUTPUTS; i++) {
+            random_output(f, i);
+            sampling_params *p = &f->outputs[i].sampling;
+            p->temperature = PICK(&f->seed, 0.7F, 1, 2);
+            p->top_k = 0, p->top_p = cutoffs[c].top_p, p->min_p = cutoffs[c].min_p;
+        }
+        check_outputs(f);
+    }
     fixture_close(f);
 }
 
@@ -241,6 +265,7 @@ static void logits_that_are_not_finite_give_no_token(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tokens_and_logprobs_follow_the_rule),
+        cmocka_unit_test(so_do_draws_without_top_k),
         cmocka_unit_test(draws_follow_the_distribution),
         cmocka_unit_test(logits_that_are_not_finite_give_no_token),
     };

@@ -591,7 +591,7 @@ void launch_conv_add_norm(const device_queue *q, int rows, const add_norm_args *
 
 /* The vocabulary is summarised in groups of up to SAMPLE_GROUP tokens. */
 enum { SAMPLE_GROUP = 256 };
-enum { SUMMARY_BEST, SUMMARY_ADJUSTED_BEST, SUMMARY_MASS, SUMMARY_FIELDS };
+enum { SUMMARY_BEST, SUMMARY_ADJUSTED_BEST, SUMMARY_WINNER, SUMMARY_MASS, SUMMARY_FIELDS };
 
 SHARED_INLINE int sample_groups(int vocab) {
     int groups = 64;

@@ -3,7 +3,8 @@
  *
  * `summarize` applies penalties and the mask, and finds the best token of each *group*. The k best tokens
  * then lie in the k best groups, so `sample`, with one block for each output, gathers a short list of
- * candidates and selects among them. Nothing is sorted.
+ * candidates and selects among them. Nothing is sorted. Where no token is cut off, `summarize` also draws one
+ * from each group, and those are the candidates.
  *
  * Likely tokens have low ids, so the vocabulary is dealt out to the groups, a piece of 8 tokens at a time. A
  * warp takes a group, and a lane one of its pieces. */
@@ -58,6 +59,23 @@ DEVICE Rank group_best(const Piece &logits, int piece, int vocab) {
         if (piece * PIECE + i < vocab && logits.v[i] > best) best = logits.v[i], token = piece * PIECE + i;
     }
     return warp_max(token < vocab ? sampling_rank(best, token) : 0);
+}
+
+DEVICE bool draws_from_all(const sampling_params &p) {
+    return p.temperature > 0 && p.top_k <= 0 && p.top_p >= 1 && p.min_p == 0;
+}
+
+/* The token that wins the draw among a warp's group, whose `best` is finite. */
+DEVICE Rank group_winner(const Piece &logits, int piece, int vocab, Rank best, const sample_request &o) {
+    Rank top_score = 0, winner = 0;
+    UNROLL for (int i = 0; i < PIECE; i++) {
+        const int token = piece * PIECE + i;
+        const Rank score = sampling_rank(
+            sampling_score(logits.v[i], sampling_rank_value(best), o.sampling.temperature, o.draw, token),
+            token);
+        if (token < vocab && score > top_score) top_score = score, winner = sampling_rank(logits.v[i], token);
+    }
+    return warp_max(top_score == warp_max(top_score) ? winner : 0);
 }
 
 /* A block's logits, in shared memory. */
@@ -132,6 +150,9 @@ __global__ void __launch_bounds__(SUMMARY_THREADS) summarize(ARGUMENTS(Args) a) 
         best = group_best(logits, piece, a.vocab);
     }
     publish(SUMMARY_ADJUSTED_BEST, best);
+    if (draws_from_all(o.sampling))
+        publish(SUMMARY_WINNER,
+                isfinite(sampling_rank_value(best)) ? group_winner(logits, piece, a.vocab, best, o) : 0);
 }
 
 /* Ranks, in no order. Each thread holds one of the first THREADS, and the rest are in device memory. */
@@ -306,8 +327,13 @@ DEVICE int32_t draw(const Logits &logits, Rank first, const sample_request &o) {
         total = logits.total_mass(max_logit, p.temperature);
         const Rank light = threshold_at(logf((1 - p.top_p) / logits.a.vocab) - 1);
         threshold = MAX(threshold, light);
+    } else if (p.min_p > 0) {
+        const Rank unlikely = threshold_at(logf(p.min_p) - 1);
+        threshold = MAX(threshold, unlikely);
     }
-    const List list = logits.gather(threshold);
+    const List list = draws_from_all(p)
+                          ? List::load(logits.a.summaries_of(blockIdx.x, SUMMARY_WINNER), logits.groups.count)
+                          : logits.gather(threshold);
     if (p.top_k > 0) threshold = top_k_threshold(list, p.top_k);
     if (p.top_p < 1) {
         if (p.top_k > 0) {
