@@ -110,8 +110,8 @@ static const shape long_shapes[] = {
 /* The rows of a span, and the spans of a step, on both sides of every change of kernel or tile. */
 static const int brief_counts[] = {1, 2, 1, 5, 9, 33};
 static const int usual_counts[] = {1, 2, 3, 4, 5, 8, 9, 16, 17, 1, 33, 65};
-static const int long_counts[] = {1,  2,  3, 4,  5,  6,  7,  8,   9,   1,   12,  13,  16, 17,  24,  25,
-                                  32, 33, 1, 48, 49, 64, 65, 128, 129, 255, 256, 257, 1,  384, 385, 513};
+static const int long_counts[] = {1,  2, 3,  4,  5,  6,  7,  8,  9,   1,   12,  13,  16,  17, 24,  25,  32,
+                                  33, 1, 48, 49, 64, 65, 80, 81, 128, 129, 255, 256, 257, 1,  384, 385, 513};
 
 #define ONE_OF(seed, ...)                                                                                    \
     ((const int[]){__VA_ARGS__}[random_below(seed, COUNT_OF(((const int[]){__VA_ARGS__})))])

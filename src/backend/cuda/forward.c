@@ -27,7 +27,7 @@ static matmul_job job_of(const device_matrix *w, const job_buffers *buffers, job
 }
 
 /* Chooses GEMV or GEMM for jobs that are launched together. For GEMM, the average expert must also have
- * more inputs than fit in a GEMV's group. */
+ * over half the inputs that fit in a GEMV's group, since many then need two. */
 static void choose_kernel(const forward_pass *p, matmul_job *jobs, int count) {
     const routing *r = &p->model->scratch.route;
     const bool routed = jobs->kind != JOB_DENSE;
@@ -36,7 +36,7 @@ static void choose_kernel(const forward_pass *p, matmul_job *jobs, int count) {
     for (int i = 0; i < count; i++) results += inputs * jobs[i].w.m;
     const bool use_gemm = p->meta->shape.rows > GEMM_GROUP / 2 &&
                           results > (int64_t)GEMM_OUTPUTS_PER_SM * p->queue->sm_count &&
-                          (!routed || inputs > (int64_t)GEMV_GROUP * r->experts);
+                          (!routed || inputs > (int64_t)GEMV_GROUP / 2 * r->experts);
     for (int i = 0; i < count; i++) jobs[i].use_gemm = use_gemm;
 }
 
@@ -209,6 +209,13 @@ static void run_mlp(forward_pass *p, const device_sublayer *l) {
     end_sublayer(p, l, &mlp.down);
 }
 
+/* A few rows seldom share an expert, so their pairs are not grouped. */
+static int group_size_for(const forward_pass *p, const matmul_job *routed) {
+    const int rows = p->meta->shape.rows;
+    if (routed->use_gemm) return gemm_group_size(p->queue, rows * p->route.top_k, p->route.experts);
+    return rows > 4 ? GEMV_GROUP : 1;
+}
+
 static void run_moe(forward_pass *p, const device_sublayer *l) {
     const device_scratch *w = &p->model->scratch;
     const int rows = p->meta->shape.rows, hidden = p->model->config->hidden;
@@ -219,7 +226,7 @@ static void run_moe(forward_pass *p, const device_sublayer *l) {
     choose_kernel(p, &routed.down, 1); /* the others must follow, since they have the same groups */
     routed.gate.use_gemm = routed.up.use_gemm = shared.down.use_gemm = routed.down.use_gemm;
     p->route = w->route;
-    p->route.group_size = routed.down.use_gemm ? GEMM_GROUP : rows > 4 ? GEMV_GROUP : 1;
+    p->route.group_size = group_size_for(p, &routed.down);
 
     begin_sublayer(p, l, (matmul_job[]){router, shared.gate, shared.up}, has_shared ? 3 : 1, w->normed);
     const route_args choice = {

@@ -222,8 +222,10 @@ SHARED_INLINE int part_index(const attention_plan *plan, int key) {
 
 /* ---- Matmul (gemv.cu, grouped_gemv.cu, gemm.cu) ---- */
 
-enum { MAX_JOBS = 3 };                    /* matrices in one launch, such as Q, K and V */
-enum { GEMV_GROUP = 8, GEMM_GROUP = 64 }; /* inputs for which an expert's weights are decoded once */
+enum { MAX_JOBS = 3 }; /* matrices in one launch, such as Q, K and V */
+
+/* The inputs for which weights are decoded once: in GEMV, and in GEMM's narrow and wide forms. */
+enum { GEMV_GROUP = 8, NARROW_GROUP = 24, GEMM_GROUP = 64 };
 
 /* The router's choices. A *pair* is a row and one of its experts, numbered row * top_k + choice. With a group
  * size above 1, each expert's pairs are gathered into groups, in no particular order. */
@@ -266,7 +268,10 @@ typedef struct matmul_args {
 void launch_gemv(const device_queue *q, const matmul_args *a); /* dense jobs */
 /* A routed job in groups of at most GEMV_GROUP, and perhaps a second job of any kind. */
 void launch_grouped_gemv(const device_queue *q, const matmul_args *a);
-void launch_gemm(const device_queue *q, const matmul_args *a); /* any jobs, in groups of GEMM_GROUP */
+void launch_gemm(const device_queue *q, const matmul_args *a); /* any jobs, the routed ones first */
+
+/* The size of group in which launch_gemm should take so many pairs. */
+int gemm_group_size(const device_queue *q, int pairs, int experts);
 
 /* ---- Between matmuls (embed.cu, add_norm.cu, make_input.cu) ---- */
 

@@ -9,6 +9,12 @@
 using PanelRow = uint4[8];
 using Panel = PanelRow[64];
 
+/* Operand B for the k-th `mma` across a panel and for the next, from one `part` of eight rows. */
+DEVICE uint4 panel_operands(const PanelRow *b, int part, int k) {
+    const int lane = lane_index();
+    return ldmatrix(&b[part * 8 + lane % 8][(k * 2 + lane / 8) ^ lane % 8]);
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr bool HAS_WGMMA = true;
@@ -85,11 +91,10 @@ template <int PENDING> DEVICE void wgmma_wait() {}
 
 template <int PARTS>
 DEVICE void panel_mma_nt(float (&c)[PARTS][4], const uint4 *a, const PanelRow *b, bool accumulate) {
-    const int lane = lane_index();
     UNROLL for (int i = 0; i < 4 * PARTS; i++) c[i / 4][i % 4] = accumulate ? c[i / 4][i % 4] : 0.0F;
     UNROLL for (int i = 0; i < 2 * PARTS; i++) {
         const int k = i / PARTS * 2, part = i % PARTS;
-        const uint4 in = ldmatrix(&b[part * 8 + lane % 8][(k * 2 + lane / 8) ^ lane % 8]);
+        const uint4 in = panel_operands(b, part, k);
         mma(c[part], a[k], in.x, in.y);
         mma(c[part], a[k + 1], in.z, in.w);
     }
