@@ -82,23 +82,25 @@ static void check(const subject *s, checkpoint *c, const trial *trials, size_t c
 }
 
 /* The first launch fixes the most shared memory that any may have, so this comes first. */
-static void it_takes_one_to_four_rows(void **state) {
-    const trial trials[] = {{132, false, 1}, {132, false, 3}, {132, false, 2}, {132, false, 4}};
+static void it_takes_one_to_five_rows(void **state) {
+    const trial trials[] = {
+        {132, false, 1}, {132, false, 3}, {132, false, 2}, {132, false, 4}, {132, false, 5}};
     const subject *s = subject_of(state);
     check(s, open_model(s), trials, s->is_brief ? 1 : COUNT_OF(trials), true);
 }
 
 /* Blocks are spared for the rows from 16 SMs to a row, and more join the shared expert's from 128. */
 static void it_runs_on_small_gpus(void **state) {
-    const trial trials[] = {{24, true, 4}, {24, true, 1}, {24, true, 2}, {16, true, 4},  {20, true, 3},
-                            {31, true, 2}, {32, true, 2}, {82, true, 4}, {127, true, 1}, {128, true, 1}};
+    const trial trials[] = {{24, true, 5}, {24, true, 4},  {24, true, 1}, {24, true, 2}, {16, true, 5},
+                            {20, true, 3}, {31, true, 2},  {32, true, 2}, {79, true, 5}, {80, true, 5},
+                            {82, true, 4}, {127, true, 1}, {128, true, 1}};
     const subject *s = subject_of(state);
     check(s, open_model(s), trials, s->is_brief ? 1 : COUNT_OF(trials), true);
 }
 
 /* All of an RTX 5090's SMs, where the GPU or EMULATE_SMS gives so many. */
 static void it_runs_on_large_gpus(void **state) {
-    const trial trials[] = {{170, true, 1}, {170, true, 4}};
+    const trial trials[] = {{170, true, 1}, {170, true, 5}};
     const subject *s = subject_of(state);
     if (s->is_brief) skip();
     check(s, open_model(s), trials, COUNT_OF(trials), true);
@@ -111,7 +113,7 @@ static void it_takes_experts_of_either_code_alone(void **state) {
         "2,"
         " \"num_attention_heads\": 2, \"num_key_value_heads\": 1, \"head_dim\": 128, \"num_experts\": 4,"
         " \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 768, \"norm_topk_prob\": true}";
-    const trial trials[] = {{20, true, 3}, {20, true, 1}, {46, true, 4}, {132, false, 1}};
+    const trial trials[] = {{20, true, 3}, {20, true, 1}, {46, true, 4}, {16, true, 5}, {132, false, 1}};
     const subject *s = subject_of(state);
     const size_t count = s->is_brief ? 1 : COUNT_OF(trials);
     check(s, synthesize(config, SYNTHETIC_PUBLISHED), trials, count, true);
@@ -146,7 +148,7 @@ static void it_does_not_run_under_mps(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(it_takes_one_to_four_rows),
+        cmocka_unit_test(it_takes_one_to_five_rows),
         cmocka_unit_test(it_runs_on_small_gpus),
         cmocka_unit_test(it_runs_on_large_gpus),
         cmocka_unit_test(it_takes_experts_of_either_code_alone),

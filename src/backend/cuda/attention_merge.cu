@@ -61,6 +61,7 @@ struct alignas(16) Section {
  * those. */
 template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(ARGUMENTS(attention_args) a) {
     constexpr int GROUPS = THREADS / DIMS, BATCH = GROUPS * WARP;
+    constexpr int PASS = THREADS / (DIMS / 4); /* parts that the block copies at once */
     __shared__ __align__(16) float sums[BATCH][DIMS];
     __shared__ float4 merges[BATCH]; /* the two factors, the part's sum of exponentials, and the max so far */
     __shared__ Section sections[BATCH]; /* at each one's first part, as are its sums */
@@ -71,22 +72,25 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(A
     const int own = threadIdx.x, first_dim = blockIdx.z * DIMS, dim = own % DIMS;
     const int column = blockIdx.y * s.head_dim + first_dim + dim;
     float *const out = mixer_out_at(a, column);
-    pdl_wait(a);
 
     SoftmaxStats stats;
     float total = 0;
     NO_UNROLL for (int first = begin & -WARP; first < end; first += BATCH) {
         const int from = max(begin - first, 0), to = min(end - first, BATCH);
+        const int first_copied = from + own / (DIMS / 4), d = own % (DIMS / 4) * 4;
         auto partial_of = [&](int i) { return parts.partial_of(a, first + i, blockIdx.y); };
-        if (first > begin) __syncthreads();
-        for (int i = from + own / (DIMS / 4), d = own % (DIMS / 4) * 4; i < to; i += THREADS / (DIMS / 4))
-            cp_async(&sums[i][d],
-                     a.partial_sums + partial_of(i) * s.padded_dim + min(first_dim + d, s.padded_dim - 4));
-        cp_async_commit();
-
+        const float *source = materialize(a.partial_sums + partial_of(first_copied) * s.padded_dim +
+                                          min(first_dim + d, s.padded_dim - 4));
+        const float2 *const stats_source = materialize((const float2 *)a.partial_stats + partial_of(own));
         const bool has_part = own >= from && own < to;
-        const float2 part =
-            has_part ? __ldcg((const float2 *)a.partial_stats + partial_of(own)) : float2{NO_SCORE, 0};
+        if (first > begin) __syncthreads();
+        scheduling_barrier((uint32_t)((uintptr_t)source ^ (uintptr_t)stats_source));
+        pdl_wait(a); /* only here, so that the loads are ready to go */
+
+        const float2 part = has_part ? __ldcg(stats_source) : float2{NO_SCORE, 0};
+        NO_UNROLL for (int i = first_copied; i < to; i += PASS, source += PASS * s.heads * s.padded_dim)
+            cp_async(&sums[i][d], source);
+        cp_async_commit();
         SoftmaxStats so_far = {prefix_max(part.x, parts.with(first + own)), 0};
         const float2 factors = so_far.merge({part.x, part.y});
         if (has_part) merges[own] = {factors.x, factors.y, part.y, so_far.max_score};
@@ -114,6 +118,7 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(A
         }
     }
 
+    if (!end) pdl_wait();
     if (own >= DIMS || first_dim + dim >= s.head_dim) return;
     total *= 1.0F / stats.sum;
     if (a.next_input.values)

@@ -524,7 +524,10 @@ void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_
     const bool heads_within_chunks = 2 * a->key_heads * a->key_dim % a->value_dim == 0;
     if (rows == spans && heads_within_chunks) {
         const int shared = staging_pieces(*a) * sizeof(uint4) + state_bytes;
-        return launch<delta_step>(q, heads, THREADS, shared, *a);
+        /* As in launch_spread, but beside the persistent kernel: two blocks just fail to share an SM. */
+        const bool spread = q->pdl && (int)(heads.x * heads.y) <= q->sm_count;
+        const int half_sm = q->shared_limit / 2 - (int)(sizeof(DeltaChunk) + sizeof(ChunkMatrices));
+        return launch<delta_step>(q, heads, THREADS, MAX(shared, spread ? half_sm : 0), *a);
     }
     launch_conv1d(q, rows, spans, a);
     if (a->max_span_rows <= 1) return launch<delta_verify>(q, heads, THREADS, sizeof(VerifyShared), *a);

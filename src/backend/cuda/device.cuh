@@ -4,7 +4,9 @@
  * calls pdl_wait before it writes anything or reads what the step computes. A matmul calls
  * pdl_launch_dependents only after that wait, unless it has `early_launch`. So the kernels after a matmul
  * may also read, before their own wait, whatever was written before that matmul began. Such reads must
- * bypass L1 (__ldcg), which kernels that run side by side share. */
+ * bypass L1 (__ldcg), which kernels that run side by side share. A kernel whose inputs are *posted*
+ * (mailbox.cuh) polls for them instead, but still waits before it ends, so that its end implies all earlier
+ * ones'. */
 #pragma once
 
 #include <atomic>
@@ -44,13 +46,17 @@ void launch(const device_queue *q, dim3 grid, int threads, int shared, const Arg
     cudaLaunchKernelEx(&config, KERNEL, args);
 }
 
-/* Waits, after touching each cache line of the kernel's arguments. A first touch takes 300 cycles. */
-template <class Args> DEVICE void pdl_wait(const Args &a) {
+/* Touches each cache line of the kernel's arguments. A first touch takes 300 cycles. */
+template <class Args> DEVICE uint32_t touch(const Args &a) {
     uint32_t touched = 0;
     UNROLL for (size_t at = 0; at < sizeof a + 60; at += 64) {
         touched ^= ((const uint32_t *)&a)[MIN(at, sizeof a - 4) / 4];
     }
-    pdl_wait(touched);
+    return touched;
+}
+
+template <class Args> DEVICE void pdl_wait(const Args &a) {
+    pdl_wait(touch(a));
 }
 
 DEVICE int lane_index() {

@@ -293,7 +293,7 @@ static bool run_persistent(forward_pass *p, const device_sublayer *next, const m
         .next_residual = next_residual(p),
         .mailbox = w->mailboxes[p->mailbox],
         .next_mailbox = w->mailboxes[p->mailbox ^ 1],
-        .gates_posted = p->gate.gates.values == w->mailboxes[p->mailbox ^ 1],
+        .posted = p->gate.mixer_out != w->mixer_out,
         .rows = p->meta->shape.rows,
         .hidden = c->hidden,
         .experts = c->experts,
@@ -319,29 +319,44 @@ static void forward_moe(forward_pass *p, const device_sublayer *l) {
 
 /* ---- Mixers ---- */
 
-static void begin_mixer(forward_pass *p, const device_sublayer *l, matmul_output outputs[3]) {
-    matmul_job jobs[3];
-    for (int i = 0; i < 3; i++) {
-        jobs[i] = job_of(&l->in[i], &p->model->scratch.dense[i], JOB_DENSE);
-        outputs[i] = output_of(&jobs[i]);
+/* Puts the rotated outputs of some jobs in the mailbox, where the next kernels can poll for them while the
+ * one before still runs. Returns the room after them, of `spare` bytes for each row; or NULL, with the jobs
+ * as they were. */
+static void *post_outputs(const forward_pass *p, matmul_job *jobs, int count, size_t spare) {
+    size_t row_bytes = spare;
+    for (int i = 0; i < count; i++) {
+        if (!jobs[i].w.sv) return NULL;
+        row_bytes += jobs[i].w.m * sizeof(f16);
     }
+    if (row_bytes > MIXER_MAILBOX_BYTES) return NULL;
+    uint8_t *next = p->model->scratch.mailboxes[p->mailbox];
+    for (int i = 0; i < count; i++) {
+        jobs[i].out = next;
+        next += p->meta->shape.rows * (jobs[i].w.m * sizeof(f16));
+    }
+    return next;
+}
 
-    /* Only the output gate reads DeltaNet's z. In the mailbox, it can do so while the heads are still
-     * running. */
-    matmul_job posted[3] = {jobs[0], jobs[1], jobs[2]};
-    if (l->host->kind == SUBLAYER_DELTANET && jobs[1].w.sv && jobs[1].w.m * sizeof(f16) <= POSTED_GATES_BYTES)
-        posted[1].out = p->model->scratch.mailboxes[p->mailbox];
-    if (run_persistent(p, l, posted)) {
-        outputs[1].values = posted[1].out;
-        return;
-    }
+/* Where the persistent kernel runs, it posts attention's q, k and v; or DeltaNet's z, after which there is
+ * room to post the heads. Returns that room, or NULL if nothing is posted. */
+static float *begin_mixer(forward_pass *p, const device_sublayer *l, matmul_output outputs[3]) {
+    matmul_job jobs[3], posted[3];
+    for (int i = 0; i < 3; i++)
+        jobs[i] = posted[i] = job_of(&l->in[i], &p->model->scratch.dense[i], JOB_DENSE);
+    float *room = NULL;
+    if (may_run_persistent(p))
+        room = l->host->kind == SUBLAYER_DELTANET ? post_outputs(p, &posted[1], 1, l->out.n * sizeof *room)
+                                                  : post_outputs(p, posted, 3, 0);
+    const bool persistent = run_persistent(p, l, posted);
+    for (int i = 0; i < 3; i++) outputs[i] = output_of(persistent ? &posted[i] : &jobs[i]);
+    if (persistent) return room;
     run_deferred(p);
     begin_sublayer(p, l, jobs, 3, NULL);
+    return NULL;
 }
 
 static void end_mixer(forward_pass *p, const device_sublayer *l, output_gate_args gate) {
     const matmul_job out = out_job(p, l);
-    gate.mixer_out = p->model->scratch.mixer_out;
     gate.next_input = input_of(&out);
     gate.eps = config_of(p)->norm_eps;
     p->gate = gate;
@@ -376,16 +391,20 @@ static deltanet_args deltanet_of(const forward_pass *p, int cache_index) {
 
 static void forward_deltanet(forward_pass *p, const device_sublayer *l) {
     matmul_output in[3];
-    begin_mixer(p, l, in);
+    float *const posted_heads = begin_mixer(p, l, in);
 
     deltanet_args a = deltanet_of(p, l->host->cache_index);
     a.qkv = in[0], a.ab = in[2];
+    if (posted_heads) a.mixer_out = posted_heads;
     a.conv = l->conv, a.decay = l->decay, a.dt_bias = l->dt_bias;
     launch_deltanet(p->queue, p->meta->shape.rows, p->meta->shape.spans, &a);
     const int width = a.value_heads * a.value_dim;
-    end_mixer(
-        p, l,
-        (output_gate_args){.gates = in[1], .norm = l->head_norm, .width = width, .head_dim = a.value_dim});
+    end_mixer(p, l,
+              (output_gate_args){.mixer_out = a.mixer_out,
+                                 .gates = in[1],
+                                 .norm = l->head_norm,
+                                 .width = width,
+                                 .head_dim = a.value_dim});
 }
 
 void forward_commit(forward_pass *p, const int *accepted) {
@@ -459,7 +478,7 @@ static void forward_attention(forward_pass *p, const device_sublayer *l) {
     qk_norm_rope_args a = qk_norm_rope_of(p, p->meta->decoder, kv_place_of(&p->meta->decoder->kv, l->host));
     a.gates = l->host->attention.gated ? p->model->scratch.gates : NULL;
     a.q_norm = l->q_norm, a.k_norm = l->k_norm;
-    begin_mixer(p, l, a.qkv);
+    a.posted = begin_mixer(p, l, a.qkv) != NULL;
     if (l->host->attention.bias)
         launch_biased_qk_norm_rope(p->queue, p->meta->shape.rows, &a, l->bias);
     else
@@ -475,7 +494,8 @@ static void forward_attention(forward_pass *p, const device_sublayer *l) {
         return;
     }
     end_mixer(p, l,
-              (output_gate_args){.gates = {.values = a.gates, .m = a.gates ? width : 0, .gain = 1},
+              (output_gate_args){.mixer_out = p->model->scratch.mixer_out,
+                                 .gates = {.values = a.gates, .m = a.gates ? width : 0, .gain = 1},
                                  .width = width,
                                  .head_dim = head_dim});
 }

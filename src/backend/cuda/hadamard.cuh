@@ -11,7 +11,7 @@
  */
 #pragma once
 
-#include "backend/cuda/slice.cuh"
+#include "backend/cuda/mailbox.cuh"
 
 /* Staging buffers lie side by side in shared memory, each with one FP16 piece for every thread. */
 DEVICE uint4 *staging_at(int index) {
@@ -197,11 +197,15 @@ struct RowStager {
         }
     }
     /* Stages the row `row_offset` after the constructor's. Loads go through L1, since two warps may share
-     * a sector. */
-    DEVICE void run(uint4 *staging = staging_at(0), int row_offset = 0) const {
+     * a sector. Or it polls for the constructor's own row, if that is `posted`. */
+    DEVICE void run(uint4 *staging = staging_at(0), int row_offset = 0, bool posted = false) const {
         uint4 fetched[ITERS];
-        UNROLL for (int i = 0; i < ITERS; i++) {
-            fetched[i] = sources[i] ? __ldca(sources[i] + row_offset * (from.p.m / PIECE)) : uint4{};
+        if (posted) {
+            receive(fetched, sources);
+        } else {
+            UNROLL for (int i = 0; i < ITERS; i++) {
+                fetched[i] = sources[i] ? __ldca(sources[i] + row_offset * (from.p.m / PIECE)) : uint4{};
+            }
         }
         scheduling_barrier();
         UNROLL for (int i = 0; i < ITERS; i++) staging[slots[i]] = from.pass_across(fetched[i]);

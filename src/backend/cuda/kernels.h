@@ -416,9 +416,10 @@ enum {
     W_DOWN,
     W_NEXT, /* the first of the next mixer's three input projections */
 };
-enum { PERSISTENT_MATRICES = W_NEXT + 3, MAILBOX_ROW_BYTES = 128 << 10 };
-enum { PERSISTENT_ROWS = 4 };          /* with five to eight, it was slower than the separate kernels */
-enum { POSTED_GATES_BYTES = 8 << 10 }; /* for each row, at the start of a mailbox, are left to the caller */
+enum { PERSISTENT_MATRICES = W_NEXT + 3, MAILBOX_ROW_BYTES = 152 << 10 };
+enum { PERSISTENT_ROWS = 5 }; /* with more, it is slower than the separate kernels */
+/* For each row, so much at the start of a mailbox is left to the next mixer. */
+enum { MIXER_MAILBOX_BYTES = 32 << 10 };
 
 typedef struct persistent_args {
     output_gate_args gate;
@@ -431,7 +432,7 @@ typedef struct persistent_args {
     float *next_residual;   /* out: [rows][hidden] */
     uint8_t *mailbox;       /* for blocks to exchange results: rows * MAILBOX_ROW_BYTES, all bits set */
     uint8_t *next_mailbox;  /* is left so, for the next launch */
-    bool gates_posted;      /* gate.gates lies in the last launch's mailbox */
+    bool posted;            /* gate.mixer_out and gate.gates lie in the last launch's mailbox */
     int rows;
     int hidden;
     int experts;
@@ -528,7 +529,8 @@ typedef struct qk_norm_rope_args {
     f16 *queries;           /* out: [rows][heads][padded_dim] */
     int rotary_dim;
     float eps;
-    float gain; /* on the cosine and the sine */
+    float gain;  /* on the cosine and the sine */
+    bool posted; /* qkv lie in a mailbox, and are rotated */
 } qk_norm_rope_args;
 void launch_qk_norm_rope(const device_queue *q, int rows, const qk_norm_rope_args *a);
 

@@ -6,28 +6,33 @@ namespace {
 
 constexpr int SLICE = SLICE_THREADS * PIECE;
 
-/* RoPE on the first rotary_dim values of each head, NeoX style. `dim` is where `x` starts in its head. */
-DEVICE void apply_rope(Piece &x, const float2 *cos_sin, int dim, int rotary_dim) {
+/* RoPE on the first rotary_dim values of each head, NeoX style. `dim` is where `x` starts in its head, and
+ * `factors` are those of its values. */
+DEVICE void apply_rope(Piece &x, const float2 *factors, int dim, int rotary_dim) {
     __shared__ float values[PIECE][SLICE_THREADS];
     const int half = rotary_dim / 2;
     UNROLL for (int i = 0; i < PIECE; i++) values[i][threadIdx.x] = x.v[i];
     __syncwarp();
+    auto offset_of = [](int i) { return (i & (PIECE - 1)) * SLICE_THREADS + (i >> 3); };
     UNROLL for (int i = 0; i < PIECE; i++) {
-        const bool is_rotary = dim + i < rotary_dim, second = dim + i >= half;
-        const float2 by = is_rotary ? cos_sin[dim + i - second * half] : float2{1, 0};
-        const unsigned other = threadIdx.x * PIECE + i + (!is_rotary ? 0 : second ? -half : half);
-        x.v[i] = fmaf(x.v[i], by.x, values[other % PIECE][other / PIECE] * (second ? by.y : -by.y));
+        const float partner =
+            (&values[0][threadIdx.x])[dim < half - i ? offset_of(i + half) : offset_of(i - half)];
+        x.v[i] = fmaf(x.v[i], factors[i].x, partner * factors[i].y);
     }
 }
 
-/* The cosine and sine of one of a row's angles. */
-DEVICE float2 rope_cos_sin(const qk_norm_rope_args &a, const device_row &row, int i) {
+/* What a head's value at `dim` is multiplied by, and what its partner is: a cosine, and a sine with its sign.
+ */
+DEVICE float2 rope_factors(const qk_norm_rope_args &a, const device_row &row, int dim) {
+    if (dim >= a.rotary_dim) return {1, 0};
+    const bool second = dim >= a.rotary_dim / 2;
+    const int i = dim - second * (a.rotary_dim / 2);
     const float angle =
         (float)(a.axis ? row.position_ids[__ldg(a.axis + i)] : row.position) * __ldg(a.frequency + i);
     const double revolutions = angle * (0.5 / M_PI); /* reduced here, since sincosf would need a stack */
     float sine, cosine;
     sincospif((float)(2 * (revolutions - rint(revolutions))), &sine, &cosine);
-    return {cosine * a.gain, sine * a.gain};
+    return {cosine * a.gain, (second ? sine : -sine) * a.gain};
 }
 
 struct Args : qk_norm_rope_args {
@@ -50,7 +55,8 @@ constexpr int blocks_for(bool loops) {
  * within a warp. `which` is 0 for q, 1 for k and 2 for v. */
 template <bool LOOPS, class A>
 __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope(ARGUMENTS(A) a) {
-    __shared__ float2 cos_sin[2][MAX_HEAD_DIM / 2];
+    static_assert(MAX_HEAD_DIM <= SLICE_THREADS);
+    __shared__ __align__(16) float2 factors[2][MAX_HEAD_DIM];
     pdl_launch_dependents();
     const attention_shape &s = a.shape;
     int which = 0, slice = blockIdx.y;
@@ -66,22 +72,24 @@ __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope
     const Piece norm = Piece::load(weights + (weights && which ? head / s.kv_heads * s.head_dim : 0),
                                    weights && present ? s.head_dim : 0, dim / PIECE);
     const Unrotation from(a.qkv[which], piece, RowStager::PIECES);
-    const RowStager stage(from, 0, piece & -RowStager::PIECES, RowStager::PIECES);
+    const RowStager stage(from, LOOPS ? 0 : blockIdx.x, piece & -RowStager::PIECES, RowStager::PIECES);
     const uint4 sv = from.signs(0);
 
     NO_UNROLL for (int index = blockIdx.x, buffer = 0; index < a.row_count; index += gridDim.x, buffer ^= 1) {
         const device_row &row = a.rows[index];
-        if (which < 2 && (int)threadIdx.x < a.rotary_dim / 2)
-            cos_sin[buffer][threadIdx.x] = rope_cos_sin(a, row, threadIdx.x);
+        if (which < 2 && (int)threadIdx.x < s.head_dim)
+            factors[buffer][threadIdx.x] = rope_factors(a, row, threadIdx.x);
         f16 *const to = materialize(
             which == 0 ? a.queries + (unsigned)((index * s.heads + head) * s.padded_dim)
                        : (f16 *)(a.spans[row.span].block_table[row.position / PAGE_KEYS] + s.page_offset) +
                              (((which - 1) * s.page_heads + head) * PAGE_KEYS + row.position % PAGE_KEYS) *
                                  s.padded_dim);
         uint4 *const staging = staging_at(buffer * RowStager::ITERS);
-        LOOPS ? pdl_wait() : pdl_wait(a);
+        const bool polls = !LOOPS && a.posted;
+        if (!LOOPS) scheduling_barrier(touch(a));
+        if (!polls) pdl_wait();
 
-        stage.run(staging, index);
+        stage.run(staging, LOOPS ? index : 0, polls);
         __syncthreads();
         if (warp_has_heads) {
             const Piece projected = from.finish(staging, index, sv);
@@ -92,7 +100,7 @@ __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope
                 x *= rsqrtf(__fdividef(x.squares(lanes), s.head_dim) + a.eps);
                 x *= norm;
             }
-            if (warp_has_qk) apply_rope(x, cos_sin[buffer], dim, a.rotary_dim);
+            if (warp_has_qk) apply_rope(x, &factors[buffer][dim], dim, a.rotary_dim);
             if (present && is_gate)
                 projected.store(a.gates + (unsigned)((index * s.heads + head) * s.head_dim), s.head_dim,
                                 dim / PIECE);
@@ -102,6 +110,7 @@ __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope
         }
         if (!LOOPS) break;
     }
+    if (a.posted) pdl_wait();
 }
 
 template <class A> void launch_rows(const device_queue *q, const A &a) {

@@ -136,7 +136,9 @@ template <int PIECES> DEVICE uint32_t top_k(const Piece (&logits)[PIECES], int e
     UNROLL for (int i = 0; i < PIECES * PIECE; i++) {
         const int e = i / PIECE * CHUNK + lane_index() * PIECE + i % PIECE;
         const uint32_t order = (uint32_t)(sampling_rank(logits[i / PIECE].v[i % PIECE], 0) >> 32);
-        keys[i] = e < experts ? max(order & ~ID, ID + 1) | (ID - e) : 0;
+        const uint32_t key =
+            materialize((int)(max(order & ~ID, ID + 1) | (ID - e))); /* or each gets a branch */
+        keys[i] = e < experts ? key : 0;
     }
     NO_UNROLL for (int round = 0; round < k; round++) {
         /* Minus the last winner, the keys below it wrap round to the top and keep their order. */

@@ -15,9 +15,9 @@ struct DenseShare {
     DEVICE DenseShare(const Schedule &s, int first_matrix) : matrix(first_matrix) {
         UNROLL for (int i = 1; i < MAX_JOBS; i++) {
             matrix += (first_matrix == W_ROUTER || first_matrix == W_NEXT) &&
-                      (int)blockIdx.x >= s.jobs[first_matrix + i].first_block;
+                      block_index(s) >= s.jobs[first_matrix + i].first_block;
         }
-        first = (blockIdx.x - s.jobs[matrix].first_block) * s.jobs[matrix].block_strips;
+        first = (block_index(s) - s.jobs[matrix].first_block) * s.jobs[matrix].block_strips;
         end = first < 0 ? first : min(first + s.jobs[matrix].block_strips, s.args.matrices[matrix].strips);
     }
 };
@@ -84,8 +84,7 @@ DEVICE void dense_run(const Schedule &s, const Run &run, bool begins) {
     receive_inputs(worker);
     __syncthreads();
     const bool is_last_phase = &run.job >= s.jobs + W_NEXT;
-    if (is_last_phase && begins && warp_index() == WARPS - 1)
-        prefetch_part(s, s.args.next_out.data, s.args.next_out.strips * s.args.next_out.strip_bytes);
+    if (is_last_phase) pdl_launch_dependents(); /* or the mixer's start would slow the decoding above */
 
     if (worker.rounds >= 0) { /* so it had a first round, which `f` holds */
         Worker<Spine>::Accumulators sums = {};
@@ -99,10 +98,12 @@ DEVICE void dense_run(const Schedule &s, const Run &run, bool begins) {
         worker.multiply();
     }
     result.post(run);
+    if (is_last_phase && begins && warp_index() == WARPS - 1)
+        prefetch_part(s, s.args.next_out.data, s.args.next_out.strips * s.args.next_out.strip_bytes);
 }
 
 DEVICE void dense_gemv(const Schedule &s, const DenseShare &share) {
-    const int group = 1 << s.jobs[share.matrix].group_bits;
+    const int group = s.jobs[share.matrix].group;
     NO_UNROLL for (int row = 0, strip = share.first; strip < share.end && row < s.args.rows;) {
         const Run run(s, share.matrix, row, min(s.args.rows - row, group), strip, share.end);
         dense_run(s, run, row == 0 && strip == share.first);

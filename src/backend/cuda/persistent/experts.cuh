@@ -20,12 +20,9 @@ DEVICE void rotate_for_expert(const Schedule &s, int matrix, const Task &task, i
     const uint4 su = load_halves(to.su, expert, to.n, piece);
     InputRotation rotate(Rotation(to.n, piece, SLICE_THREADS), to, true, piece, SLICE_THREADS);
     rotate.keep_matrices(to.n);
-    const uint4 *const source =
-        piece * PIECE < to.n ? (const uint4 *)(s.normed + task.row * to.n) + piece * 2 : nullptr;
-    uint4 normed[2];
-    receive(normed, {source, source ? source + 1 : nullptr});
+    const Piece normed = receive_piece(s.normed + task.row * to.n, to.n, piece);
     block_barrier(); /* which frees the pool */
-    rotate.stage(staging_from_end(s, 0), rotate.with_signs(Piece::from_words(normed[0], normed[1]), su));
+    rotate.stage(staging_from_end(s, 0), rotate.with_signs(normed, su));
     block_barrier();
     const uint4 rotated = rotate.finish(staging_from_end(s, 0));
     if (rotate.across_piece * PIECE < to.width) pool()[rotate.across_piece] = rotated;
@@ -96,7 +93,7 @@ DEVICE void prefetch_after(const Schedule &s, int index, int next) {
 /* The block's tasks: those on gate or up, and then those on down. */
 template <class Codec> DEVICE void expert_gemvs(const Schedule &s) {
     const Task *const tasks = shared().tasks;
-    const bool routed = (int)blockIdx.x < s.up_blocks;
+    const bool routed = block_index(s) < s.up_blocks;
     auto first_from = [&](int index) { return index < UP_TASKS && !tasks[index].count ? UP_TASKS : index; };
     NO_UNROLL for (int index = first_from(0), strip = -1; index < MAX_TASKS && tasks[index].count;) {
         const Task &task = tasks[index];

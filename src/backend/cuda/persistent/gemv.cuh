@@ -1,17 +1,13 @@
 /* A run of the persistent kernel's GEMV. A warp's chunk is one segment, so sums have the order that
  * matmul.cuh gives them. The pool holds:
  *
- *     | inputs, uint4 [2^count_bits][chunks * 32 + padding] | partial sums [inputs][rounds][warps][8 lanes] |
+ *     | inputs, uint4 [count][chunks * 32 + padding] | partial sums [inputs][rounds][warps][8 lanes] |
  */
 #pragma once
 
-#include "backend/cuda/persistent/mailbox.cuh"
+#include "backend/cuda/persistent/shared.cuh"
 
 namespace {
-
-DEVICE int log2_of_count(int count) {
-    return (count > 1) + (count > 2);
-}
 
 /* Of the pool. */
 DEVICE uint4 *input_at(const Job &job, int input) {
@@ -31,7 +27,7 @@ struct Run {
     /* Takes what it can of the strips up to `end`. */
     DEVICE Run(const Schedule &s, int matrix, int first_input, int count, int first, int end)
         : w(s.args.matrices[matrix]), job(s.jobs[matrix]), first_input(first_input), count(count),
-          count_bits(log2_of_count(count)), max_rounds(job.run_rounds[count_bits]), first_strip(first),
+          count_bits(log2_of_count(count)), max_rounds(job.run_rounds[count - 1]), first_strip(first),
           strips(min(end - first, max_rounds * job.round_strips)) {}
 };
 
@@ -45,14 +41,18 @@ template <class Codec> struct Worker {
 
     const Run &run;
     const int strip = warp_index() >> run.job.chunk_bits; /* in each round */
-    const int chunk = warp_index() - (strip << run.job.chunk_bits);
+    /* Four warps to a strip would each keep to one scheduler, which a row of three chunks would leave idle.
+     */
+    const int chunk =
+        (warp_index() + warp_index() / 4 * (run.job.chunk_bits == 2)) & ((1 << run.job.chunk_bits) - 1);
     int rounds =
         chunk < run.job.chunks ? ((run.strips - strip - 1) * (1 << run.job.chunk_bits) + WARPS) / WARPS : 0;
     Cursor at;
     typename Codec::Raw raw = {};
     const uint4 *const input = input_at(run.job, lane_index() / 4) + chunk * WARP + lane_index() % 4;
-    Sums<Codec> *partial = (Sums<Codec> *)input_at(run.job, 1 << run.count_bits) +
-                           (lane_index() % 4 * 2 * run.max_rounds * ROUND_SUMS + threadIdx.x / 4);
+    Sums<Codec> *partial = (Sums<Codec> *)input_at(run.job, run.count) +
+                           (lane_index() % 4 * 2 * run.max_rounds * ROUND_SUMS +
+                            ((strip << run.job.chunk_bits) + chunk) * 8 + lane_index() / 4);
 
     DEVICE Worker(const Run &run, int expert)
         : run(run), at(cursor_at<Codec>(run.w, expert, run.first_strip + strip, chunk)) {}
@@ -117,7 +117,7 @@ template <class Codec> struct Result {
         const unsigned start = (run.first_input + input) * run.w.m;
         place = is_plain(run) ? start + row : (start + output_index<Codec>(run.w.m, row)) / 2;
         partials =
-            (input_at(run.job, 1 << run.count_bits) - pool()) * sizeof(uint4) +
+            (input_at(run.job, run.count) - pool()) * sizeof(uint4) +
             ((input * run.max_rounds * WARPS + (strip << run.job.chunk_bits)) * 8 + g) * sizeof(Sums<Codec>);
         scale = __ldg(run.w.scale + expert);
     }

@@ -1,4 +1,4 @@
-/* The persistent kernel. For up to four rows, it runs everything from one mixer's heads to the next mixer's
+/* The persistent kernel. For up to five rows, it runs everything from one mixer's heads to the next mixer's
  * input projections. As ten kernels, most of that time would go to launches. Each SM keeps one block
  * throughout:
  *
@@ -21,9 +21,10 @@
 namespace {
 
 /* Block i takes the vectors of matrix i, and one of the norms. */
-DEVICE void prefetch_vectors(const persistent_args &a) {
-    const device_matrix &w = a.matrices[blockIdx.x];
-    const float *const norm = blockIdx.x % 2 ? a.mlp_norm : a.next_norm;
+DEVICE void prefetch_vectors(const Schedule &s) {
+    const persistent_args &a = s.args;
+    const device_matrix &w = a.matrices[block_index(s)];
+    const float *const norm = block_index(s) % 2 ? a.mlp_norm : a.next_norm;
     if (w.su) warp_prefetch(w.su, w.n * sizeof(f16)), warp_prefetch(w.sv, w.m * sizeof(f16));
     if (norm) warp_prefetch(norm, a.hidden * sizeof(float));
 }
@@ -33,16 +34,25 @@ DEVICE void prefetch_vectors(const persistent_args &a) {
 DEVICE void prologue(const Schedule &s) {
     const persistent_args &a = s.args;
     const int errand = WARPS - 1 - warp_index();
-    if (errand < 2 + ((int)blockIdx.x >= s.down_blocks))
+    if (errand < 2 + (block_index(s) >= s.down_blocks))
         prefetch_share(s, DenseShare(s, errand == 0 ? W_ROUTER : errand == 1 ? W_SHARED_DOWN : W_NEXT));
     else if (errand == 3 || errand == 4)
         prefetch_part(s, a.matrices[W_GATE + errand % 2].su, a.experts * a.hidden * sizeof(f16));
-    else if (errand == 5 && blockIdx.x < PERSISTENT_MATRICES)
-        prefetch_vectors(a);
+    else if (errand == 5 && block_index(s) < PERSISTENT_MATRICES)
+        prefetch_vectors(s);
+}
+
+/* The routed blocks share this, once they have routed. By then nothing reads the last launch's mailbox. */
+DEVICE void clear_next_mailbox(const Schedule &s) {
+    constexpr int ROW_PIECES = MAILBOX_ROW_BYTES / sizeof(uint4);
+    NO_UNROLL for (int i = block_index(s) * THREADS + threadIdx.x; i < s.args.rows * ROW_PIECES;
+                   i += s.up_blocks * THREADS) {
+        ((uint4 *)s.args.next_mailbox)[i] = {NOT_POSTED, NOT_POSTED, NOT_POSTED, NOT_POSTED};
+    }
 }
 
 DEVICE void run_experts(const Schedule &s) {
-    const bool routed = (int)blockIdx.x < s.up_blocks,
+    const bool routed = block_index(s) < s.up_blocks,
                lattice = s.args.matrices[W_GATE].codec == CODEC_LATTICE;
     pdl_wait();
     route(s);
@@ -61,13 +71,13 @@ DEVICE int next_phase(int phase) {
 
 /* A quarter of the registers is left for the next mixer, where that can start early. */
 __global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s) {
-    const int row = gridDim.x - 1 - blockIdx.x; /* the last blocks have the fewest strips */
+    const int row = gridDim.x - 1 - block_index(s); /* the last blocks have the fewest strips */
     const bool has_row = row < s.args.rows;
     prologue(s);
     if (has_row) output_gate(s, row);
     NO_UNROLL for (int phase = W_OUT; phase < PERSISTENT_MATRICES; phase = next_phase(phase)) {
-        if (phase == W_SHARED_DOWN && (has_row || (int)blockIdx.x < s.up_blocks)) run_experts(s);
-        if (phase == W_NEXT) pdl_wait(), pdl_launch_dependents();
+        if (phase == W_SHARED_DOWN && (has_row || block_index(s) < s.up_blocks)) run_experts(s);
+        if (has_row && phase == W_NEXT) pdl_launch_dependents();
         if (has_row && (phase == W_ROUTER || phase == W_NEXT)) {
             __syncthreads(); /* which frees the pool */
             /* This is opaque, or the compiler makes a copy of add_norm for each value. */
@@ -83,9 +93,7 @@ __global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s
 bool launch_persistent(const device_queue *q, const persistent_args *a) {
     constexpr int FIXED_BYTES = CODEBOOK_BYTES + sizeof(Shared);
     constexpr int MIN_POOL_BYTES = 32 << 10, ROW_POOL_BYTES = 11 << 10;
-    static_assert((PERSISTENT_ROWS * (SLICE_THREADS + INPUT_PADDING) + THREADS) * sizeof(uint4) <=
-                      MIN_POOL_BYTES,
-                  "a staging buffer fits beside a run's inputs");
+    static_assert(ADD_NORM_BUFFERS * SLICE_THREADS * sizeof(uint4) <= MIN_POOL_BYTES);
     Schedule schedule = {*a};
     schedule.pool_bytes = MIN(MAX(a->rows * ROW_POOL_BYTES, MIN_POOL_BYTES), q->shared_limit - FIXED_BYTES);
     if (!schedule.make(q)) return false;

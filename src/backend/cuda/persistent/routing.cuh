@@ -1,7 +1,7 @@
 /* Routing in the persistent kernel. Every block with experts repeats it, with a warp for each row. */
 #pragma once
 
-#include "backend/cuda/persistent/mailbox.cuh"
+#include "backend/cuda/persistent/shared.cuh"
 
 namespace {
 
@@ -11,23 +11,20 @@ DEVICE const uint4 *logits_of(const Schedule &s, int row) {
 
 DEVICE void choose_experts(const Schedule &s, int row) {
     const int lane = lane_index();
-    const uint4 *const source = lane * PIECE < s.args.experts ? logits_of(s, row) + lane * 2 : nullptr;
-    uint4 fetched[2];
-    receive(fetched, {source, source ? source + 1 : nullptr});
-    const Piece logits[] = {Piece::from_words(fetched[0], fetched[1])};
+    const Piece logits[] = {receive_piece((const float *)logits_of(s, row), s.args.experts, lane)};
     const uint32_t key = top_k(logits, s.args.experts, s.args.top_k);
     if (lane < s.args.top_k) shared().topk_keys[row * s.args.top_k + lane] = key;
 }
 
 /* The first half of the routed blocks have the gate matrices, and the second up. */
 DEVICE int up_matrix(const Schedule &s) {
-    return (int)blockIdx.x < s.jobs[W_UP].first_block ? W_GATE : W_UP;
+    return block_index(s) < s.jobs[W_UP].first_block ? W_GATE : W_UP;
 }
 
 /* The block's `index`-th task on a routed matrix. */
 DEVICE Task routed_task(const Schedule &s, int matrix, int index) {
     const Job &job = s.jobs[matrix];
-    const unsigned begin = (blockIdx.x - job.first_block) * job.block_strips,
+    const unsigned begin = (block_index(s) - job.first_block) * job.block_strips,
                    pair = begin / job.pair_strips + index;
     const int first = begin - pair * job.pair_strips,
               end = min(first + job.block_strips, s.args.matrices[matrix].strips);
@@ -37,7 +34,7 @@ DEVICE Task routed_task(const Schedule &s, int matrix, int index) {
 
 /* These have no strips. They only make the inputs of the shared expert's down matrix, for the mailbox. */
 DEVICE Task shared_task(const Schedule &s, int index) {
-    const int group = 1 << s.jobs[W_SHARED_DOWN].group_bits, row = index * group;
+    const int group = s.jobs[W_SHARED_DOWN].group, row = index * group;
     if (!s.args.matrices[W_SHARED_DOWN].m || row >= s.args.rows) return {};
     return {0, 0, (uint8_t)row, (uint8_t)row, (uint8_t)min(s.args.rows - row, group)};
 }
@@ -51,9 +48,9 @@ DEVICE void route(const Schedule &s) {
     const bool down = warp >= UP_TASKS;
     const int index = warp - down * UP_TASKS;
     Task task = {};
-    if ((int)blockIdx.x < (down ? s.down_blocks : s.up_blocks))
+    if (block_index(s) < (down ? s.down_blocks : s.up_blocks))
         task = routed_task(s, down ? W_DOWN : up_matrix(s), index);
-    else if (down && blockIdx.x == gridDim.x - 1)
+    else if (down && block_index(s) == (int)gridDim.x - 1)
         task = shared_task(s, index);
     if (lane_index() == 0) shared().tasks[warp] = task;
 }

@@ -7,6 +7,7 @@
 namespace {
 
 constexpr int SLICE_WARPS = SLICE_THREADS / WARP;
+constexpr int ADD_NORM_BUFFERS = 1 + 2 * MAX_JOBS; /* for the dense term, the next inputs, and their su */
 
 /* The pool's first buffers, with a piece for half of the threads. */
 DEVICE uint4 *staging(int index) {
@@ -22,13 +23,14 @@ DEVICE void output_gate(const Schedule &s, int row) {
     const uint4 su = rotate.signs(0);
     uint4 *const destination = rotate.destination(row);
 
-    /* DeltaNet's gates do not wait for its heads, if the last launch posted them. */
-    const bool early = s.args.gates_posted;
+    /* DeltaNet's posted gates come well before its heads. It posts those only once the last launch has ended,
+     * so they also show that this launch's mailbox is clear. */
+    const output_gate_args &a = s.args.gate;
     Piece x = {};
-    if (!early) pdl_wait(), x = heads.load_heads();
+    if (!s.args.posted) pdl_wait(), x = heads.load_heads();
     heads.gates.stage(staging(0), receive(heads.source));
     const Piece factors = heads.factors(staging(0));
-    if (early) pdl_wait(), x = heads.load_heads();
+    if (s.args.posted) x = receive_piece(a.mixer_out + row * a.width, a.width, threadIdx.x);
     x = heads.normalised(x);
     x *= factors;
     x = rotate.with_signs(x, su);
@@ -39,6 +41,7 @@ DEVICE void output_gate(const Schedule &s, int row) {
     __syncthreads();
     post(destination, rotate.finish(staging(2)));
     if (threadIdx.x == 0) post(s.row_scales + Schedule::SCALES_OUT + row, scale);
+    pdl_wait();
 }
 
 /* The routed experts' outputs for a row, which add_norm stages over the codebook. Each has two buffers: its
@@ -122,8 +125,9 @@ DEVICE void add_norm(const Schedule &s, int row, bool after_experts) {
     const float *const weights = after_experts ? a.next_norm : a.mlp_norm;
     const matmul_input rotated = input_of(s, W_GATE);
     const InputRotation rotate(from, rotated, true, piece, SLICE_THREADS);
+    auto stashed_su = [&](int i) { return &staging(1 + MAX_JOBS + i)[piece]; };
     Piece residual = {}, norm = {};
-    uint4 sv = {}, su[MAX_JOBS];
+    uint4 sv = {};
     int places[MAX_JOBS] = {}; /* of the inputs in the mailbox: negated for a plain matrix, and 0 for none */
     if (busy) {
         residual =
@@ -133,6 +137,9 @@ DEVICE void add_norm(const Schedule &s, int row, bool after_experts) {
         UNROLL for (int i = 0; i < MAX_JOBS; i++) {
             const f16 *const signs = a.matrices[first_matrix + i].su;
             const Job &job = s.jobs[first_matrix + i];
+            const bool has_signs = signs && piece * PIECE < a.hidden;
+            cp_async(stashed_su(i), has_signs ? (const uint4 *)signs + piece : (const uint4 *)a.residual,
+                     has_signs);
             const int at = signs ? rotate.across_piece : gemv_order(piece);
             const int place = at < job.chunks * WARP
                                   ? (int)(job.in - (uint4 *)a.mailbox) + row * job.chunks * WARP + at
@@ -140,11 +147,9 @@ DEVICE void add_norm(const Schedule &s, int row, bool after_experts) {
             places[i] = materialize(signs ? place : -place);
         }
     }
+    cp_async_commit();
     uint4 fetched[COUNT_OF(sources)];
     receive(fetched, sources);
-    UNROLL for (int i = 0; i < MAX_JOBS; i++) {
-        su[i] = load_halves(busy ? a.matrices[first_matrix + i].su : nullptr, 0, a.hidden, piece);
-    }
     if (busy) from.stage(staging(0), fetched[0]);
     if (after_experts) routed.stage(fetched + 1);
     __syncthreads();
@@ -164,7 +169,10 @@ DEVICE void add_norm(const Schedule &s, int row, bool after_experts) {
     uint4 *const mailbox = (uint4 *)a.mailbox;
     const uint4 halves = x.halves();
     UNROLL for (int place : places) post_if(place < 0, mailbox - place, halves);
-    UNROLL for (int i = 0; i < MAX_JOBS; i++) rotate.stage(staging(1 + i), rotate.with_signs(x, su[i]));
+    scheduling_barrier(); /* or the router would wait for the rotations */
+    cp_async_wait<0>();
+    UNROLL for (int i = 0; i < MAX_JOBS; i++)
+        rotate.stage(staging(1 + i), rotate.with_signs(x, *stashed_su(i)));
     block_barrier();
     uint4 inputs[MAX_JOBS];
     UNROLL for (int i = 0; i < MAX_JOBS; i++) inputs[i] = rotate.finish(staging(1 + i));

@@ -14,12 +14,16 @@ constexpr int MAX_TOP_K = 8, MAX_PAIRS = PERSISTENT_ROWS * MAX_TOP_K;
 constexpr int MIN_SMS = 16;
 
 /* The most pairs that a block then works on, with the gate or up matrices and with down. */
-constexpr int UP_TASKS = 8, DOWN_TASKS = 4, MAX_TASKS = UP_TASKS + DOWN_TASKS;
+constexpr int UP_TASKS = 7, DOWN_TASKS = 4, MAX_TASKS = UP_TASKS + DOWN_TASKS;
 static_assert(CEIL_DIV(MAX_PAIRS, MIN_SMS / 2 - 1) < UP_TASKS &&
-              CEIL_DIV(MAX_PAIRS, MIN_SMS - 1) < DOWN_TASKS);
+              CEIL_DIV(MAX_PAIRS, MIN_SMS - 1) < DOWN_TASKS && CEIL_DIV(PERSISTENT_ROWS, 2) <= DOWN_TASKS);
 
 constexpr int INPUT_PADDING = 4; /* pieces, which keep two inputs' B operands in different banks */
 constexpr int MIN_PREFETCH_L2_BYTES = 24 << 20;
+
+SHARED_INLINE int log2_of_count(int count) {
+    return (count > 1) + (count > 2) + (count > 4);
+}
 
 /* One matrix's GEMV. A dense one's inputs come in *groups* of consecutive rows. A routed one's strips are
  * numbered through all pairs. In a *round*, each warp multiplies one chunk of one strip. A *run* is as many
@@ -33,8 +37,8 @@ struct Job {
     int chunks;       /* in a row */
     int chunk_bits;   /* log2 of that, rounded up */
     int round_strips;
-    int group_bits;    /* log2 of the most inputs in a group */
-    int run_rounds[3]; /* by log2 of the inputs, rounded up */
+    int group;                       /* the most inputs in one */
+    int run_rounds[PERSISTENT_ROWS]; /* for one input, two, and so on */
 };
 
 struct Schedule {
@@ -105,11 +109,11 @@ struct Schedule {
         const int max_inputs = is_routed(matrix) ? 1
                                : is_down(matrix) ? MIN(job.round_strips, args.rows)
                                                  : args.rows;
-        for (int bits = 0; 1 << bits < 2 * max_inputs; bits++) {
-            const int rounds = MIN(((pool_bytes >> bits) - input_bytes) / round_bytes,
-                                   (THREADS / 8 >> bits) / job.round_strips);
+        for (int count = 1; count <= max_inputs; count++) {
+            const int rounds = MIN((pool_bytes / count - input_bytes) / round_bytes,
+                                   (THREADS / 8 >> log2_of_count(count)) / job.round_strips);
             if (rounds < 1) break;
-            job.group_bits = bits, job.run_rounds[bits] = w.codec == CODEC_PLAIN ? 1 : rounds;
+            job.group = count, job.run_rounds[count - 1] = w.codec == CODEC_PLAIN ? 1 : rounds;
         }
     }
 
@@ -160,7 +164,7 @@ struct Schedule {
     }
 
     bool lay_out_mailbox() {
-        uint8_t *next = args.mailbox + args.rows * POSTED_GATES_BYTES;
+        uint8_t *next = args.mailbox + args.rows * MIXER_MAILBOX_BYTES;
         auto take = [&](size_t bytes) { return (next += ROUND_UP(bytes, 128)) - ROUND_UP(bytes, 128); };
         for (int i = 0; i < PERSISTENT_MATRICES; i++) {
             const device_matrix &w = args.matrices[i];

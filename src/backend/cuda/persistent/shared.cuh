@@ -5,6 +5,7 @@
  * The pool begins with a run's inputs and partial sums. Between runs it holds staging buffers. */
 #pragma once
 
+#include "backend/cuda/mailbox.cuh"
 #include "backend/cuda/persistent/schedule.cuh"
 #include "backend/cuda/row_ops.cuh"
 
@@ -26,6 +27,13 @@ struct alignas(128) Shared {
     RmsNormSums squares;
     RowScale row_scale;
 };
+
+/* In the schedule, whose last blocks have the rows. Those have most to prepare, so they are the first to
+ * start: under PDL, blocks start in turn as earlier kernels leave the SMs. */
+DEVICE int block_index(const Schedule &s) {
+    const int block = blockIdx.x - s.args.rows;
+    return block < 0 ? block + gridDim.x : block;
+}
 
 DEVICE Shared &shared() {
     return *(Shared *)(shared_memory() + CODEBOOK_BYTES);

@@ -1,12 +1,10 @@
-/* How the persistent kernel's blocks wait for each other. They *post* results in a *mailbox* in global
- * memory, which starts with all bits set. That is a NaN, but not the canonical one, with its sign clear,
- * which is the only NaN that NVIDIA's arithmetic yields. So a word is its own ready flag, and there is no
- * grid-wide barrier. */
+/* How blocks wait for each other, in the persistent kernel and between it and the mixers. They *post* results
+ * in a *mailbox* in global memory, which starts with all bits set. That is a NaN, but not the canonical one,
+ * with its sign clear, which is the only NaN that NVIDIA's arithmetic yields. So a word is its own ready
+ * flag, and there is no grid-wide barrier. */
 #pragma once
 
-#include "backend/cuda/persistent/shared.cuh"
-
-namespace {
+#include "backend/cuda/slice.cuh"
 
 constexpr uint32_t NOT_POSTED = ~0U;
 constexpr int MAX_POLLS = 1 << 24; /* some seconds' worth, before the kernel traps */
@@ -50,14 +48,10 @@ DEVICE void post(uint4 *to, float scale) {
     store_relaxed(to, uint4{bits, bits, bits, bits});
 }
 
-/* The routed blocks share this, once they have routed: nothing then reads the last launch's mailbox any more.
- */
-DEVICE void clear_next_mailbox(const Schedule &s) {
-    constexpr int ROW_PIECES = MAILBOX_ROW_BYTES / sizeof(uint4);
-    NO_UNROLL for (int i = blockIdx.x * THREADS + threadIdx.x; i < s.args.rows * ROW_PIECES;
-                   i += s.up_blocks * THREADS) {
-        ((uint4 *)s.args.next_mailbox)[i] = {NOT_POSTED, NOT_POSTED, NOT_POSTED, NOT_POSTED};
-    }
+/* Polls until a warp's FP32 pieces are there. */
+DEVICE Piece receive_piece(const float *vector, int length, int piece) {
+    const uint4 *const source = piece * PIECE < length ? (const uint4 *)vector + piece * 2 : nullptr;
+    uint4 words[2];
+    receive(words, {source, source ? source + 1 : nullptr});
+    return Piece::from_words(words[0], words[1]);
 }
-
-} // namespace
