@@ -65,17 +65,37 @@ static double number_of(const draft_settings *s, const char *key, double fallbac
     return section_number(section_of(s, key), key, fallback, low, high);
 }
 
+static int whole_number_of(const draft_settings *s, const char *key, int low, int high) {
+    const double x = number_of(s, key, REQUIRED, low, high);
+    if (x != (int)x) section_reject(section_of(s, key), key, "a whole number");
+    return (int)x;
+}
+
 static int size_of(const draft_settings *s, const char *key, int limit) {
     return section_size(section_of(s, key), key, REQUIRED, limit);
 }
 
-/* The last two would change how the selector weighs a logit against its own score. */
+static void require_one(const draft_settings *s, const char *key) {
+    if (number_of(s, key, 1, -DBL_MAX, DBL_MAX) != 1) section_refuse(section_of(s, key), key, "1");
+}
+
+/* All but the first would change how the selector weighs a logit against its own score. */
 static void read_multipliers(const draft_settings *s, model_plan *plan) {
     plan->config.embedding_scale = (float)number_of(s, "input_embedding_scale", 1, FLT_MIN, FLT_MAX);
-    if (number_of(s, "output_multiplier", 1, -DBL_MAX, DBL_MAX) != 1)
-        section_refuse(section_of(s, "output_multiplier"), "output_multiplier", "1");
+    require_one(s, "output_multiplier");
+    require_one(s, "logit_scale");
     if (number_of(s, "final_logit_softcapping", 0, -DBL_MAX, DBL_MAX) > 0)
         section_refuse(section_of(s, "final_logit_softcapping"), "final_logit_softcapping", "null");
+}
+
+/* Other engines read these. Mach runs only what their defaults mean. */
+static void refuse_variants(const draft_settings *s) {
+    static const char *const defaults[][2] = {{"attention_sink_bias", "false"},
+                                              {"sample_from_anchor", "false"},
+                                              {"use_aux_hidden_state", "true"},
+                                              {"use_swa", "false"}};
+    for (size_t i = 0; i < COUNT_OF(defaults); i++)
+        section_require(section_of(s, defaults[i][0]), defaults[i][0], defaults[i][1]);
 }
 
 static void read_dflash2(const draft_settings *s, model_plan *plan, selector_weights *selector) {
@@ -102,9 +122,12 @@ static void match_target(const section *s, const char *key, int target) {
 
 /* Unless the config says otherwise, a layer is causal if and only if it has a window. */
 static void read_masks(const draft_settings *s, model_plan *plan) {
-    for (sublayer_plan *m = plan->sublayers; m < plan->sublayers + plan->sublayer_count; m++)
+    const section *swa = section_of(s, "swa_window_size");
+    for (sublayer_plan *m = plan->sublayers; m < plan->sublayers + plan->sublayer_count; m++) {
+        if (m->window) m->window = section_size(swa, "swa_window_size", m->window, MAX_POSITIONS);
         m->bidirectional =
             !section_flag(&s->top, "is_causal", section_flag(&s->own, "causal", m->window > 0));
+    }
 }
 
 static void read_target_layers(const section *s, const model_config *target, draft_weights *out) {
@@ -136,9 +159,10 @@ static void read_settings(const settings_file *file, const model_config *target,
 
     draft_weights *w = &d->weights;
     read_target_layers(section_of(&s, "target_layer_ids"), target, w);
-    w->block = (int)number_of(&s, "block_size", REQUIRED, 2, 1024);
-    w->mask_token = (int32_t)number_of(&s, "mask_token_id", REQUIRED, 0, target->vocab - 1);
+    w->block = whole_number_of(&s, "block_size", 2, 1024);
+    w->mask_token = whole_number_of(&s, "mask_token_id", 0, target->vocab - 1);
     read_multipliers(&s, plan);
+    refuse_variants(&s);
     if (is_dflash2(&s)) read_dflash2(&s, plan, &w->selector);
 }
 

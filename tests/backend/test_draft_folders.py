@@ -126,6 +126,7 @@ def block_logits(target, draft, tokens, yarn, masks, embedding_scale):
             SECOND | {"input_embedding_scale": 3, "output_multiplier": 1.0, "final_logit_softcapping": 0},
             [(True, WINDOW), (False, np.inf)],
         ),
+        (SECOND | {"swa_window_size": WINDOW - 3, "use_swa": False}, [(True, WINDOW - 3), (False, np.inf)]),
         (SECOND | {"is_causal": False}, [(False, WINDOW), (False, np.inf)]),
         (FIRST | {"dflash_config": OWN | {"causal": True}}, [(True, np.inf), (True, np.inf)]),
     ],
@@ -171,6 +172,11 @@ def own(**changes):
         (own(**DFLASH2 | {"selector_top_k": 21}), UNSUPPORTED, "selector_top_k is 21"),
         (own(output_multiplier=0.5), UNSUPPORTED, "output_multiplier"),
         ({"final_logit_softcapping": 30}, UNSUPPORTED, "final_logit_softcapping"),
+        ({"logit_scale": 0.5}, UNSUPPORTED, "logit_scale"),
+        (own(attention_sink_bias=True), UNSUPPORTED, "attention_sink_bias"),
+        (own(sample_from_anchor=True), UNSUPPORTED, "sample_from_anchor"),
+        (own(use_aux_hidden_state=False), UNSUPPORTED, "use_aux_hidden_state"),
+        (own(use_swa=True), UNSUPPORTED, "use_swa"),
         ({"speculators_config": {}}, UNSUPPORTED, "speculators"),
         ({"architectures": ["LlamaForCausalLMEagle3"], "dflash_config": None}, UNSUPPORTED, "Eagle3"),
         ({"architectures": [], "dflash_config": None}, FORMAT, "target_layer_ids"),
@@ -187,6 +193,8 @@ def own(**changes):
         (own(target_layer_ids=[0]), FORMAT, "fc.weight has shape"),
         (own(mask_token_id=1024), FORMAT, "mask_token_id is 1024"),
         (own(block_size=1), FORMAT, "block_size is 1"),
+        (own(block_size=4.5), FORMAT, "block_size is 4.5"),
+        (own(mask_token_id=7.5), FORMAT, "mask_token_id is 7.5"),
     ],
 )
 def test_an_unfit_config_is_refused(build, target, tmp_path, changes, status, words):
