@@ -8,7 +8,9 @@
  *     sampling_share of their total. min_p then drops those under that share of the first one's mass.
  *  5. The kept token with the highest sampling_rank(sampling_score) wins: the Gumbel-max draw.
  *
- * Masses are integers and the draw is a maximum, so no step depends on the order of a sum. */
+ * Masses are integers and the draw is a maximum, so no step depends on the order of a sum. Where no token is
+ * cut off, GPUs first draw within fixed groups, against each group's best logit. That changes only how a
+ * near-tie rounds. */
 #pragma once
 
 #include <math.h>

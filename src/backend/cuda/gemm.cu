@@ -27,7 +27,7 @@ struct alignas(16) Task {
     uint16_t inputs[GEMM_GROUP];
 };
 
-/* Only Hopper has a LARGE shared memory. Its narrow form has room for the signed codebook. */
+/* Hopper's code has a LARGE layout, whose narrow form has room for the signed codebook. */
 template <int GROUP, bool LARGE> struct SharedFor {
     static constexpr int ROWS = ROUND_UP(GROUP, WARP);
     static constexpr int QUADS = LARGE ? CHUNK_QUADS : GEMM_GROUP / ROWS; /* in a stage */
@@ -338,7 +338,8 @@ template <int GROUP, bool QUANTIZED_DRAFT> void launch_as(const device_queue *q,
 
 } // namespace
 
-/* The wide form pays only on Hopper, and once many experts have more inputs than fit in a narrow group. */
+/* The wide form pays only on a data centre's GPU, and once many experts have more inputs than fit in a narrow
+ * group. */
 int gemm_group_size(const device_queue *q, int pairs, int experts) {
     constexpr int MAX_NARROW_MEAN = 20;
     return is_large<GEMM_GROUP>(q) && pairs > MAX_NARROW_MEAN * experts ? GEMM_GROUP : NARROW_GROUP;

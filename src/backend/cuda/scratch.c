@@ -113,7 +113,8 @@ static void alloc_routing(device_model *m, cuda_arena *arena) {
     r->topk_ids = cuda_arena_alloc(arena, pairs, sizeof(int32_t));
     r->topk_weights = alloc_floats(arena, pairs);
     r->counts = cuda_arena_alloc(arena, c->experts + 1, sizeof(int32_t));
-    r->sorted_pairs = cuda_arena_alloc(arena, c->experts * rows, sizeof(int32_t));
+    r->sorted_pairs =
+        cuda_arena_alloc(arena, c->experts * rows + GEMM_GROUP, sizeof(int32_t)); /* see Group::input */
     r->groups = cuda_arena_alloc(arena, pairs, sizeof(int32_t));
     m->scratch.shared_weight = alloc_floats(arena, rows);
 }

@@ -22,8 +22,8 @@ struct DenseShare {
     }
 };
 
-/* Loads wait behind a large prefetch. So each is a few megabytes in all, and is made when the blocks are
- * about to compute for a while. A whole warp calls these. This one takes one of some `parts` of the block's
+/* Loads wait behind a large prefetch. So each is a few megabytes in all, and is made when the blocks
+ * will load little for a while. A whole warp calls these. This one takes one of some `parts` of the block's
  * own strips. */
 DEVICE void prefetch_share(const Schedule &s, const DenseShare &share, int part = 0, int parts = 1) {
     const device_matrix &w = s.args.matrices[share.matrix];
