@@ -11,7 +11,7 @@ target_link_options(test_persistent PRIVATE LINKER:--wrap=launch_persistent,--wr
 
 # The emulator also takes the quicker of the tests that every back end must pass.
 if(MACH_CUDA_EMULATOR)
-  set_tests_properties(test_persistent PROPERTIES ENVIRONMENT EMULATE_SMS=32)
+  set_tests_properties(test_persistent PROPERTIES ENVIRONMENT EMULATE_SMS=128)
   foreach(name fixture range sampling sublayers tower)
     add_test(NAME emulated_${name} COMMAND test_${name} cuda WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(emulated_${name} PROPERTIES LABELS cuda)

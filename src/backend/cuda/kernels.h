@@ -417,7 +417,7 @@ enum {
     W_NEXT, /* the first of the next mixer's three input projections */
 };
 enum { PERSISTENT_MATRICES = W_NEXT + 3, MAILBOX_ROW_BYTES = 152 << 10 };
-enum { PERSISTENT_ROWS = 5 }; /* with more, it is slower than the separate kernels */
+enum { PERSISTENT_ROWS = 8 };
 /* For each row, so much at the start of a mailbox is left to the next mixer. */
 enum { MIXER_MAILBOX_BYTES = 32 << 10 };
 

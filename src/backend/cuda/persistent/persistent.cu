@@ -1,4 +1,4 @@
-/* The persistent kernel. For up to five rows, it runs everything from one mixer's heads to the next mixer's
+/* The persistent kernel. For up to eight rows, it runs everything from one mixer's heads to the next mixer's
  * input projections. As ten kernels, most of that time would go to launches. Each SM keeps one block
  * throughout:
  *

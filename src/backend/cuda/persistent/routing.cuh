@@ -39,20 +39,22 @@ DEVICE Task shared_task(const Schedule &s, int index) {
     return {0, 0, (uint8_t)row, (uint8_t)row, (uint8_t)min(s.args.rows - row, group)};
 }
 
-/* The last warps route, since the first may still be posting. Those list the block's tasks meanwhile. */
-DEVICE void route(const Schedule &s) {
-    static_assert(MAX_TASKS + PERSISTENT_ROWS <= WARPS);
-    const int warp = warp_index(), row = WARPS - 1 - warp;
-    if (row < s.args.rows) choose_experts(s, row);
-    if (warp >= MAX_TASKS) return;
-    const bool down = warp >= UP_TASKS;
-    const int index = warp - down * UP_TASKS;
+DEVICE void list_task(const Schedule &s, int place) {
+    const bool down = place >= UP_TASKS;
+    const int index = place - down * UP_TASKS;
     Task task = {};
     if (block_index(s) < (down ? s.down_blocks : s.up_blocks))
         task = routed_task(s, down ? W_DOWN : up_matrix(s), index);
     else if (down && block_index(s) == (int)gridDim.x - 1)
         task = shared_task(s, index);
-    if (lane_index() == 0) shared().tasks[warp] = task;
+    if (lane_index() == 0) shared().tasks[place] = task;
+}
+
+/* The last warps route, since the first may still be posting. Those list the block's tasks meanwhile. */
+DEVICE void route(const Schedule &s) {
+    const int warp = warp_index(), row = WARPS - 1 - warp;
+    if (warp < MAX_TASKS) list_task(s, warp);
+    if (row < s.args.rows) choose_experts(s, row);
 }
 
 } // namespace

@@ -13,10 +13,19 @@ constexpr int WARPS = MAX_SEGMENTS, THREADS = WARPS * WARP;
 constexpr int MAX_TOP_K = 8, MAX_PAIRS = PERSISTENT_ROWS * MAX_TOP_K;
 constexpr int MIN_SMS = 16;
 
+/* With so many SMs for each row, the blocks that make the rows' inputs are spared other work, which would be
+ * late. */
+constexpr int SMS_TO_SPARE = 16;
+
+/* More rows than this need those SMs, and room for all of their normed inputs. Otherwise the separate kernels
+ * take them, which decode each weight only once. */
+constexpr int FEW_ROWS = 4;
+
 /* The most pairs that a block then works on, with the gate or up matrices and with down. */
-constexpr int UP_TASKS = 7, DOWN_TASKS = 4, MAX_TASKS = UP_TASKS + DOWN_TASKS;
-static_assert(CEIL_DIV(MAX_PAIRS, MIN_SMS / 2 - 1) < UP_TASKS &&
-              CEIL_DIV(MAX_PAIRS, MIN_SMS - 1) < DOWN_TASKS && CEIL_DIV(PERSISTENT_ROWS, 2) <= DOWN_TASKS);
+constexpr int UP_TASKS = 6, DOWN_TASKS = 4, MAX_TASKS = UP_TASKS + DOWN_TASKS;
+static_assert(CEIL_DIV(FEW_ROWS *MAX_TOP_K, MIN_SMS / 2 - 1) < UP_TASKS &&
+              CEIL_DIV(FEW_ROWS * MAX_TOP_K, MIN_SMS - 1) < DOWN_TASKS &&
+              CEIL_DIV(PERSISTENT_ROWS, 2) <= DOWN_TASKS);
 
 constexpr int INPUT_PADDING = 4; /* pieces, which keep two inputs' B operands in different banks */
 constexpr int MIN_PREFETCH_L2_BYTES = 24 << 20;
@@ -57,10 +66,9 @@ struct Schedule {
     bool make(const device_queue *q) {
         if (!suits(q->sm_count)) return false;
         for (int i = 0; i < PERSISTENT_MATRICES; i++) size_runs(i);
+        const int spared = args.rows * SMS_TO_SPARE <= q->sm_count ? args.rows : 0;
+        if (args.rows > FEW_ROWS && (!spared || jobs[W_ROUTER].group < args.rows)) return false;
 
-        /* On a large GPU, the blocks that make the rows' inputs are spared other work, which would be late.
-         */
-        const int spared = args.rows * 16 <= q->sm_count ? args.rows : 0;
         partition_dense(W_OUT, W_ROUTER, q->sm_count, spared);
         partition_dense(W_ROUTER, W_SHARED_DOWN, q->sm_count, spared);
         partition_dense(W_NEXT, PERSISTENT_MATRICES, q->sm_count, spared);
@@ -140,7 +148,9 @@ struct Schedule {
     void partition_experts(int sm_count, int spared) {
         const int strips = args.matrices[W_SHARED_DOWN].strips,
                   rounds = CEIL_DIV(strips, jobs[W_SHARED_DOWN].round_strips);
-        const int few = MAX(strips ? CEIL_DIV(sm_count - 4, 32) : 0, spared);
+        const int unneeded =
+            sm_count - 2 * args.rows * args.top_k; /* by a block for each pair's gate and up */
+        const int few = MAX(strips ? CEIL_DIV(sm_count - 4, 32) : 0, MIN(spared, unneeded));
         const bool joined = args.rows == 1 && rounds >= few && rounds * 8 <= sm_count;
         const int shared_blocks = joined ? rounds : few;
         up_blocks = sm_count - few;
