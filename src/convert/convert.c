@@ -17,12 +17,12 @@
 #include "convert/staging.h"
 
 /* Change it with anything that bears on a pack's bytes or on the files kept for resuming. */
-enum { RECIPE_VERSION = 5 };
+enum { RECIPE_VERSION = 6 };
 
 /* An expert sees only a few of every hundred tokens, so a model with experts reads more. */
 enum { WINDOW = 512, DENSE_TOKENS = 1 << 15, ROUTED_TOKENS = 1 << 17 };
 
-/* Calibration has been seen to divide a divergence by up to 3.4, and tuning by 2 more. They will not save a
+/* Calibration has been seen to divide a divergence by up to 3.4, and with tuning by 6.3. They will not save a
  * rough pack that is this many times over the limit. */
 enum { MAX_CALIBRATION_GAIN = 8 };
 
@@ -45,6 +45,13 @@ static bool generates_text(const job *j) {
 /* Whether the experts have 1.5 bits only so long as the pack turns out well. */
 static bool on_trial(const job *j) {
     return j->inv.published_layout && j->options->expert_bits == EXPERT_BITS_AUTO;
+}
+
+/* Whether a rough pack, made without calibration, comes before the real one. Sampling reads all the weights
+ * for every token, and the plain model may not fit in memory, so that pack generates the text. It also gives
+ * the first sign of how 1.5 bits will do. */
+static bool has_rough_pack(const job *j) {
+    return generates_text(j) || (j->options->text && on_trial(j));
 }
 
 /* Reads the user's text, or allocates room for self-generated text. */
@@ -154,7 +161,7 @@ static mach_status recipe_write(const job *j, buffer *out, mach_err *err) {
 /* The rough pack is gone before the real one is begun, so the disk need hold only one. */
 static mach_status room_check(const job *j, convert_report *report, mach_err *err) {
     pack_size whole, written;
-    bool needs_rough_pack = generates_text(j) && !path_is_file(j->stage.tokens.text);
+    bool needs_rough_pack = has_rough_pack(j) && !path_is_file(j->stage.tokens.text);
     TRY(pack_measure(&j->inv, needs_rough_pack ? j->stage.rough.text : j->stage.pack.text, &whole, &written,
                      err));
     *report = (convert_report){.weights = whole.weights, .bytes = whole.bytes};
@@ -207,16 +214,16 @@ static void trial_judge(const job *j, const char *what, double divergence, doubl
                  what, divergence, limit);
 }
 
-/* Sampling reads all the weights for every token, and the plain model may not fit in memory. So a rough pack,
- * made without calibration, generates the text. It also gives the first sign of how 1.5 bits will do. */
-static mach_status text_generate(job *j, bool *rejected, mach_err *err) {
+/* The text's file, even if the text is the user's, tells a resumed conversion that this is done. */
+static mach_status rough_pack_run(job *j, bool *rejected, mach_err *err) {
     if (!text_restore(j)) {
         evaluation rough = {0};
         TRY(pack_write(&j->c, j->stage.rough.text, "packing a rough copy", err));
         if (on_trial(j)) TRY(pack_evaluate(j, &j->stage.rough, &rough, err));
         trial_judge(j, "the rough copy", rough.divergence, MAX_CALIBRATION_GAIN * MAX_DIVERGENCE, rejected);
         if (*rejected) return MACH_OK;
-        TRY(self_generate_text(j->stage.rough.text, j->tokenizer, j->options, &j->text, err));
+        if (generates_text(j))
+            TRY(self_generate_text(j->stage.rough.text, j->tokenizer, j->options, &j->text, err));
         TRY(file_write(j->stage.tokens.text, j->text.ids, (size_t)j->text.count * sizeof *j->text.ids, err));
     }
     return path_is_directory(j->stage.rough.text) ? directory_remove(j->stage.rough.text, err) : MACH_OK;
@@ -235,7 +242,7 @@ static mach_status attempt(job *j, const char *recipe, convert_report *report, b
         TRY(audit_run(&j->inv, e->threads, e->cancelled, err));
         TRY(staging_begin(&j->stage, recipe, err));
     }
-    if (generates_text(j)) TRY(text_generate(j, rejected, err));
+    if (has_rough_pack(j)) TRY(rough_pack_run(j, rejected, err));
     if (*rejected) return MACH_OK;
     if (j->text.count)
         TRY(calibration_open(j->inv.model, &j->text, j->stage.residual.text, e,

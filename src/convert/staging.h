@@ -11,8 +11,8 @@ typedef struct staging {
     const char *target; /* borrowed */
     path folder;        /* the hidden one, which holds the four below */
     path pack;
-    path rough;    /* an uncalibrated pack, which generates the calibration text */
-    path tokens;   /* that text */
+    path rough;    /* an uncalibrated pack, which tries 1.5 bits and may generate the text */
+    path tokens;   /* the calibration text, once that pack has done its work */
     path residual; /* the calibration's residual stream */
     int lock;      /* held on the target, against another conversion */
     bool made_target;

@@ -61,6 +61,29 @@ def test_a_rough_pack_under_4_nats_gets_its_calibration(build, tmp_path):
     assert "the rough copy has" not in result.stderr
 
 
+def test_a_file_of_text_has_a_rough_pack_only_to_try_1_5_bits(build, tmp_path):
+    (text := tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    worse, hopeless = sharpened(tmp_path / "worse", WORSE), sharpened(tmp_path / "hopeless", HOPELESS)
+    early = convert(build, hopeless, tmp_path / "early", "--calibration", text)
+    assert "the rough copy has a KL divergence" in early.stderr
+    forced = convert(build, hopeless, tmp_path / "forced", "--calibration", text, "--expert-bits", "4")
+    assert "rough" not in forced.stderr
+    assert read_folder(tmp_path / "early") == read_folder(tmp_path / "forced")
+    late = convert(build, worse, tmp_path / "late", "--calibration", text)
+    assert "the pack has a KL divergence" in late.stderr
+
+
+def test_a_passed_trial_changes_no_byte_and_is_not_repeated(build, tmp_path):
+    (text := tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    source, out = sharpened(tmp_path / "source", GOOD / 2), tmp_path / "out"
+    convert(build, source, tmp_path / "forced", "--calibration", text, "--expert-bits", "1.5")
+    words = [build / "mach", "convert", source, "--out", out, "--calibration", text]
+    assert stop_at(words, out / ".mach-partial/pack/packed/ne/L00.safetensors", signal.SIGKILL) == -9
+    (out / ".mach-partial/rough").touch()  # another rough pack would fail on it
+    assert "resuming" in convert(build, source, out, "--calibration", text).stderr
+    assert read_folder(out) == read_folder(tmp_path / "forced")
+
+
 def test_a_hopeless_rough_pack_decides_early_and_for_good(build, tmp_path):
     source, out = sharpened(tmp_path / "source", HOPELESS), tmp_path / "out"
     expected = convert(build, source, tmp_path / "four", *QUICK, "--expert-bits", "4")
