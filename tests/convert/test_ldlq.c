@@ -101,6 +101,27 @@ static void every_form_gains_from_calibration(void **state) {
     }
 }
 
+/* The slope of the coded weights against the source's: what is left of an output, for an input of any kind.
+ */
+static double coded_slope(const hessian *inputs) {
+    coded_error(FORM_EXPERT, COLS, inputs);
+    double product = 0, power = 0;
+    for (int i = 0; i < ROWS * COLS; i++) {
+        product += decoded[i] * source[i];
+        power += source[i] * source[i];
+    }
+    return product / power;
+}
+
+static void calibrated_experts_shrink_less(void **state) {
+    (void)state;
+    arena memory = {0};
+    hessian inputs = hessian_draw(FAMILY, 1000, COLS, NULL, &memory);
+    assert_true(fabs(coded_slope(NULL) - 0.85) < 0.01);
+    assert_true(fabs(coded_slope(&inputs) - 1.1 * 0.85) < 0.03);
+    arena_free(&memory);
+}
+
 static void the_head_gains_from_calibration(void **state) {
     (void)state;
     arena memory = {0};
@@ -180,6 +201,7 @@ int main(void) {
         cmocka_unit_test(products_take_their_terms_in_order),
         cmocka_unit_test(feedback_leaves_no_slope),
         cmocka_unit_test(every_form_gains_from_calibration),
+        cmocka_unit_test(calibrated_experts_shrink_less),
         cmocka_unit_test(the_head_gains_from_calibration),
         cmocka_unit_test(a_rare_expert_leans_on_its_layer),
         cmocka_unit_test(rows_that_matter_get_less_error),

@@ -16,7 +16,7 @@
 
 /* Shares of the Hessian's mean diagonal that are added to it. The experts need more: their squared errors are
  * thirty times the spine's, and so is the noise that error feedback adds to a tile. */
-static const float SPINE_DAMPING = 0.03F, EXPERT_DAMPING = 0.2F;
+static const float SPINE_DAMPING = 0.03F, EXPERT_DAMPING = 0.6F;
 
 static const float MIN_GAMMA = 0.01F, MAX_GAMMA = 100;
 
@@ -83,7 +83,8 @@ static bool scales_store(const rotation *r, trellis_form form, arena *memory, tr
     return out->su && out->sv;
 }
 
-/* Sets each gamma to the root mean square of the tiles that it scales, with the `excess` of their columns. */
+/* Sets each gamma to the root mean square of the tiles that it scales, with the `excess` of their columns,
+ * times the gain. */
 static void gammas_fit(const ldlq_args *s, const float *excess, f16 *gamma) {
     int tile_rows = s->m / TILE, tile_cols = s->n / TILE;
     for (int i = 0; i < tile_rows + tile_cols; i++)
@@ -100,7 +101,7 @@ static void gammas_fit(const ldlq_args *s, const float *excess, f16 *gamma) {
         for (int i = 0; i < TILE; i++) power += lanes[i] / TILE_WEIGHTS;
         float rms = sqrtf(fmaxf(power, 0) / (float)(end - first));
         gamma[trellis_wave(diagonal - first, first, tile_rows, tile_cols)] =
-            f16_from_float(fminf(fmaxf(rms, MIN_GAMMA), MAX_GAMMA));
+            f16_from_float(fminf(fmaxf(rms * ldlq_gain(s), MIN_GAMMA), MAX_GAMMA));
     }
 }
 

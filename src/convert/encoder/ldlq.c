@@ -22,7 +22,7 @@ static void tile_encode(const ldlq_job *w, int a, int b, float_rows targets, con
     const codebooks *c = w->e->books;
     const codebook *book = s->gamma ? &c->expert : &c->spine;
     uint16_t *tile = s->tiles + ((size_t)a * (size_t)(s->n / TILE) + (size_t)b) * (size_t)book->words;
-    float values[TILE_WEIGHTS], gamma = ldlq_gamma(s, a, b), inverse = 1 / gamma;
+    float values[TILE_WEIGHTS], gamma = ldlq_gamma(s, a, b), inverse = ldlq_gain(s) / gamma;
     for (int i = 0; i < TILE; i++)
         for (int j = 0; j < TILE; j++) values[i * TILE + j] = row_at(targets, j)[i] * inverse;
     if (s->gamma)

@@ -26,6 +26,15 @@ SHARED_INLINE float ldlq_gamma(const ldlq_args *s, int a, int b) {
     return s->gamma ? f16_to_float(s->gamma[trellis_wave(a, b, s->m / TILE, s->n / TILE)]) : 1;
 }
 
+/* The nearest code, with a mean squared error of D, keeps only 1 - D of a weight: 0.85 at 1.5 bits. Feedback
+ * makes that up for inputs like the calibration's, but on others an expert's three matrices compound it. So
+ * an expert's tile is searched for at one scale and decoded at this many times that, and feedback takes care
+ * of the added noise. A gain of 1 / (1 - D) would remove all the bias, but adds more noise than that is
+ * worth. */
+SHARED_INLINE float ldlq_gain(const ldlq_args *s) {
+    return s->gamma && s->feedback ? 1.1F : 1;
+}
+
 struct encoder;
 
 /* False if out of memory. */

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(THREADS) ldlq_kernel(const __grid_constant__ l
 #pragma unroll
             for (int k = 0; k < TILE; k++) target = fmaf(row[k], errors[(first + k) * TILE], target);
         }
-        r.target[position] = quantize_target(target * (1 / gamma));
+        r.target[position] = quantize_target(target * (ldlq_gain(&s) / gamma));
         ring_search(r);
 
         const int value = state_value(&r.shapes, r.states[position / EXPERT_WIDTH], position % EXPERT_WIDTH);
