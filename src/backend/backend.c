@@ -125,5 +125,5 @@ static mach_status try_opening(void *context, const device_info *device, mach_er
 mach_status backend_open(const weights *w, const backend_options *options, backend **out, mach_err *err) {
     *out = NULL;
     opening o = {.weights = w, .options = options, .out = out};
-    return device_choose(options->device, options->isa, try_opening, &o, err);
+    return device_choose((device_choice){.name = options->device, .isa = options->isa}, try_opening, &o, err);
 }

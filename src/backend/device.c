@@ -144,16 +144,15 @@ int device_list(device_info out[MAX_DEVICE_TYPES]) {
 }
 
 /* A GPU that is there and goes unused deserves a warning, and a kind that is surely absent no word at all. */
-mach_status device_choose(const char *name, const char *isa, device_attempt *attempt, void *context,
-                          mach_err *err) {
+mach_status device_choose(device_choice choice, device_attempt *attempt, void *context, mach_err *err) {
     device_info device;
     const device_type *type;
-    TRY(device_find(name, &type, err));
+    TRY(device_find(choice.name, &type, err));
     if (type) {
-        TRY(device_type_probe(type, &(device_query){.by_name = true, .isa = isa}, &device, err));
+        TRY(device_type_probe(type, &(device_query){.by_name = true, .isa = choice.isa}, &device, err));
         return attempt(context, &device, err);
     }
-    for (type = device_table; type->is_gpu; type++) {
+    for (type = choice.lost ? choice.lost + 1 : device_table; type->is_gpu; type++) {
         mach_err reason;
         bool present = device_type_probe(type, &(device_query){0}, &device, &reason) == MACH_OK;
         if (present && attempt(context, &device, &reason) == MACH_OK) return MACH_OK;
@@ -161,6 +160,6 @@ mach_status device_choose(const char *name, const char *isa, device_attempt *att
         if (!present && type->has_hardware) continue;
         (present ? log_warning : log_info)("not using %s: %s", type->label, reason.message);
     }
-    TRY(device_type_probe(type, &(device_query){.isa = isa}, &device, err));
+    TRY(device_type_probe(type, &(device_query){.isa = choice.isa}, &device, err));
     return attempt(context, &device, err);
 }

@@ -88,11 +88,16 @@ mach_status device_find(const char *name, const device_type **out, mach_err *err
 
 mach_status device_probe(const char *name, device_info *out, mach_err *err);
 
+typedef struct device_choice {
+    const char *name;
+    const char *isa;         /* as in device_query */
+    const device_type *lost; /* NULL, or a GPU that failed in use: `auto` then begins after it */
+} device_choice;
+
 /* Calls `attempt` on the named device; or on each that `auto` may take, best first, until a call succeeds.
  * The log says why a device was passed over. The failure returned is the last. */
 typedef mach_status device_attempt(void *context, const device_info *device, mach_err *err);
-mach_status device_choose(const char *name, const char *isa, device_attempt *attempt, void *context,
-                          mach_err *err);
+mach_status device_choose(device_choice choice, device_attempt *attempt, void *context, mach_err *err);
 
 /* The devices that `auto` may take, best first, and how many they are. The CPU is always the last. */
 enum { MAX_DEVICE_TYPES = 8 };

@@ -48,6 +48,7 @@ static mach_status read_error(json_object *error, mach_err *err) {
     const char *message = json_string(error, "message"), *code = json_string(error, "code"),
                *type = json_string(error, "type");
     mach_status status = code && !strcmp(code, "context_length_exceeded") ? MACH_ERR_CONTEXT
+                         : code && !strcmp(code, DEVICE_LOST_CODE)        ? MACH_ERR_BUSY
                          : type && !strcmp(type, "invalid_request_error") ? MACH_ERR_ARGUMENT
                                                                           : MACH_ERR_DEVICE;
     return FAIL(err, status, "%s", message ? message : "the server failed");
@@ -148,6 +149,7 @@ static bool ask_server(const client *c, client_route route, const buffer *body, 
                   curl_easy_strerror(code));
     if (r->fault.status == MACH_ERR_DEVICE)
         r->fault.status = MACH_ERR_NETWORK; /* it is the server's device */
+    if (r->fault.status == MACH_ERR_BUSY) log_warning("the server gives up its GPU for the next device");
     curl_multi_cleanup(multi);
     curl_easy_cleanup(curl);
     return code != CURLE_COULDNT_CONNECT;
@@ -159,8 +161,19 @@ static mach_status load_here(client *c, mach_err *err) {
     mach_model *model;
     *c->server.url = '\0';
     TRY(loader_load(&c->loader, &model, err));
-    return service_open(&c->service, model,
-                        &(service_options){.model_id = c->options->model, .defaults = MODEL_DEFAULTS}, err);
+    const service_options wanted = {.model_id = c->options->model,
+                                    .defaults = MODEL_DEFAULTS,
+                                    .any_device = options_allow_any_device(c->options)};
+    return service_open(&c->service, model, &wanted, err);
+}
+
+/* Not before the next request, since there may be none. */
+static mach_status fail_over_if_due(client *c, mach_err *err) {
+    mach_err cause;
+    residency *r = c->service.residency;
+    if (residency_health(r, &cause) == MACH_OK || !residency_is_failing_over(r)) return MACH_OK;
+    loader_give_up_device(&c->loader, &cause);
+    return loader_fail_over(&c->loader, &c->service, &(mach_model *){0}, err);
 }
 
 mach_status client_ask(client *c, client_route route, const buffer *body, client_listener *listener,
@@ -171,7 +184,12 @@ mach_status client_ask(client *c, client_route route, const buffer *body, client
         log_info("the server has stopped, so the model is loaded here");
         if (load_here(c, err) != MACH_OK) return err->status = MACH_ERR_DEVICE; /* which ends a chat */
     }
-    if (!*c->server.url) ask_here(c, route, body, &r);
+    if (!*c->server.url) {
+        if (fail_over_if_due(c, err) != MACH_OK) return err->status = MACH_ERR_DEVICE;
+        ask_here(c, route, body, &r);
+    }
+    if (r.fault.status == MACH_ERR_BUSY && !options_allow_any_device(c->options))
+        r.fault.status = MACH_ERR_DEVICE; /* the server is leaving the device that the user named */
     buffer_free(&r.pending);
     return r.fault.status == MACH_OK ? MACH_OK : FAIL(err, r.fault.status, "%s", r.fault.message);
 }
@@ -181,7 +199,7 @@ static bool suits(const server_record *s, const client *c) {
     const cli_options *o = c->options;
     return strcmp(s->directory.text, c->loader.directory.text) == 0 &&
            (s->state != SERVER_READY || s->stamp == checkpoint_stamp(s->directory.text)) &&
-           !o->chat_template && (strcmp(o->device, "auto") == 0 || strcmp(o->device, s->device) == 0) &&
+           !o->chat_template && (options_allow_any_device(o) || strcmp(o->device, s->device) == 0) &&
            (!o->context || o->context == s->context) &&
            (!o->images.count ||
             (o->max_image_tokens == DEFAULT_IMAGE_TOKENS && !o->no_images && !s->no_images));

@@ -16,8 +16,8 @@ void client_close(client *c);
 /* Gets a whole reply, or each chunk of a stream, borrowed. A failure cancels the request. */
 typedef mach_status client_listener(void *context, json_object *reply, mach_err *err);
 
-/* `body` is NULL for a GET. A refusal is MACH_ERR_CONTEXT or MACH_ERR_ARGUMENT, and a server's
- * failure MACH_ERR_NETWORK; after those, it can be asked again. It fails with MACH_ERR_CANCELLED once
- * interrupt_pending. */
+/* `body` is NULL for a GET. A refusal is MACH_ERR_CONTEXT or MACH_ERR_ARGUMENT, a server's
+ * failure MACH_ERR_NETWORK, and a lost GPU that gives way to the next device MACH_ERR_BUSY; after those, it
+ * can be asked again. It fails with MACH_ERR_CANCELLED once interrupt_pending. */
 mach_status client_ask(client *c, client_route route, const buffer *body, client_listener *listener,
                        void *context, mach_err *err);

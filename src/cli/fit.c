@@ -73,7 +73,7 @@ mach_status fit_choose(const fit_subject *s, fit *out, mach_err *err) {
     judging j;
     *out = (fit){0};
     TRY(judging_make(s, out, &j, err));
-    mach_status status = device_choose(s->options.backend.device, NULL, judge, &j, err);
+    mach_status status = device_choose((device_choice){.name = s->options.backend.device}, judge, &j, err);
     return out->device.type ? MACH_OK : status;
 }
 

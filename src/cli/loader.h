@@ -12,10 +12,11 @@ typedef struct loader {
     path draft;
     chat_templates templates; /* of --chat-template, or empty */
 
+    engine_options engine;
     uint64_t stamp; /* of the last load */
 
-    /* Of the first load. */
-    engine_options engine;
+    /* Of the first load since the start or a failover. */
+    const device_type *device; /* NULL until that has succeeded */
     int context;
 } loader;
 
@@ -26,4 +27,12 @@ void loader_close(loader *l);
 /* A later load takes the device and the context of the first, and so gives the same bits. */
 mach_status loader_load(loader *l, mach_model **out, mach_err *err);
 
+/* Gives up the device for good, with a warning that names the cause. */
+void loader_give_up_device(loader *l, const mach_err *cause);
+
+/* After that, brings the service's model back on the next device that takes it. `*out` is the service's. A
+ * failure also goes to the requests that wait. */
+mach_status loader_fail_over(loader *l, const service *s, mach_model **out, mach_err *err);
+
+bool options_allow_any_device(const cli_options *o);
 service_options options_for_service(const cli_options *o, const char *model_id);

@@ -140,8 +140,8 @@ mach_status repl_run(session *s, line_editor *editor, mach_err *err) {
     do {
         interrupt_catch(SIGINT);
         status = take_entry(s, editor, &text, err);
-        bool passing =
-            status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT || status == MACH_ERR_NETWORK;
+        bool passing = status == MACH_ERR_CONTEXT || status == MACH_ERR_ARGUMENT ||
+                       status == MACH_ERR_NETWORK || status == MACH_ERR_BUSY;
         if (passing) log_error("%s", err->message);
         if (passing || status == MACH_ERR_CANCELLED) status = MACH_OK;
     } while (status == MACH_OK);

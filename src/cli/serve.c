@@ -1,4 +1,4 @@
-/* mach serve: answers HTTP requests until a signal comes or the device is lost. */
+/* mach serve: answers HTTP requests until a signal comes or the last device is lost. */
 #include "cli/serve.h"
 
 #include <limits.h>
@@ -117,7 +117,7 @@ static void enter_phase(const serving *s, const char *phase) {
 /* Tells `mach ps`. */
 static void announce(serving *s, server_state state) {
     server_record *r = &s->record;
-    const model_facts facts = s->service.residency
+    const model_facts facts = s->service.residency && s->loader.device
                                   ? residency_facts(s->service.residency)
                                   : (model_facts){.device = s->options.device, .context = s->options.context};
     snprintf(r->device, sizeof r->device, "%s", facts.device);
@@ -137,34 +137,53 @@ static void trim_once_idle(serving *s) {
     platform_trim();
 }
 
-/* A load that fails costs only the requests that waited for it. */
-static void load_again(serving *s) {
+static mach_status fail_over(serving *s, mach_err cause, mach_err *err) {
+    const double began = platform_seconds();
+    loader_give_up_device(&s->loader, &cause);
+    announce(s, SERVER_LOADING);
+    mach_model *model;
+    TRY(loader_fail_over(&s->loader, &s->service, &model, err));
+    server_follow_plan(s->server);
+    announce(s, SERVER_READY);
+    log_model(model, platform_seconds() - began);
+    return MACH_OK;
+}
+
+/* A load that fails costs only the requests that waited for it, unless the GPU itself failed. */
+static mach_status load_again(serving *s, mach_err *err) {
+    residency *r = s->service.residency;
     announce(s, SERVER_LOADING);
     double began = platform_seconds();
     mach_model *model;
     mach_err why;
-    bool loaded = loader_load(&s->loader, &model, &why) == MACH_OK;
-    if (loaded) {
+    const mach_status status = loader_load(&s->loader, &model, &why);
+    if (status == MACH_OK) {
         log_info("loaded the model again, in %.1f s", platform_seconds() - began);
-        residency_restore(s->service.residency, model);
+        residency_restore(r, model);
+        server_follow_plan(s->server);
+    } else if (status == MACH_ERR_DEVICE && residency_facts(r).can_fail_over &&
+               checkpoint_stamp(s->loader.directory.text) == s->loader.stamp) {
+        return fail_over(s, why, err);
     } else {
-        residency_refuse(s->service.residency, &why);
+        residency_refuse(r, &why);
     }
-    announce(s, loaded ? SERVER_READY : SERVER_UNLOADED);
+    announce(s, status == MACH_OK ? SERVER_READY : SERVER_UNLOADED);
+    return MACH_OK;
 }
 
 static mach_status watch(serving *s, mach_err *err) {
     residency *r = s->service.residency;
     const double idle = s->options.idle_unload;
     while (!interrupt_pending() && (!s->owner || s->owner->wanted(s->owner->self))) {
-        TRY(residency_health(r, err));
+        const mach_status health = residency_health(r, err);
+        if (health != MACH_OK) TRY(residency_is_failing_over(r) ? fail_over(s, *err, err) : health);
         service_tend(&s->service);
         trim_once_idle(s);
         if (idle > 0 && residency_unload_if_idle(r, idle)) {
             announce(s, SERVER_UNLOADED);
             log_info("unloaded the model, after %g s without a request", idle);
         }
-        if (residency_is_awaited(r)) load_again(s);
+        if (residency_is_awaited(r)) TRY(load_again(s, err));
         poll(NULL, 0, WATCH_MS);
     }
     log_info("stopping");

@@ -11,7 +11,7 @@ typedef struct serve_owner {
     bool (*wanted)(void *self); /* asked ten times a second; false stops the server */
 } serve_owner;
 
-/* Serves until a signal comes or the device is lost. `owner` may be NULL. */
+/* Serves until a signal comes or the last device is lost. `owner` may be NULL. */
 mach_status serve_model(const cli_options *options, const serve_owner *owner, mach_err *err);
 
 /* The id under which the options' model is served. */

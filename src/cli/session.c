@@ -78,6 +78,15 @@ static mach_status read_count(void *count, json_object *reply, mach_err *err) {
     return MACH_OK;
 }
 
+static mach_status read_capabilities(void *self, json_object *reply, mach_err *err) {
+    (void)err;
+    session *s = self;
+    json_object *serving = json_member(reply, "serving");
+    s->context = json_object_get_int(json_member(serving, "context_length"));
+    s->raw = s->options->raw_prompt || !json_object_get_boolean(json_member(serving, "chat"));
+    return MACH_OK;
+}
+
 /* The tokens of the prompt that begin_chat writes; INT_MAX if they are too many to count. */
 static mach_status measure(const session *s, size_t first, const char *text, int *count, mach_err *err) {
     buffer body = {0};
@@ -115,6 +124,8 @@ static mach_status make_room(session *s, const char *text, mach_err *err) {
     int tokens, limit = s->options->max_tokens > 0 ? s->options->max_tokens : INT_MAX;
     if (!s->count) return MACH_OK;
     TRY(measure(s, 0, text, &tokens, err));
+    /* That may have waited for a load, which may have changed the context. */
+    TRY(client_ask(s->client, ASK_CAPABILITIES, NULL, read_capabilities, s, err));
     if (tokens <= s->context - MIN(s->context / 4, limit)) return MACH_OK;
     TRY(measure(s, s->count, text, &tokens, err));
     if (tokens >= s->context) return MACH_OK;
@@ -141,7 +152,7 @@ static void keep_turn(session *s, const char *text, reply_printer *p) {
         turn_free(&t);
 }
 
-mach_status session_ask(session *s, const char *text, mach_err *err) {
+static mach_status ask_once(session *s, const char *text, bool *shown, mach_err *err) {
     TRY(make_room(s, text, err));
     buffer body = {0};
     if (s->raw) {
@@ -157,8 +168,18 @@ mach_status session_ask(session *s, const char *text, mach_err *err) {
     mach_status status =
         client_ask(s->client, s->raw ? ASK_COMPLETION : ASK_CHAT, &body, reply_printer_show, &printer, err);
     reply_printer_finish(&printer);
+    *shown = printer.answer.written.size > 0;
     keep_turn(s, text, &printer);
     buffer_free(&body);
+    return status;
+}
+
+/* When a GPU is lost, the next device begins afresh, unless that would repeat part of an answer. */
+mach_status session_ask(session *s, const char *text, mach_err *err) {
+    bool shown = false;
+    mach_status status;
+    do status = ask_once(s, text, &shown, err);
+    while (status == MACH_ERR_BUSY && !shown);
     if (status != MACH_ERR_CONTEXT) return status;
     return FAIL(err, status,
                 "the message does not fit in a context of %d tokens; send less, or raise the context",
@@ -197,15 +218,6 @@ static mach_status add_image(session *s, const char *name, mach_err *err) {
                *rest = place ? strchr(place + strlen(" at "), ' ') : NULL;
     if (!rest) return FAIL(err, status, "%s: %s", name, why.message);
     return FAIL(err, status, "%s: %.*s%s", name, (int)(place - why.message), why.message, rest);
-}
-
-static mach_status read_capabilities(void *self, json_object *reply, mach_err *err) {
-    (void)err;
-    session *s = self;
-    json_object *serving = json_member(reply, "serving");
-    s->context = json_object_get_int(json_member(serving, "context_length"));
-    s->raw = s->options->raw_prompt || !json_object_get_boolean(json_member(serving, "chat"));
-    return MACH_OK;
 }
 
 /* The refusal of a chat says why the model has no template. */

@@ -271,7 +271,9 @@ static mach_status place_on(void *context, const device_info *found, mach_err *e
 static mach_status open_on_best_device(const weights *w, const draft_model *draft,
                                        const engine_options *options, engine **out, mach_err *err) {
     device_search p = {.weights = w, .options = options};
-    mach_status status = device_choose(options->backend.device, options->backend.isa, place_on, &p, err);
+    const device_choice choice = {
+        .name = options->backend.device, .isa = options->backend.isa, .lost = options->lost_device};
+    mach_status status = device_choose(choice, place_on, &p, err);
     if (status != MACH_OK && options->files) TRY(folder_check_unchanged(options->files, err));
     TRY(status);
     if (!p.backend) return FAIL(err, p.refusal.status, "%s", p.refusal.message);
@@ -391,6 +393,10 @@ mach_status engine_health(engine *e, mach_err *err) {
     if (status != MACH_OK) error_set(err, status, "%s", e->fault.message);
     pthread_mutex_unlock(&e->lock);
     return status == MACH_OK ? weights_guard_check(&e->guard, err) : status;
+}
+
+bool engine_blames_device(engine *e, const mach_err *failure) {
+    return failure->status == MACH_ERR_DEVICE && weights_guard_check(&e->guard, NULL) == MACH_OK;
 }
 
 static mach_status enqueue(engine *e, generation *g, mach_err *err) {

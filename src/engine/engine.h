@@ -59,7 +59,8 @@ typedef struct engine_options {
     cache_options cache;
     speculation_options speculation;
     vision_options vision;
-    const struct folder *files; /* that the weights are mapped from, to be watched for changes; or NULL */
+    const struct folder *files;     /* that the weights are mapped from, to be watched for changes; or NULL */
+    const device_type *lost_device; /* as in device_choice */
 } engine_options;
 
 /* A logits processor and stopping criterion for one choice. It sees every token, an end token too, on the
@@ -282,6 +283,10 @@ void engine_wait_idle(engine *e);
 
 /* Fails once the device is lost or a weights file has changed, after which every request fails too. */
 mach_status engine_health(engine *e, mach_err *err);
+
+/* Whether a failure of that, or of a request, is the first of the two, which another device would not have.
+ */
+bool engine_blames_device(engine *e, const mach_err *failure);
 
 /* Fails at once with MACH_ERR_ARGUMENT, MACH_ERR_CONTEXT or MACH_ERR_BUSY, or as engine_health does. */
 mach_status engine_submit(engine *e, const engine_request *request, generation **out, mach_err *err);

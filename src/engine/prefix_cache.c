@@ -224,6 +224,11 @@ void prefix_cache_close(prefix_cache *cache) {
     radix_cache_clear(&cache->memory);
 }
 
+void prefix_cache_discard(prefix_cache *cache) {
+    if (cache->disk) disk_drop_saves(cache->disk);
+    radix_cache_clear(&cache->memory);
+}
+
 cache_stats prefix_cache_statistics(const prefix_cache *cache) {
     const radix_cache *c = &cache->memory;
     return (cache_stats){

@@ -21,6 +21,9 @@ void prefix_cache_init(prefix_cache *cache, kv_cache *kv, size_t budget);
 /* Gives the disk tier a few seconds to write the latest snapshots, closes it, and empties the cache. */
 void prefix_cache_close(prefix_cache *cache);
 
+/* Drops every snapshot in memory, written or not: what a lost device holds must never reach the disk. */
+void prefix_cache_discard(prefix_cache *cache);
+
 /* Where a sequence would resume now. Valid until the cache changes. */
 typedef struct resume_point {
     prefix_match match; /* in memory */

@@ -428,8 +428,11 @@ static void run_batch(scheduler *s) {
 
 static void end_iteration(scheduler *s, bool busy) {
     if (s->in_flight) return;
+    if (s->fault.status != MACH_OK) {
+        fail_everything(s, s->fault);
+        prefix_cache_discard(&s->prefix_cache);
+    }
     if (s->prefix_cache.disk) disk_serve_saves(s->prefix_cache.disk, busy);
-    if (s->fault.status != MACH_OK) fail_everything(s, s->fault);
     drop_ended(s);
     radix_cache_trim(&s->prefix_cache.memory);
 }

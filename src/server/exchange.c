@@ -51,6 +51,11 @@ static void end_body(exchange *x) {
 
 void exchange_fail(exchange *x) {
     cancel(x);
+    if (hold_fails_over(&x->hold, &x->error.cause)) {
+        error_prefix(&x->error.cause, "the GPU was lost, so ask again");
+        x->error.http_status = 503;
+        x->error.code = DEVICE_LOST_CODE;
+    }
     if (!x->streamed || x->out.failed) buffer_free(&x->out);
     x->endpoint->write_error(x);
     end_body(x);

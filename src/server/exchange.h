@@ -16,6 +16,8 @@ enum {
     HEARTBEAT_SECONDS = 2,
 };
 
+#define DEVICE_LOST_CODE "device_lost" /* of a request that a failover cut short */
+
 typedef struct exchange exchange;
 
 /* Each of these appends to the exchange's `out`. An endpoint that submits nothing to the engine needs only

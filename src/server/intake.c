@@ -16,13 +16,19 @@ enum {
 };
 
 void intake_init(intake *in, size_t bytes) {
-    size_t least = MAX_BODY_BYTES + 2 * SMALL_BODIES * SMALL_BODY_BYTES;
-    in->max_body_bytes = MAX(bytes / 4, least);
     atomic_init(&in->body_bytes, 0);
-    size_t for_preparing = MAX(bytes - bytes / 4, least);
-    in->large_share = for_preparing - for_preparing / 4;
-    gate_init(&in->large, in->large_share);
-    gate_init(&in->small, for_preparing / 4);
+    gate_init(&in->large, 0);
+    gate_init(&in->small, 0);
+    intake_resize(in, bytes);
+}
+
+void intake_resize(intake *in, size_t bytes) {
+    const size_t least = MAX_BODY_BYTES + 2 * SMALL_BODIES * SMALL_BODY_BYTES;
+    const size_t for_preparing = MAX(bytes - bytes / 4, least), for_large = for_preparing - for_preparing / 4;
+    in->max_body_bytes = MAX(bytes / 4, least);
+    in->max_small_cost = for_large / 8;
+    gate_resize(&in->large, for_large);
+    gate_resize(&in->small, for_preparing / 4);
 }
 
 void intake_destroy(intake *in) {
@@ -41,26 +47,13 @@ void intake_release(intake *in, size_t size) {
     in->body_bytes -= size;
 }
 
-/* Commas and brackets inside strings count too, which errs on the safe side. A request that may take more
- * than there is gets all of it, and so is prepared alone. */
-size_t intake_cost(const intake *in, const buffer *body) {
+/* Commas and brackets inside strings count too, which errs on the safe side. */
+intake_claim intake_claim_for(intake *in, const buffer *body) {
     size_t values = 0, containers = 0;
     for (size_t i = 0; i < body->size; i++) {
         values += body->data[i] == ',';
         containers += body->data[i] == '{' || body->data[i] == '[';
     }
-    return MIN(COST_OF_BYTE * body->size + COST_OF_VALUE * values + COST_OF_CONTAINER * containers,
-               in->large_share);
-}
-
-static gate *gate_for(intake *in, size_t cost) {
-    return cost > in->large_share / 8 ? &in->large : &in->small;
-}
-
-mach_status intake_enter(intake *in, size_t cost, mach_err *err) {
-    return gate_enter(gate_for(in, cost), cost, err);
-}
-
-void intake_leave(intake *in, size_t cost) {
-    gate_leave(gate_for(in, cost), cost);
+    const size_t cost = COST_OF_BYTE * body->size + COST_OF_VALUE * values + COST_OF_CONTAINER * containers;
+    return (intake_claim){.gate = cost > in->max_small_cost ? &in->large : &in->small, .cost = cost};
 }

@@ -8,14 +8,15 @@
 #include "base/gate.h"
 
 typedef struct intake {
-    size_t max_body_bytes;
+    atomic_size_t max_body_bytes;
     atomic_size_t body_bytes;
-    size_t large_share; /* of the memory for preparing; the rest is for small requests */
+    atomic_size_t max_small_cost;
     gate large;
     gate small;
 } intake;
 
 void intake_init(intake *in, size_t bytes);
+void intake_resize(intake *in, size_t bytes);
 void intake_destroy(intake *in);
 
 /* Counts `more` bytes of a body that has `size` so far. Waiting here would let a slow upload hold up the
@@ -23,9 +24,10 @@ void intake_destroy(intake *in);
 mach_status intake_receive(intake *in, size_t size, size_t more, mach_err *err);
 void intake_release(intake *in, size_t size);
 
-/* The memory that parsing, rendering and tokenizing a body may take. */
-size_t intake_cost(const intake *in, const buffer *body);
+/* The memory that parsing, rendering and tokenizing a body may take, and the gate to enter for it. */
+typedef struct intake_claim {
+    gate *gate;
+    size_t cost;
+} intake_claim;
 
-/* Waits until so much is free. Fails only as gate_enter does. */
-mach_status intake_enter(intake *in, size_t cost, mach_err *err);
-void intake_leave(intake *in, size_t cost);
+intake_claim intake_claim_for(intake *in, const buffer *body);

@@ -292,15 +292,15 @@ static bool is_unwanted(void *context) {
 static void http_prepare(http_request *req) {
     server *s = req->server;
     exchange *x = &req->exchange;
-    size_t cost = intake_cost(&s->intake, &req->body);
+    const intake_claim claim = intake_claim_for(&s->intake, &req->body);
     cancel_watch(is_unwanted, req);
     mach_status status = s->connections.busy > MAX_BUSY_CONNECTIONS
                              ? FAIL(&x->error.cause, MACH_ERR_BUSY, "%d requests are open already; try again",
                                     MAX_BUSY_CONNECTIONS)
-                             : intake_enter(&s->intake, cost, &x->error.cause);
+                             : gate_enter(claim.gate, claim.cost, &x->error.cause);
     if (status == MACH_OK) {
         exchange_begin(x, &req->body);
-        intake_leave(&s->intake, cost);
+        gate_leave(claim.gate, claim.cost);
     }
     cancel_watch(NULL, NULL);
     if (x->error.cause.status == MACH_ERR_CANCELLED && s->stopping)
@@ -413,6 +413,10 @@ mach_status server_start(server *s, const service *served, mach_err *err) {
     if (s->daemon) return MACH_OK;
     return FAIL(err, MACH_ERR_NETWORK,
                 "cannot start the HTTP server; check the limits on threads and open files");
+}
+
+void server_follow_plan(server *s) {
+    intake_resize(&s->intake, residency_facts(s->service->residency).request_bytes);
 }
 
 const char *server_url(const server *s) {

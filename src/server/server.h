@@ -20,6 +20,9 @@ mach_status server_open(const server_options *options, server **out, mach_err *e
 /* The service must outlive the server. */
 mach_status server_start(server *s, const service *served, mach_err *err);
 
+/* After the model was loaded again: keeps requests to the memory that its new plan leaves them. */
+void server_follow_plan(server *s);
+
 const char *server_url(const server *s); /* as in "http://127.0.0.1:8080" */
 int server_port(const server *s);
 

@@ -8,7 +8,7 @@
 
 mach_status service_open(service *s, mach_model *model, const service_options *options, mach_err *err) {
     *s = (service){.options = *options, .started = (long long)time(NULL)};
-    TRY(residency_open(model, &s->residency, err));
+    TRY(residency_open(model, options->any_device, &s->residency, err));
     TRY(item_store_open(&s->items, err));
     s->warmups = warmups_open();
     s->last_completion = completion_record_open();
@@ -22,6 +22,7 @@ void service_close(service *s) {
     residency_close(s->residency);
 }
 
-void service_tend(const service *s) {
+bool service_tend(const service *s) {
     warmups_tend(s->warmups);
+    return residency_close_lost(s->residency);
 }

@@ -20,6 +20,7 @@ typedef struct request_defaults {
 typedef struct service_options {
     const char *model_id;
     request_defaults defaults;
+    bool any_device; /* the user named none, so a lost GPU gives way to the next device */
     bool tool_grammar;
     bool remote_images;
     const char *prompt_folder; /* for prompt_log.h, or NULL */
@@ -39,5 +40,6 @@ typedef struct service {
 mach_status service_open(service *s, mach_model *model, const service_options *options, mach_err *err);
 void service_close(service *s);
 
-/* Looks after the work that outlives its request. Call it several times a second. */
-void service_tend(const service *s);
+/* Looks after the work that outlives its request, and after lost GPUs' models. Call it several times a
+ * second. Returns whether all of those are closed. */
+bool service_tend(const service *s);

@@ -71,7 +71,7 @@ static void answer_early(exchange *x) {
     if (w->waits || platform_seconds() - x->start_time < PATIENCE_SECONDS) return;
     w->warmup.prompt_tokens = x->usage.prompt;
     warmup_observe(&w->warmup, x->replies[0], x->usage.cached);
-    if (!warmups_add(x->service->warmups, &w->warmup, x->replies[0], x->service->residency)) return;
+    if (!warmups_add(x->service->warmups, &w->warmup, x->replies[0], &x->hold)) return;
     x->reply_count = 0;
     x->ended = true;
     write_warmup(&x->out, &w->warmup);

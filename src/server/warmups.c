@@ -68,7 +68,7 @@ void warmups_tend(warmup_table *t) {
     pthread_mutex_unlock(&t->lock);
 }
 
-bool warmups_add(warmup_table *t, const warmup *w, mach_reply *reply, residency *r) {
+bool warmups_add(warmup_table *t, const warmup *w, mach_reply *reply, const model_hold *hold) {
     pthread_mutex_lock(&t->lock);
     for (int i = 0; t->count == MAX_WARMUPS && i < t->count; i++)
         if (!t->entries[i].reply)
@@ -76,7 +76,7 @@ bool warmups_add(warmup_table *t, const warmup *w, mach_reply *reply, residency 
     bool room = t->count < MAX_WARMUPS;
     if (room)
         t->entries[t->count++] =
-            (entry){.warmup = *w, .reply = reply, .hold = reply ? residency_hold(r) : (model_hold){0}};
+            (entry){.warmup = *w, .reply = reply, .hold = reply ? hold_copy(hold) : (model_hold){0}};
     pthread_mutex_unlock(&t->lock);
     return room;
 }

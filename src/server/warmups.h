@@ -23,8 +23,8 @@ warmup_table *warmups_open(void); /* NULL without memory */
 void warmups_close(warmup_table *t);
 
 /* Remembers `w` in place of the oldest that has ended. If `reply` is not NULL, the table takes it over with a
- * hold of its own on `r`, and keeps `w` up to date. False, and nothing taken, if all are still running. */
-bool warmups_add(warmup_table *t, const warmup *w, mach_reply *reply, residency *r);
+ * copy of `hold`, and keeps `w` up to date. False, and nothing taken, if all are still running. */
+bool warmups_add(warmup_table *t, const warmup *w, mach_reply *reply, const model_hold *hold);
 
 /* The latest with that hash, or the latest of all if it is "". One that is not known is idle. */
 warmup warmups_find(warmup_table *t, const char *hash);

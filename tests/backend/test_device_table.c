@@ -40,12 +40,22 @@ static void auto_tries_the_listed_devices_and_ends_with_the_cpu(void **state) {
     (void)state;
     attempts tried = {0};
     device_info listed[MAX_DEVICE_TYPES];
-    assert_int_equal(device_choose(NULL, NULL, refuse, &tried, NULL), MACH_ERR_MEMORY);
+    assert_int_equal(device_choose((device_choice){0}, refuse, &tried, NULL), MACH_ERR_MEMORY);
     assert_int_equal(tried.count, device_list(listed));
     for (int i = 0; i < tried.count; i++) {
         assert_ptr_equal(tried.types[i], listed[i].type);
         assert_int_equal(listed[i].type->is_gpu, i < tried.count - 1);
         assert_false(listed[i].type->is_reference);
+    }
+}
+
+static void after_a_lost_gpu_auto_tries_only_later_devices(void **state) {
+    (void)state;
+    for (const device_type *lost = device_table; lost->is_gpu; lost++) {
+        attempts tried = {0};
+        assert_int_equal(device_choose((device_choice){.lost = lost}, refuse, &tried, NULL), MACH_ERR_MEMORY);
+        assert_true(tried.types[0] > lost);
+        assert_string_equal(tried.types[tried.count - 1]->name, "cpu");
     }
 }
 
@@ -88,6 +98,7 @@ int main(void) {
         cmocka_unit_test(the_help_names_every_device_and_no_other),
         cmocka_unit_test(an_unknown_name_is_an_error),
         cmocka_unit_test(auto_tries_the_listed_devices_and_ends_with_the_cpu),
+        cmocka_unit_test(after_a_lost_gpu_auto_tries_only_later_devices),
         cmocka_unit_test(nothing_is_to_be_installed_for_hardware_that_is_not_there),
         cmocka_unit_test(a_cap_covers_the_drivers_share_and_only_gpus),
     };

@@ -101,6 +101,21 @@ static void a_restart_keeps_the_preamble_the_prompt_and_the_reply(void **state) 
     }
 }
 
+/* The fake's blocks can still be read, as after some of CUDA's errors. A reply is written only at closing. */
+static void nothing_is_written_from_a_lost_device(void **state) {
+    (void)state;
+    server s = start();
+    fake_ask(s.engine, open_chat(chat, 1, 2));
+    const uint64_t written = folder_bytes();
+    s.device->step_failure = MACH_ERR_DEVICE;
+    generation *g;
+    MUST(engine_submit(s.engine, &open_chat(other, 3, 4)->request, &g, &err));
+    assert_int_equal(generation_next(g, -1, &(engine_event){0}, NULL), MACH_ERR_DEVICE);
+    generation_release(g);
+    shut_down(s);
+    assert_int_equal(folder_bytes(), written);
+}
+
 static void a_turn_writes_only_what_is_new_and_old_turns_thin_out(void **state) {
     (void)state;
     server s = start();
@@ -425,6 +440,7 @@ int main(void) {
     log_set_level(LOG_ERROR);
     const struct CMUnitTest tests[] = {
         scratch_test(a_restart_keeps_the_preamble_the_prompt_and_the_reply),
+        scratch_test(nothing_is_written_from_a_lost_device),
         scratch_test(a_turn_writes_only_what_is_new_and_old_turns_thin_out),
         scratch_test(bad_files_are_a_miss_and_are_written_anew),
         scratch_test(a_bad_late_page_leaves_the_snapshots_before_it),

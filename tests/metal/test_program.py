@@ -1,11 +1,14 @@
 """The whole program, on the emulator."""
 
+import json
 import subprocess
+import time
 
 import pytest
-from serving import CHAT, HELLO, PACK, PATIENCE, Server, environment, refusal
+from serving import CHAT, COMPLETIONS, HELLO, PACK, PATIENCE, Server, environment, read_until, refusal
 
 LOG = "gemv.metal:7:2: error: the first\n  ^\ngemm.metal:9:1: error: the second"
+KILLED = "macOS stopped the work of the emulated Apple GPU: Impacting Interactivity"
 
 
 @pytest.fixture
@@ -22,6 +25,10 @@ def complete(server):
         max_completion_tokens=4,
         temperature=0,
     )
+
+
+def device_of(server):
+    return json.loads(server.request("GET", "/v1/capabilities").data)["serving"]["device"]
 
 
 def test_it_serves(mach):
@@ -42,18 +49,52 @@ def test_auto_warns_and_serves_if_the_kernels_do_not_compile(mach):
         assert complete(server).usage.completion_tokens == 4
 
 
-def test_a_killed_command_buffer_ends_a_server_and_at_the_start_auto_goes_on(mach, tmp_path):
+def test_a_killed_command_buffer_ends_a_server_on_metal_and_at_the_start_auto_goes_on(mach, tmp_path):
     command = [mach, "serve", PACK, "--context", "256"]
     env = environment(MOCK_METAL_KILL_FILE=str(tmp_path / "kill"))
-    cause = "macOS stopped the work of the emulated Apple GPU: Impacting Interactivity"
-    with Server(*command, env=env) as server:
+    with Server(*command, "--device", "metal", env=env) as server:
         (tmp_path / "kill").touch()
-        assert cause in refusal(server.request("POST", CHAT, {"messages": HELLO}), 500)["message"]
+        assert KILLED in refusal(server.request("POST", CHAT, {"messages": HELLO}), 500)["message"]
         assert server.finish() == 1
-        assert server.log[-1].startswith(f"error: {cause}")
+        assert server.log[-1].startswith(f"error: {KILLED}")
     with Server(*command, env=env) as server:
-        server.wait_for(f"^warning: not using Metal: {cause}")
+        server.wait_for(f"^warning: not using Metal: {KILLED}")
         assert complete(server).usage.completion_tokens == 4
+
+
+def test_after_a_killed_command_buffer_auto_serves_what_the_cpu_would(mach, tmp_path):
+    command = [mach, "serve", PACK, "--context", "256"]
+    body = {"prompt": "\1" * 70, "max_tokens": 2, "seed": 1, "logprobs": 2}
+    with Server(*command, "--device", "cpu") as server:
+        expected = server.post(COMPLETIONS, **body)
+
+    kill = tmp_path / "kill"
+    command += ["--disk-kv-dir", tmp_path / "kv", "--idle-unload", 1]
+    with Server(*command, env=environment(MOCK_METAL_KILL_FILE=str(kill))) as server:
+        with server.send(COMPLETIONS, **body | {"max_tokens": 150, "ignore_eos": True}) as in_flight:
+            while not json.loads(server.request("GET", "/v1/cache/stats").data)["disk"]["writes"]:
+                time.sleep(0.1)
+            kill.touch()
+            answer = read_until(in_flight, b"device_lost").decode()
+        assert answer.startswith("HTTP/1.1 503") and KILLED in answer
+        kill.unlink()
+
+        reply = server.post(COMPLETIONS, **body)
+        assert (reply["choices"], reply["usage"]) == (expected["choices"], expected["usage"])
+        warning = server.wait_for(f"^warning: giving up Metal for the next device: {KILLED}")
+        server.wait_for("^unloaded the model", server.log.index(warning.string))
+        assert server.post(COMPLETIONS, **body)["choices"] == expected["choices"]
+        assert device_of(server) == "cpu"
+
+
+def test_auto_goes_on_if_a_command_buffer_is_killed_as_an_idle_model_loads(mach, tmp_path):
+    env = environment(MOCK_METAL_KILL_FILE=str(tmp_path / "kill"))
+    with Server(mach, "serve", PACK, "--context", "256", "--idle-unload", 0.1, env=env) as server:
+        server.wait_for("^unloaded the model")
+        assert device_of(server) == "metal"
+        (tmp_path / "kill").touch()
+        assert complete(server).usage.completion_tokens == 4 and device_of(server) == "cpu"
+        server.wait_for(f"^warning: giving up Metal for the next device: {KILLED}")
 
 
 def test_the_doctor_prints_the_compilers_log(mach):

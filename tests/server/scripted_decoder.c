@@ -5,6 +5,7 @@
  *     tokens   what to say, one a row; the last repeats for ever. -1 loses the device, and -2 stands for
  *              logits that are not finite
  *     cues     tokens: if the uncached part of the prompt holds one, `on_cue` is said instead of `tokens`
+ *     on_gpu   if it is there, what a GPU says instead of `tokens`
  *     record   a file to which the tokens of the prompt are appended, as they are computed
  *     step_ms  how long each step takes
  *
@@ -29,6 +30,7 @@ typedef struct voice {
 } voice;
 
 static voice voices[MAX_STATES];
+static bool is_gpu;
 
 static mach_status listen(voice *v, const step_span *span, const int32_t *tokens, mach_err *err) {
     bool follows = span->position > 0 && span->position == v->position;
@@ -53,7 +55,8 @@ static mach_status listen(voice *v, const step_span *span, const int32_t *tokens
 }
 
 static int32_t speak(voice *v, const uint32_t *mask) {
-    json_object *tokens = json_member(v->script, v->cued ? "on_cue" : "tokens");
+    const char *uncued = is_gpu && json_member(v->script, "on_gpu") ? "on_gpu" : "tokens";
+    json_object *tokens = json_member(v->script, v->cued ? "on_cue" : uncued);
     v->last = json_object_get_int(json_object_array_get_idx(tokens, v->said));
     if (v->last < 0 || !mask || sampling_allows(mask, v->last))
         v->said += v->said + 1 < json_object_array_length(tokens);
@@ -126,6 +129,7 @@ mach_status decoder_forward(backend *b, const step *s, step_watch watch, mach_er
     (void)watch, (void)err;
     static backend_ops ops;
     current = s;
+    is_gpu = b->device.type->is_gpu;
     if (b->ops == &ops) return MACH_OK;
     ops = *b->ops;
     ops.sample = sample;

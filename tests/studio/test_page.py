@@ -468,6 +468,20 @@ def test_the_badges_follow_the_real_plans_for_a_gpu(user, script, page, free, ba
         expect(entry(page, "Mach-1-Additive-35B")).to_contain_text("Too large for this machine")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the scripted GPU needs a linker that wraps symbols")
+def test_the_status_follows_the_server_to_the_next_device(user, script, page):
+    user.program = script.program
+    script.say(END_THINK, "Yes.", END, on_gpu=[-1])
+    with Studio(user, MACH_TEST_FREE="900000000 900000000", MACH_TEST_SCRIPT=str(script.file)) as studio:
+        start(page, studio, script.model)
+        details = page.get_by_text("tokens of context")
+        expect(details).to_contain_text("Scripted GPU")
+        say(page, "Well?")
+        expect(replies(page)).to_contain_text("the scripted device is lost")
+        expect(details).to_contain_text("CPU")
+        expect(status(page)).to_have_text("Running")
+
+
 def test_a_small_gpu_says_what_lies_in_main_memory_and_takes_a_cap(studio, page):
     host = {
         "host_embedding_bytes": 3e8,

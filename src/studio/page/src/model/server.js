@@ -41,7 +41,7 @@ export async function measure() {
   const { pid } = state.server;
   const isSame = () => pid === state.server.pid && state.server.state === "running";
   try {
-    const capabilities = state.capabilities ?? (await readServer("/v1/capabilities"));
+    const capabilities = await readServer("/v1/capabilities"); // which change if a GPU is lost
     const statistics = await readServer("/v1/stats");
     if (!isSame()) return;
     const newest = sample(statistics, state.statistics ?? statistics);
