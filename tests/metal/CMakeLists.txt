@@ -25,8 +25,8 @@ endfunction()
 foreach(name IN LISTS own)
   metal_test(${name} test_metal_${name} metal --brief)
 endforeach()
-foreach(name batch_invariance chained_steps commit dflash2 draft fixture image_rows range sampling sublayers sweep_depth
-  sweep_shapes tower)
+foreach(name agreement batch_invariance chained_steps commit dflash2 draft fixture image_rows range sampling sublayers
+  sweep_depth sweep_shapes tower)
   metal_test(${name} test_${name} metal --brief)
 endforeach()
 

@@ -5,7 +5,18 @@ import subprocess
 import time
 
 import pytest
-from serving import CHAT, COMPLETIONS, HELLO, PACK, PATIENCE, Server, environment, read_until, refusal
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    FIXTURES,
+    HELLO,
+    PACK,
+    PATIENCE,
+    Server,
+    environment,
+    read_until,
+    refusal,
+)
 
 LOG = "gemv.metal:7:2: error: the first\n  ^\ngemm.metal:9:1: error: the second"
 KILLED = "macOS stopped the work of the emulated Apple GPU: Impacting Interactivity"
@@ -37,6 +48,19 @@ def test_it_serves(mach):
         first, second = complete(server), complete(server)
     assert first.usage.completion_tokens == 4
     assert first.choices[0].message == second.choices[0].message
+
+
+def test_beside_a_draft_batching_and_the_disk_cache_change_no_bit(mach, tmp_path):
+    command = [mach, "serve", PACK, "--device", "metal", "--context", "256", "--disk-kv-dir", tmp_path]
+    command += ["--draft-dir", FIXTURES / "tiny-draft", "--draft-block", 2]
+    body = {"prompt": "\1" * 66, "max_tokens": 3, "seed": 1, "logprobs": 2}
+    with Server(*command) as server:
+        alone = server.post(COMPLETIONS, **body)
+        assert json.loads(server.request("GET", "/v1/stats").data)["specdec_drafted"]
+    with Server(*command) as server:
+        batched = server.post(COMPLETIONS, **body | {"prompt": [body["prompt"], "a"]})
+    assert batched["usage"]["prompt_tokens_details"]["cached_tokens"] == 65
+    assert batched["choices"][0] == alone["choices"][0]
 
 
 def test_auto_warns_and_serves_if_the_kernels_do_not_compile(mach):

@@ -14,7 +14,7 @@ import sys
 import termios
 
 import pytest
-from serving import END, END_THINK, PACK, PATIENCE, decode
+from serving import END, END_THINK, PACK, PATIENCE, decode, encode
 
 UP, LEFT, HOME, BACKSPACE, ALT_ENTER = "\x1b[A", "\x1b[D", "\x01", "\x7f", "\x1b\r"
 PROMPT = b"\n> "
@@ -263,4 +263,13 @@ def test_the_chat_outlives_a_server_that_dies_in_mid_reply(start, script):
         server.finish()
         assert "lost the server" in chat.read_until(PROMPT)
     script.say(END_THINK, "Yes.", END, record=str(chat.record))
+    assert chat.ask("b") == ["a", "b"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the scripted GPU needs a linker that wraps symbols")
+def test_the_chat_outlives_a_gpu_that_is_lost_in_mid_reply(start, script, monkeypatch):
+    monkeypatch.setitem(script.env, "MACH_TEST_FREE", "900000000 900000000")
+    chat = start("--device=auto", "--target-only")
+    script.say(END_THINK, "Yes.", END, on_gpu=[END_THINK, *encode("No"), -1], record=str(chat.record))
+    assert "the GPU was lost" in chat.enter("a")
     assert chat.ask("b") == ["a", "b"]
