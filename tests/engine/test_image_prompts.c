@@ -57,7 +57,8 @@ static checkpoint *model;
 static engine *open_engine(const subject *s, engine_options options, ptrdiff_t spare) {
     static backend_ops ops;
     const weights *w = checkpoint_weights(model);
-    options.backend = (backend_options){.context = CONTEXT, .vocab = TINY_VOCAB};
+    options.backend.context = CONTEXT;
+    options.backend.vocab = TINY_VOCAB;
     options.vision.max_tokens = MIN_IMAGE_TOKENS;
     MUST(checkpoint_vision(model, &options.vision.weights, &err));
     backend *b = open_backend(s, w, engine_backend_options(w, &options));
@@ -184,6 +185,40 @@ static void replies_are_invariant_to_batching_caching_and_speculation(void **sta
     for (int i = 0; i < 3; i++) input_image_unref(p[i]);
 }
 
+/* Cold, and then from the cache. */
+static void check_draft(const subject *s, const char *folder, const answer *expected) {
+    draft_model *d;
+    MUST(draft_open(folder, checkpoint_weights(model), DRAFT_QUANT_W4, &d, &err));
+    input_image *p = make_image(1, 3, 5);
+    engine *e = open_engine(
+        s, (engine_options){.backend.draft = draft_model_weights(d), .speculation.block = 4}, AMPLE);
+    uint64_t verifications = 0;
+    for (int cached = 0; cached < 2; cached++) {
+        answer got = ask(e, p, p, 1);
+        assert_true(same(&got, expected));
+        assert_int_equal(got.cached, cached ? PROMPT - 1 : 0);
+        engine_wait_idle(e);
+        const uint64_t before = verifications;
+        verifications = engine_statistics(e).proposers[PROPOSER_DRAFT].verifications;
+        assert_true(verifications - before >= (REPLY - 1) / 4);
+    }
+    assert_true(engine_proposes(e, PROPOSER_DRAFT)); /* so its logits were finite */
+    engine_close(e);
+    input_image_unref(p);
+    draft_close(d);
+}
+
+static void a_draft_model_runs_after_an_image_and_changes_no_bit(void **state) {
+    const subject *s = subject_of(state);
+    input_image *p = make_image(1, 3, 5);
+    engine *e = open_engine(s, PLAIN, AMPLE);
+    const answer expected = ask(e, p, p, 1);
+    engine_close(e);
+    input_image_unref(p);
+    check_draft(s, TINY_DRAFT, &expected);
+    check_draft(s, TINY_DRAFT2, &expected);
+}
+
 /* A request that is cancelled leaves its state to the cache, wherever it was. */
 static void a_shared_start_of_the_digest_is_no_hit(void **state) {
     const subject *s = subject_of(state);
@@ -245,6 +280,7 @@ static void the_tower_has_its_share_of_memory_or_is_left_out(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(replies_are_invariant_to_batching_caching_and_speculation),
+        cmocka_unit_test(a_draft_model_runs_after_an_image_and_changes_no_bit),
         cmocka_unit_test(a_shared_start_of_the_digest_is_no_hit),
         cmocka_unit_test(others_go_on_while_an_image_is_encoded_or_fails),
         cmocka_unit_test(the_tower_has_its_share_of_memory_or_is_left_out),

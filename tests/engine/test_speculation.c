@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "checkpoint/draft.h"
+#include "engine/disk/digest.h"
 #include "engine/script.h"
 
 enum { CONTEXT = 6 * PAGE_TOKENS, KINDS = 4 };
@@ -227,12 +228,143 @@ static void the_fixtures_drafts_save_as_many_steps_from_the_cache_as_cold(void *
     check_fixtures_draft(s, true);
 }
 
+/* ---- The ring ----
+ *
+ * No reply shows what a draft has lost of its window, so these tests compare the draft's own results. */
+
+enum {
+    LAPPING_PROMPT = 3 * PAGE_TOKENS - 4, /* longer than the fixture's ring, and half of the device's pages */
+    SHORT_REPLY = 14,                     /* the window of 24 never leaves the prompt */
+    COMPARED_PASSES = 4,
+};
+
+/* A device with pages for just one whole context. */
+static struct {
+    const backend_ops *real;
+    backend_ops ops;
+    const step *begun;
+    const step *sampled;
+    uint64_t passes[COMPARED_PASSES]; /* hashes of the draft's latest candidates, the newest first */
+} spy;
+
+static mach_status spy_reserve(backend *b, block_kind kind, int count, mach_err *err) {
+    if (kind == BLOCK_PAGE && count > CONTEXT / PAGE_TOKENS) return FAIL_MEMORY(err);
+    return spy.real->reserve(b, kind, count, err);
+}
+
+static void spy_begin(backend *b, const step *s) {
+    spy.begun = s;
+    spy.real->begin(b, s);
+}
+
+static void spy_sample(backend *b) {
+    spy.sampled = spy.begun;
+    spy.real->sample(b);
+}
+
+static mach_status spy_finish(backend *b, sample_result *results, mach_err *err) {
+    TRY(spy.real->finish(b, results, err));
+    if (!spy.sampled->draft) return MACH_OK;
+    uint64_t hash = 0;
+    for (const sample_result *r = results; r < results + spy.sampled->output_count; r++)
+        for (const token_logprob *top = r->top; top < r->top + b->draft->selector.candidates; top++)
+            hash = random_word(hash, (uint64_t)top->token << 32 | float_to_bits(top->logprob));
+    memmove(spy.passes + 1, spy.passes, sizeof spy.passes - sizeof *spy.passes);
+    spy.passes[0] = hash;
+    return MACH_OK;
+}
+
+static engine *open_spied_engine(const subject *s, const rig *r, cache_options cache) {
+    const weights *w = checkpoint_weights(r->model);
+    engine_options options = {
+        .backend = {.context = CONTEXT, .vocab = TINY_VOCAB, .draft = draft_model_weights(r->draft)},
+        .max_streams = 2,
+        .cache = cache,
+        .speculation.block = 4};
+    backend *b = open_backend(s, w, engine_backend_options(w, &options));
+    const size_t *without_draft = engine_backend(r->plain)->block_bytes;
+    assert_int_equal(b->block_bytes[BLOCK_PAGE], without_draft[BLOCK_PAGE]);
+    assert_true(b->block_bytes[BLOCK_STATE] > without_draft[BLOCK_STATE]);
+
+    spy.real = b->ops;
+    spy.ops = *b->ops;
+    spy.ops.reserve = spy_reserve;
+    spy.ops.begin = spy_begin;
+    spy.ops.sample = spy_sample;
+    spy.ops.finish = spy_finish;
+    b->ops = &spy.ops;
+    engine *e;
+    MUST(engine_start(b, &options, &e, &err));
+    return e;
+}
+
+static rig ring_rig_open(const subject *s, cache_options cache) {
+    rig r = {.model = open_checkpoint(NULL)};
+    MUST(draft_open(TINY_DRAFT2, checkpoint_weights(r.model), DRAFT_QUANT_W4, &r.draft, &err));
+    r.plain = open_engine(s, &r, (speculation_options){.off = true}, false);
+    r.speculating = open_spied_engine(s, &r, cache);
+    return r;
+}
+
+/* For an idle engine. */
+static void take_passes(uint64_t passes[COMPARED_PASSES]) {
+    assert_int_not_equal(spy.passes[COMPARED_PASSES - 1], 0);
+    memcpy(passes, spy.passes, sizeof spy.passes);
+    memset(spy.passes, 0, sizeof spy.passes);
+}
+
+/* The younger sequence gives way at its fourth page, and so is the last to draft. */
+static void preemption_rebuilds_the_drafts_ring(void **state) {
+    const subject *s = subject_of(state);
+    if (s->is_reference) skip(); /* it has no ring */
+    rig r = ring_rig_open(s, (cache_options){.off = true});
+    for (int i = 0; i < 2; i++) job_init(&jobs[i], (uint64_t)i, LAPPING_PROMPT, SHORT_REPLY, TINY_VOCAB);
+    uint64_t alone[COMPARED_PASSES], resumed[COMPARED_PASSES];
+    reply_of(r.speculating, &jobs[1]);
+    take_passes(alone);
+
+    assert_int_equal(run_together(r.speculating, jobs, 2).preemptions, 1);
+    take_passes(resumed);
+    assert_memory_equal(resumed, alone, sizeof alone);
+    for (int i = 0; i < 2; i++) {
+        job_finish(&jobs[i]);
+        transcript expected = reply_of(r.plain, &jobs[i]);
+        assert_same_transcript(&jobs[i].transcript, &expected);
+    }
+    rig_close(&r);
+}
+
+static void the_drafts_ring_comes_back_from_disk(void **state) {
+    const subject *s = subject_of(state);
+    if (!digest_available || s->is_reference) skip();
+    const path folder = temporary_folder();
+    const cache_options cache = {.folder = folder.text, .model_folder = TINY_PACK};
+    rig r = ring_rig_open(s, cache);
+    job *j = &jobs[0];
+    job_init(j, 0, LAPPING_PROMPT, SHORT_REPLY, TINY_VOCAB);
+    uint64_t cold[COMPARED_PASSES], restored[COMPARED_PASSES];
+    reply_of(r.speculating, j);
+    take_passes(cold);
+
+    engine_close(r.speculating);
+    r.speculating = open_spied_engine(s, &r, cache);
+    transcript expected = reply_of(r.plain, j), got = reply_of(r.speculating, j);
+    assert_same_transcript(&got, &expected);
+    assert_int_equal(got.cached_tokens, LAPPING_PROMPT - 1);
+    take_passes(restored);
+    assert_memory_equal(restored, cold, sizeof cold);
+    rig_close(&r);
+    MUST(directory_remove(folder.text, &err));
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(scripted_drafts_that_fail_at_every_position_change_no_bit),
         cmocka_unit_test(the_next_turn_resumes_after_a_reply_that_ended_inside_a_block),
         cmocka_unit_test(random_mixes_give_the_replies_of_plain_decoding),
         cmocka_unit_test(the_fixtures_drafts_save_as_many_steps_from_the_cache_as_cold),
+        cmocka_unit_test(preemption_rebuilds_the_drafts_ring),
+        cmocka_unit_test(the_drafts_ring_comes_back_from_disk),
     };
     if (argc < 2) return harness_main(2, (char *[]){argv[0], "cpu"}, tests, COUNT_OF(tests));
     return harness_main(argc, argv, tests, COUNT_OF(tests));
