@@ -98,6 +98,18 @@ SHARED_INLINE uint64_t sampling_share(uint64_t mass, float share) {
     return (uint64_t)((double)mass * (double)share);
 }
 
+/* How many temperatures under the best logit a token has less than this share of its mass, with a margin for
+ * rounding. Beyond 28 it has no mass at all, and no noise can make it win. */
+SHARED_INLINE float sampling_gap(float share) {
+    const float massless = 28;
+    return share > 0 ? fminf(1 - logf(share), massless) : massless;
+}
+
+/* Whether a token is drawn, and none is cut off. */
+SHARED_INLINE bool sampling_draws_from_all(const sampling_params *p) {
+    return p->temperature > 0 && p->top_k <= 0 && p->top_p >= 1 && p->min_p == 0;
+}
+
 /* `total` is the sum of every token's mass at temperature 1. */
 SHARED_INLINE float sampling_logprob(float logit, float max_logit, uint64_t total) {
     return logit - max_logit - (float)log((double)total / (double)SAMPLING_FULL_MASS);

@@ -513,9 +513,7 @@ __global__ void __launch_bounds__(THREADS, 2) delta_commit(ARGUMENTS(commit_args
 } // namespace
 
 void launch_commit(const device_queue *q, int spans, int layers, const commit_args *a) {
-    device_queue serial = *q;
-    serial.pdl = false;
-    launch<delta_commit>(&serial, dim3(a->first_layer.value_heads, spans, layers), THREADS, 0, *a);
+    launch_serial<delta_commit>(q, dim3(a->first_layer.value_heads, spans, layers), THREADS, 0, *a);
 }
 
 void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_args *a) {
@@ -524,10 +522,9 @@ void launch_deltanet(const device_queue *q, int rows, int spans, const deltanet_
     const bool heads_within_chunks = 2 * a->key_heads * a->key_dim % a->value_dim == 0;
     if (rows == spans && heads_within_chunks) {
         const int shared = staging_pieces(*a) * sizeof(uint4) + state_bytes;
-        /* As in launch_spread, but beside the persistent kernel: two blocks just fail to share an SM. */
-        const bool spread = q->pdl && (int)(heads.x * heads.y) <= q->sm_count;
-        const int half_sm = q->shared_limit / 2 - (int)(sizeof(DeltaChunk) + sizeof(ChunkMatrices));
-        return launch<delta_step>(q, heads, THREADS, MAX(shared, spread ? half_sm : 0), *a);
+        /* Any more, and the persistent kernel could not start beside it. */
+        const int spread = shared_to_spread(q, heads) - (int)(sizeof(DeltaChunk) + sizeof(ChunkMatrices));
+        return launch<delta_step>(q, heads, THREADS, MAX(shared, spread), *a);
     }
     launch_conv1d(q, rows, spans, a);
     if (a->max_span_rows <= 1) return launch<delta_verify>(q, heads, THREADS, sizeof(VerifyShared), *a);

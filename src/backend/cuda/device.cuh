@@ -46,6 +46,20 @@ void launch(const device_queue *q, dim3 grid, int threads, int shared, const Arg
     cudaLaunchKernelEx(&config, KERNEL, args);
 }
 
+/* The kernel starts only once the one before has ended. */
+template <auto KERNEL, class Args>
+void launch_serial(const device_queue *q, dim3 grid, int threads, int shared, const Args &args) {
+    device_queue serial = *q;
+    serial.pdl = false;
+    launch<KERNEL>(&serial, grid, threads, shared, args);
+}
+
+/* The shared memory that gives each block an SM of its own, if there are enough; else 0. Under PDL, blocks
+ * would otherwise crowd on the first SMs that come free, and run at half the speed. */
+inline int shared_to_spread(const device_queue *q, dim3 grid) {
+    return q->pdl && (int)(grid.x * grid.y * grid.z) <= q->sm_count ? q->shared_limit / 2 : 0;
+}
+
 /* Touches each cache line of the kernel's arguments. A first touch takes 300 cycles. */
 template <class Args> DEVICE uint32_t touch(const Args &a) {
     uint32_t touched = 0;
@@ -79,6 +93,11 @@ template <class T> DEVICE T warp_sum(T x, int lanes = WARP) {
 /* As warp_prefetch, but the whole block calls it. */
 DEVICE void prefetch(const void *start, int bytes) {
     if (threadIdx.x < WARP) warp_prefetch(start, bytes);
+}
+
+/* a / b, for a from 0 to 2^20, in a quarter of an integer division's instructions. */
+DEVICE int quotient(int a, int b) {
+    return (int)__fdividef(a + 0.5F, b);
 }
 
 DEVICE int count_bits(uint32_t x) {

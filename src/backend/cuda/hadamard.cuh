@@ -24,14 +24,12 @@ void launch_slices(const device_queue *q, dim3 grid, int threads, int buffers, c
     launch<KERNEL>(q, grid, threads, buffers * threads * (int)sizeof(uint4), a);
 }
 
-/* The same, but with one block to an SM if there are enough. Under PDL, blocks would otherwise crowd on
- * the first SMs that come free, and run at half the speed. Asking for half of the shared memory keeps them
- * apart. An `exclusive` launch asks for nearly all, which also keeps the next matmul's blocks away. */
+/* The same, but spread over the SMs. An `exclusive` launch asks for nearly all of the shared memory, which
+ * also keeps the next matmul's blocks away. */
 template <auto KERNEL, class Args>
 void launch_spread(const device_queue *q, dim3 grid, int threads, int buffers, const Args &a,
                    bool exclusive = false) {
-    const bool spread = q->pdl && (int)(grid.x * grid.y) <= q->sm_count;
-    const int min_shared = !spread ? 0 : exclusive ? q->shared_limit * 7 / 8 : q->shared_limit / 2;
+    const int min_shared = shared_to_spread(q, grid) * (exclusive ? 7 : 4) / 4;
     launch<KERNEL>(q, grid, threads, MAX(buffers * threads * (int)sizeof(uint4), min_shared), a);
 }
 

@@ -61,10 +61,6 @@ DEVICE Rank group_best(const Piece &logits, int piece, int vocab) {
     return warp_max(token < vocab ? sampling_rank(best, token) : 0);
 }
 
-DEVICE bool draws_from_all(const sampling_params &p) {
-    return p.temperature > 0 && p.top_k <= 0 && p.top_p >= 1 && p.min_p == 0;
-}
-
 /* The token that wins the draw among a warp's group, whose `best` is finite. */
 DEVICE Rank group_winner(const Piece &logits, int piece, int vocab, Rank best, const sample_request &o) {
     Rank top_score = 0, winner = 0;
@@ -150,7 +146,7 @@ __global__ void __launch_bounds__(SUMMARY_THREADS) summarize(ARGUMENTS(Args) a) 
         best = group_best(logits, piece, a.vocab);
     }
     publish(SUMMARY_ADJUSTED_BEST, best);
-    if (draws_from_all(o.sampling))
+    if (sampling_draws_from_all(&o.sampling))
         publish(SUMMARY_WINNER,
                 isfinite(sampling_rank_value(best)) ? group_winner(logits, piece, a.vocab, best, o) : 0);
 }
@@ -313,25 +309,23 @@ DEVICE int32_t draw(const Logits &logits, Rank first, const sample_request &o) {
     const float max_logit = sampling_rank_value(first);
     if (p.temperature == 0 || !isfinite(max_logit)) return sampling_rank_token(first);
     const Weigh mass = {max_logit, p.temperature};
-    auto threshold_at = [&](float log_mass) {
-        return (Rank)sampling_rank(nextafterf(max_logit + log_mass * p.temperature, -INFINITY), INT32_MAX);
+    auto threshold_at = [&](float share) {
+        return (Rank)sampling_rank(nextafterf(max_logit - sampling_gap(share) * p.temperature, -INFINITY),
+                                   INT32_MAX);
     };
 
-    /* Below e^-28 of the best, a token has no mass, and no noise can make it win. */
-    Rank threshold = threshold_at(-28), total = 0;
+    Rank threshold = threshold_at(0), total = 0;
     if (p.top_k > 0) {
         const Rank bound = logits.top_k_bound(p.top_k);
         threshold = MAX(threshold, bound);
     } else if (p.top_p < 1) {
         /* Tokens this light cannot, all together, make up what top_p leaves out. */
         total = logits.total_mass(max_logit, p.temperature);
-        const Rank light = threshold_at(logf((1 - p.top_p) / logits.a.vocab) - 1);
-        threshold = MAX(threshold, light);
-    } else if (p.min_p > 0) {
-        const Rank unlikely = threshold_at(logf(p.min_p) - 1);
-        threshold = MAX(threshold, unlikely);
+        threshold = threshold_at((1 - p.top_p) / logits.a.vocab);
+    } else {
+        threshold = threshold_at(p.min_p);
     }
-    const List list = draws_from_all(p)
+    const List list = sampling_draws_from_all(&p)
                           ? List::load(logits.a.summaries_of(blockIdx.x, SUMMARY_WINNER), logits.groups.count)
                           : logits.gather(threshold);
     if (p.top_k > 0) threshold = top_k_threshold(list, p.top_k);
@@ -420,8 +414,7 @@ __global__ void __launch_bounds__(THREADS) sample(ARGUMENTS(Args) a) {
 
 void launch_sample(const device_queue *q, int outputs, const sample_args *a) {
     const Args args = {*a, sample_groups(a->stride)};
-    device_queue serial = *q; /* or its blocks would crowd on the first SMs that the head leaves */
-    serial.pdl = false;
-    launch<summarize>(&serial, dim3(args.groups / BLOCK_GROUPS, outputs), SUMMARY_THREADS, 0, args);
+    /* Serial, or its blocks would crowd on the first SMs that the head leaves. */
+    launch_serial<summarize>(q, dim3(args.groups / BLOCK_GROUPS, outputs), SUMMARY_THREADS, 0, args);
     launch<sample>(q, outputs, THREADS, 0, args);
 }

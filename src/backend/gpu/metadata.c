@@ -103,14 +103,6 @@ static gpu_ptr stage_rope_cos_sin(gpu_backend *b, const model_config *c,
     return at;
 }
 
-/* In temperatures under the best logit. Beyond it a token has no mass, and cannot win a draw. */
-#define MASSLESS_GAP 28.0F
-
-/* Beyond which a token has less than this share of the best one's mass, with a margin for rounding. */
-static float gap_of_share(float share) {
-    return share > 0 ? fminf(1 - logf(share), MASSLESS_GAP) : MASSLESS_GAP;
-}
-
 /* One workgroup draws a token, so the request says how to keep its list of candidates short. Top-p's total
  * takes in what min-p drops. The tokens beyond top_p_gap have under 1 - top_p of it together. */
 static sample_request request_for(const step_output *o, int vocab) {
@@ -119,8 +111,8 @@ static sample_request request_for(const step_output *o, int vocab) {
                             .min_mass = sampling_share(SAMPLING_FULL_MASS, p->min_p),
                             .temperature = p->temperature,
                             .top_p = p->top_p,
-                            .max_gap = gap_of_share(p->top_p < 1 ? 0 : p->min_p),
-                            .top_p_gap = gap_of_share((1 - p->top_p) / (float)vocab),
+                            .max_gap = sampling_gap(p->top_p < 1 ? 0 : p->min_p),
+                            .top_p_gap = sampling_gap((1 - p->top_p) / (float)vocab),
                             .repetition_penalty = p->repetition_penalty,
                             .presence_penalty = p->presence_penalty,
                             .frequency_penalty = p->frequency_penalty,
@@ -128,8 +120,7 @@ static sample_request request_for(const step_output *o, int vocab) {
                             .adjustment_count = o->adjustment_count,
                             .forced = o->forced,
                             .logprobs = o->logprobs,
-                            .draws_from_all =
-                                p->temperature > 0 && p->top_k == 0 && p->top_p >= 1 && p->min_p == 0};
+                            .draws_from_all = sampling_draws_from_all(p)};
 }
 
 mach_status gpu_stage_requests(gpu_backend *b, mach_err *err) {
