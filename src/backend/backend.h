@@ -9,6 +9,10 @@
  *
  *     forward 1, sample 1,    forward 2, finish 1, sample 2,    forward 3, finish 2, sample 3,    finish 3
  *
+ * So may a draft's step be, to the one that verified. Where it starts then depends on those results too:
+ *
+ *     forward 1, sample 1,    forward draft, finish 1, commit 1, sample draft, finish draft
+ *
  * Every back end is batch invariant: a row's logits depend on the tokens before it and on nothing else. Not
  * on the other rows of the step, on how its sequence was cut into steps, on page ids, on what free memory
  * holds, or on threads.
@@ -70,7 +74,11 @@ typedef struct step {
     int span_count;
     int output_count; /* may be 0 */
 
-    /* Each span is one row with one output, and row i's token is result i of the step before. */
+    /* Each span is one row with one output, and row i's token is result i of the step before.
+     *
+     * In a draft's step, span i follows that step's span i, which verified and had an output for each row.
+     * `position` takes all its draft tokens for accepted. The back end moves it back to the first that
+     * differs from the result before it, and takes that result for the span's first token. */
     bool chained;
 
     /* For images. Both have an item for each row, or are NULL. */
@@ -132,7 +140,7 @@ typedef struct backend_ops {
 
     /* Must follow a finished step that verified, before any other call but read_logits. Leaves the state of
      * each verified span as a span of its first accepted[i] rows, at least one, would have. Other spans'
-     * items are ignored. */
+     * items are ignored. Blocks may then be copied, even before a chained draft is sampled. */
     mach_status (*commit)(backend *b, const int *accepted /* [span_count] */, mach_err *err);
 
     /* The unadjusted logits [config.vocab] of one output of the last step. */
@@ -165,6 +173,7 @@ struct backend {
     int max_rows;         /* in one step */
     int max_outputs;      /* likewise; there may be as many spans */
     int max_chained_rows; /* in a chained step; 0 if it takes none */
+    bool chains_drafts;   /* it can, since the host need not look up their embeddings */
     int max_verify_rows;  /* of all spans that one step verifies, or drafts; max_outputs has room for them */
     size_t block_bytes[BLOCK_KINDS]; /* 0 for a kind that the model does not have */
     size_t load_bytes;               /* what weights and scratch take of the device's free memory */

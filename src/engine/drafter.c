@@ -47,30 +47,38 @@ void drafter_add(drafter *d, sequence *q, int rows) {
     }
 }
 
-static mach_status select_tokens(drafter *d, mach_err *err) {
-    backend *b = d->backend;
-    TRY(b->ops->read_gates(b, d->step.output_count, d->gates, err));
-    for (int i = 0, row = 0; i < d->step.span_count; row += d->spans[i++].rows) {
-        const int output = row - i; /* an anchor has none */
-        selector_walk(&b->draft->selector, d->tokens[row], d->gates + (size_t)output * gate_floats(b),
-                      d->results + output, d->spans[i].rows - 1);
-    }
-    return MACH_OK;
+void drafter_chain(drafter *d, const batch *verifying) {
+    d->step.chained = true;
+    for (int i = 0; i < d->step.span_count; i++) d->spans[i].position += verifying->spans[i].rows;
 }
 
-mach_status drafter_run(drafter *d, mach_err *err) {
-    TRY(decoder_step(d->backend, &d->step, d->results, err));
-    if (has_selector(d->step.draft)) TRY(select_tokens(d, err));
-    const sample_result *results = d->results;
-    for (int i = 0; i < d->step.output_count && !d->broken; i++) {
+mach_status drafter_begin(drafter *d, mach_err *err) {
+    return decoder_forward(d->backend, &d->step, (step_watch){0}, err);
+}
+
+/* The sequence's outputs start at `first`. */
+static void propose(drafter *d, sequence *q, int first, int count) {
+    const backend *b = d->backend;
+    sample_result *results = d->results + first;
+    if (has_selector(b->draft))
+        selector_walk(&b->draft->selector, q->tokens[q->table.length],
+                      d->gates + (size_t)first * gate_floats(b), results, count);
+    for (int i = 0; i < count && !d->broken; i++) {
         if (results[i].token >= 0) continue;
         d->broken = true;
         log_warning(WITHOUT_DRAFT
                     "its logits are not finite, so its weights may be damaged; download it again");
     }
-    for (int i = 0; i < d->step.span_count; i++) {
-        proposals_from_draft(&d->sequences[i]->proposals, results, d->spans[i].rows - 1);
-        results += d->spans[i].rows - 1;
-    }
+    proposals_from_draft(&q->proposals, results, count);
+}
+
+mach_status drafter_finish(drafter *d, mach_err *err) {
+    backend *b = d->backend;
+    decoder_sample(b, &d->step);
+    TRY(b->ops->finish(b, d->results, err));
+    if (has_selector(b->draft)) TRY(b->ops->read_gates(b, d->step.output_count, d->gates, err));
+    for (int i = 0, first = 0; i < d->step.span_count; first += d->spans[i++].rows - 1)
+        if (d->sequences[i]->state == SEQUENCE_DECODING)
+            propose(d, d->sequences[i], first, d->spans[i].rows - 1);
     return MACH_OK;
 }

@@ -1,7 +1,7 @@
 /* One pass of the draft model, for several sequences at once. For the engine's thread only. */
 #pragma once
 
-#include "engine/generation.h"
+#include "engine/batch.h"
 
 typedef struct drafter {
     backend *backend;
@@ -29,5 +29,9 @@ static inline bool drafter_is_usable(const drafter *d) {
 /* Adds a draft block of `rows` rows, for a decoding sequence that holds the pages for them. */
 void drafter_add(drafter *d, sequence *q, int rows);
 
-/* Gives each sequence a new proposal. */
-mach_status drafter_run(drafter *d, mach_err *err);
+/* Makes the pass follow a batch in flight, which verifies the same sequences. */
+void drafter_chain(drafter *d, const batch *verifying);
+
+/* The forward pass; and then the rest, which gives a new proposal to each sequence that still decodes. */
+mach_status drafter_begin(drafter *d, mach_err *err);
+mach_status drafter_finish(drafter *d, mach_err *err);

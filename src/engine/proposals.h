@@ -54,6 +54,10 @@ forecast proposals_forecast_draft(const proposals *set, int count);
  * low. */
 bool proposals_draft_beat_forecast(const proposals *set, int count);
 
+static inline bool proposals_has_new_draft(const proposals *set) {
+    return set->by[PROPOSER_DRAFT].next == 0 && set->by[PROPOSER_DRAFT].count > 0;
+}
+
 static inline const int32_t *proposals_chosen_tokens(const proposals *set) {
     return set->by[set->chosen].tokens + set->by[set->chosen].next;
 }

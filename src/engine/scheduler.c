@@ -9,7 +9,7 @@
  *
  * While a batch only decodes and nothing changes, each step is *chained* to the one before (backend.h), and
  * so runs while that one's results are sent out. This is vLLM's asynchronous scheduling, and SGLang's
- * overlap.
+ * overlap. Likewise, the draft model's pass is chained to the step that verifies its last proposals.
  *
  * A *generation* is a request, with a sequence for each of its `n` *choices*; its *reader* is the thread that
  * takes its tokens. A *block* is a page of the KV cache or a recurrent state, and a *snapshot* is an entry of
@@ -235,11 +235,11 @@ static bool encode_image(scheduler *s) {
 
 /* ---- Speculation ---- */
 
-/* Returns how many draft tokens the sequence has pages for. The prefix cache is evicted for them, as it
- * would be for the same tokens a few steps later, but nobody is preempted. */
-static int reserve_draft_pages(scheduler *s, sequence *q) {
-    int length = sequence_length(q),
-        room = MIN(speculator_max_draft_tokens(&s->speculator, q), s->planner.horizon - length);
+/* Returns how many draft tokens the sequence has pages for, after `ahead` more tokens. The prefix cache is
+ * evicted for them, as it would be for the same tokens a few steps later, but nobody is preempted. */
+static int reserve_draft_pages(scheduler *s, sequence *q, int ahead) {
+    int length = sequence_length(q) + ahead,
+        room = MIN(speculator_max_draft_tokens(&s->speculator, q, ahead), s->planner.horizon - length);
     while (block_table_grow(&s->kv, &q->table, length + room, 0, NULL) == MACH_ERR_MEMORY)
         if (!radix_cache_make_room(&s->prefix_cache.memory, NULL)) break;
     return MIN(room, q->table.page_count * PAGE_TOKENS - length);
@@ -252,12 +252,12 @@ static void propose(scheduler *s) {
         sequence *q = s->running.items[i];
         q->proposals.count = 0;
         if (!planner_decodes(&s->planner, q)) continue;
-        q->proposals.max_count = reserve_draft_pages(s, q);
+        q->proposals.max_count = reserve_draft_pages(s, q, 0);
         s->scratch[count++] = q;
     }
     mach_err err;
     if (speculator_propose(&s->speculator, s->scratch, count, &err) == MACH_ERR_DEVICE) s->fault = err;
-    if (!s->speculator.drafter.step.rows) return;
+    if (!s->speculator.draft_rows) return;
     s->totals.draft_passes++;
     s->totals.decode.seconds += s->speculator.draft_seconds;
 }
@@ -372,7 +372,7 @@ static bool can_chain(scheduler *s) {
         sequence *q = s->scratch[i] = b->chunks[i].sequence;
         if (!kv_cache_can_truncate(&s->kv) && sequence_may_stop(q)) return false;
         if (block_table_grow(&s->kv, &q->table, sequence_length(q) + 1, 0, NULL) != MACH_OK) return false;
-        q->proposals.max_count = reserve_draft_pages(s, q);
+        q->proposals.max_count = reserve_draft_pages(s, q, 0);
     }
     return speculator_skip_round(&s->speculator, s->scratch, b->step.span_count);
 }
@@ -383,6 +383,19 @@ static bool chain_next_step(scheduler *s) {
     vision_input_fill_step(s->vision, &s->batch);
     s->totals.chained_steps++;
     return decoder_forward(s->backend, &s->batch.step, (step_watch){0}, NULL) == MACH_OK;
+}
+
+/* Near the end of a reply or of its pages, the next block would depend on the tokens that are accepted. */
+static bool chain_draft(scheduler *s) {
+    const batch *b = &s->batch;
+    if (!s->backend->chains_drafts) return false;
+    for (int i = 0; i < b->step.span_count; i++) {
+        sequence *q = s->scratch[i] = b->chunks[i].sequence;
+        if (!b->chunks[i].drafted || q->proposals.chosen != PROPOSER_DRAFT ||
+            reserve_draft_pages(s, q, b->spans[i].rows) < q->proposals.max_count)
+            return false;
+    }
+    return speculator_chain_draft(&s->speculator, b, s->scratch);
 }
 
 static mach_status run_step(scheduler *s, mach_err *err) {
@@ -396,6 +409,7 @@ static mach_status run_step(scheduler *s, mach_err *err) {
             decoder_sample(device, &b->step);
         }
         s->in_flight = chain_next_step(s);
+        s->drafting = chain_draft(s);
         TRY(device->ops->finish(device, b->results, err));
     }
     TRY(batch_verify(b, device, err));
@@ -421,6 +435,9 @@ static void run_batch(scheduler *s) {
         if (status != MACH_OK || process_chunk(s, c, &err) != MACH_OK)
             end_generation(s, c->sequence->generation, &err);
     }
+    if (s->drafting && speculator_finish_draft(&s->speculator, s->step_start, &err) == MACH_ERR_DEVICE)
+        s->fault = err;
+    s->drafting = false;
     if (!s->in_flight) return;
     batch_resample(b);
     decoder_sample(s->backend, &b->step);

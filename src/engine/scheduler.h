@@ -30,6 +30,7 @@ typedef struct scheduler {
     batch batch;
     double step_start; /* in platform_seconds */
     bool in_flight;    /* the batch is a chained step, whose results are still to be read */
+    bool drafting;     /* the draft model's next pass is chained to it */
     bool changed;      /* since the batch was planned, something has happened that could change the next */
     sequence_list waiting;
     sequence_list running;

@@ -48,8 +48,8 @@ mach_status speculator_admit(speculator *s, sequence *q, mach_err *err) {
 }
 
 /* The reply's last token needs no row, so it is never drafted. */
-int speculator_max_draft_tokens(const speculator *s, const sequence *q) {
-    int left = q->generation->request.max_tokens - q->reply_count;
+int speculator_max_draft_tokens(const speculator *s, const sequence *q, int ahead) {
+    int left = q->generation->request.max_tokens - q->reply_count - ahead;
     return q->proposals.global && !q->generation->slow_masks
                ? MIN(s->block ? s->block : MAX_VERIFY_SPAN, left) - 1
                : 0;
@@ -159,20 +159,18 @@ static void plan_draft(round_plan *r) {
     if (!due && !underrated) drafter_clear(&s->drafter);
 }
 
-static mach_status run_draft(const round_plan *r, mach_err *err) {
-    speculator *s = r->speculator;
-    drafter *d = &s->drafter;
-    double start = platform_seconds();
-    TRY(drafter_run(d, err));
+mach_status speculator_finish_draft(speculator *s, double start, mach_err *err) {
+    const mach_status status = drafter_finish(&s->drafter, err);
     s->draft_seconds = platform_seconds() - start;
     s->since_draft = 0;
-    for (int i = 0; i < d->step.span_count; i++) {
-        if (s->block)
-            proposals_choose(&d->sequences[i]->proposals, PROPOSER_DRAFT);
-        else
-            proposals_choose_best(&d->sequences[i]->proposals);
-    }
-    return MACH_OK;
+    s->drafted_ahead = status == MACH_OK && s->drafter.step.chained;
+    return status;
+}
+
+static mach_status run_draft(speculator *s, mach_err *err) {
+    const double start = platform_seconds();
+    TRY(drafter_begin(&s->drafter, err));
+    return speculator_finish_draft(s, start, err);
 }
 
 /* ---- A round ---- */
@@ -187,8 +185,7 @@ static void propose_without_draft_model(sequence *q) {
     proposals_choose_best(set);
 }
 
-/* The next round, up to the draft model's pass, which it leaves in the drafter. */
-static round_plan plan_round(speculator *s, sequence *const *decoding, int count) {
+static round_plan next_round(speculator *s, sequence *const *decoding, int count) {
     const uint64_t number = s->rounds + 1;
     int phase = (int)(number % EXPLORING_ROUNDS);
     int spare_rows = (s->drafter.backend->max_rows - count) / 2; /* prompts need rows too */
@@ -200,9 +197,15 @@ static round_plan plan_round(speculator *s, sequence *const *decoding, int count
                     .discount = phase == EXPLORING_ROUNDS / 2 ? EXPLORING_DISCOUNT : 0};
     bool uncertain = number % UNCERTAIN_ROUNDS == 0 && cost_model_is_uncertain(&s->costs, count);
     if (!s->block && (phase == 0 || uncertain)) r.max_drafted = 0;
+    return r;
+}
 
+/* The next round, up to the draft model's pass. It leaves that in the drafter, unless it has run already. */
+static round_plan plan_round(speculator *s, sequence *const *decoding, int count) {
+    round_plan r = next_round(s, decoding, count);
+    drafter_clear(&s->drafter);
     for (int i = 0; i < count; i++) propose_without_draft_model(decoding[i]);
-    if (drafter_is_usable(&s->drafter) && r.max_drafted) plan_draft(&r);
+    if (drafter_is_usable(&s->drafter) && r.max_drafted && !s->drafted_ahead) plan_draft(&r);
     return r;
 }
 
@@ -210,34 +213,59 @@ static round_plan plan_round(speculator *s, sequence *const *decoding, int count
  * Returns whether any got a row. */
 static bool choose_draft_counts(round_plan *r) {
     const speculator *s = r->speculator;
-    int draft_rows = s->drafter.step.rows, worthwhile;
+    int worthwhile;
     gather_forecasts(r);
-    allocate_rows(r, draft_rows ? cost_of_draft(&s->costs, draft_rows) : 0, r->max_drafted, &worthwhile);
+    allocate_rows(r, s->draft_rows ? cost_of_draft(&s->costs, s->draft_rows) : 0, r->max_drafted,
+                  &worthwhile);
     if (!s->block) allocate_rows(r, 0, worthwhile, &worthwhile);
     for (int i = 0; i < r->count; i++)
         if (s->draft_counts[i]) return true;
     return false;
 }
 
+/* A fixed block takes the draft model's proposal, whatever its forecast. */
+static void choose_proposal(const speculator *s, proposals *set) {
+    if (s->block && proposals_has_new_draft(set))
+        proposals_choose(set, PROPOSER_DRAFT);
+    else
+        proposals_choose_best(set);
+}
+
 mach_status speculator_propose(speculator *s, sequence *const *decoding, int count, mach_err *err) {
     if (!s->max_rows) return MACH_OK;
-    drafter_clear(&s->drafter);
+    s->draft_rows = s->drafted_ahead ? s->drafter.step.rows : 0;
+    round_plan r = count ? plan_round(s, decoding, count) : (round_plan){0};
+    s->drafted_ahead = false;
     if (!count) return MACH_OK;
-    round_plan r = plan_round(s, decoding, count);
     s->rounds++;
     s->extra_probes = r.extra_probes;
-    if (s->drafter.step.rows) TRY(run_draft(&r, err));
+    s->draft_rows += s->drafter.step.rows;
+    if (s->drafter.step.rows) TRY(run_draft(s, err));
+    for (int i = 0; i < count && s->draft_rows; i++) choose_proposal(s, &decoding[i]->proposals);
     choose_draft_counts(&r);
     for (int i = 0; i < count; i++) decoding[i]->proposals.count = s->draft_counts[i];
     return MACH_OK;
 }
 
+/* The other proposers lost this round, and are taken to have nothing for the next. */
+bool speculator_chain_draft(speculator *s, const batch *b, sequence *const *decoding) {
+    const int count = b->step.span_count;
+    round_plan r = next_round(s, decoding, count);
+    if (!drafter_is_usable(&s->drafter) || !r.max_drafted) return false;
+    for (int i = 0; i < count; i++) decoding[i]->proposals.forecast = (forecast){0};
+    const int block = s->block ? s->block : choose_block_size(&r);
+    if (!block) return false;
+    lay_out_draft(&r, block, true);
+    if (s->drafter.step.span_count < count) return false;
+    drafter_chain(&s->drafter, b);
+    return drafter_begin(&s->drafter, NULL) == MACH_OK;
+}
+
 bool speculator_skip_round(speculator *s, sequence *const *decoding, int count) {
     if (!s->max_rows) return true;
-    if (s->drafter.step.rows) return false;
+    if (s->draft_rows) return false;
     round_plan r = plan_round(s, decoding, count);
     bool speculates = s->drafter.step.rows || choose_draft_counts(&r);
-    drafter_clear(&s->drafter);
     s->rounds += !speculates;
     return !speculates;
 }
@@ -246,7 +274,7 @@ void speculator_observe(speculator *s, const step *decoded, double seconds) {
     if (!s->max_rows) return;
     cost_model_observe(&s->costs, &(round_timing){.sequences = decoded->span_count,
                                                   .rows = decoded->rows,
-                                                  .draft_rows = s->drafter.step.rows,
+                                                  .draft_rows = s->draft_rows,
                                                   .seconds = seconds,
                                                   .draft_seconds = s->draft_seconds});
     s->since_draft += cost_of_step(&s->costs, decoded->rows);

@@ -15,8 +15,10 @@ typedef struct speculator {
     uint64_t rounds;
     double since_draft; /* the cost of the steps since the draft model last ran */
     int extra_probes;   /* since the last probe that was due */
+    bool drafted_ahead; /* the next round's pass has run */
 
     /* During a round. */
+    int draft_rows; /* of its pass; 0 if it has none */
     double draft_seconds;
     double *step_costs;  /* [max_rows], by the step's number of draft tokens */
     forecast *forecasts; /* [slots] */
@@ -32,8 +34,8 @@ void speculator_close(speculator *s);
 /* Opens the proposals of a sequence that starts to run, unless it cannot speculate. */
 mach_status speculator_admit(speculator *s, sequence *q, mach_err *err);
 
-/* The most draft tokens that a decoding sequence could use. */
-int speculator_max_draft_tokens(const speculator *s, const sequence *q);
+/* The most draft tokens that a decoding sequence could use, once it has `ahead` more tokens. */
+int speculator_max_draft_tokens(const speculator *s, const sequence *q, int ahead);
 
 /* Sets `proposals.count` of the sequences that will decode, given their `proposals.max_count`. It fails only
  * if the draft model's pass does. */
@@ -42,6 +44,13 @@ mach_status speculator_propose(speculator *s, sequence *const *decoding, int cou
 /* For a step that is to be chained, and so cannot speculate. Counts its round as done, unless the last one
  * ran the draft model or, to judge by the tokens so far, this one would speculate. */
 bool speculator_skip_round(speculator *s, sequence *const *decoding, int count);
+
+/* Begins the next round's pass of the draft model, if it would pay for all the sequences of a batch in
+ * flight. They verify that model's proposals, and have the pages for another `proposals.max_count`. */
+bool speculator_chain_draft(speculator *s, const batch *b, sequence *const *decoding);
+
+/* Ends that pass, once they have taken their tokens. It has had the device since `start`. */
+mach_status speculator_finish_draft(speculator *s, double start, mach_err *err);
 
 /* Updates the cost model from the step that followed, if that only decoded. */
 void speculator_observe(speculator *s, const step *decoded, double seconds);

@@ -1,5 +1,7 @@
 /* A draft on each back end: against the fixture's rounds, and against the reference back end. The reference
  * is held to numpy in test_draft_folders.py. --brief takes one prompt of the fixture, for emulators. */
+#include <stdlib.h>
+
 #include "backend/drafting.h"
 
 enum { BLOCK = 16 };
@@ -285,6 +287,118 @@ static void a_window_leaves_the_pages_only_if_the_ring_is_no_larger(void **state
     plain_target_close(&target);
 }
 
+/* ---- Chaining ---- */
+
+/* A short sequence, and a deep one that verifies from LEAD rows before an edge. As its block moves back, both
+ * ends of that cross the edge. Only if every draft token is rejected does its window reach across the edge
+ * that is four pages earlier. */
+enum { SHALLOW, DEEP, CHAINED_SPANS };
+enum { LEAD = 12, CHAINED_WINDOW = 4 * PAGE_TOKENS + 3 - LEAD, CHAINED_ROWS = 2 * MAX_VERIFY_SPAN };
+static const int VERIFIED_ROWS[CHAINED_SPANS] = {3, MAX_VERIFY_SPAN}, BLOCK_ROWS[CHAINED_SPANS] = {2, 8};
+
+typedef struct chained_step {
+    step step;
+    int32_t tokens[CHAINED_ROWS];
+    step_span spans[CHAINED_SPANS];
+    step_output outputs[CHAINED_ROWS];
+} chained_step;
+
+static void add_row(chained_step *c, int32_t token, int32_t forced) {
+    const int row = c->step.rows++;
+    c->tokens[row] = token;
+    c->outputs[row] = GREEDY_OUTPUT;
+    c->outputs[row].row = row;
+    c->outputs[row].forced = forced;
+    c->step = (step){.tokens = c->tokens,
+                     .spans = c->spans,
+                     .outputs = c->outputs,
+                     .rows = row + 1,
+                     .span_count = CHAINED_SPANS,
+                     .output_count = row + 1};
+}
+
+/* Forced outputs decide how many rows are `kept`. The draft tokens after the rejected one match again. */
+static void verify_and_draft(backend *b, const int32_t *text, const step_span *spans, const int *kept,
+                             bool chained, float *logits) {
+    chained_step verifying = {0}, drafting = {0};
+    sample_result results[CHAINED_ROWS];
+    for (int i = 0; i < CHAINED_SPANS; i++, text += BLOCK) {
+        verifying.spans[i] = drafting.spans[i] = spans[i];
+        verifying.spans[i].verify = true;
+        for (int r = 0; r < spans[i].rows; r++)
+            add_row(&verifying, (text[r] + (r == kept[i])) % VOCAB, text[r + 1]);
+        drafting.spans[i].position += chained ? spans[i].rows : kept[i];
+        drafting.spans[i].rows = BLOCK_ROWS[i];
+        for (int r = 0; r < BLOCK_ROWS[i]; r++)
+            add_row(&drafting, r || chained ? b->draft->mask_token : text[kept[i]], -1);
+    }
+    drafting.step.draft = b->draft;
+    drafting.step.chained = chained;
+
+    MUST(decoder_forward(b, &verifying.step, (step_watch){0}, &err));
+    decoder_sample(b, &verifying.step);
+    if (chained) MUST(decoder_forward(b, &drafting.step, (step_watch){0}, &err));
+    MUST(b->ops->finish(b, results, &err));
+    MUST(b->ops->commit(b, kept, &err));
+    if (!chained) MUST(decoder_forward(b, &drafting.step, (step_watch){0}, &err));
+    decoder_sample(b, &drafting.step);
+    MUST(b->ops->finish(b, results, &err));
+    for (int i = 0; i < drafting.step.rows; i++)
+        MUST(b->ops->read_logits(b, i, logits + (size_t)i * VOCAB, &err));
+}
+
+/* The deep sequence was never prefilled so far. Its first pages recur, up to the two that are written, of
+ * which the last is still poisoned. */
+static void check_chaining_at(const subject *s, backend *b, const int32_t *text, int edge) {
+    static float logits[2][CHAINED_ROWS * VOCAB];
+    const int last_page = edge / PAGE_TOKENS;
+    int32_t *pages = allocate((size_t)last_page + 1, sizeof *pages);
+    for (int i = 0; i < last_page - 1; i++) pages[i] = i % (PAGES - 1);
+    pages[last_page - 1] = PAGES - 1;
+    pages[last_page] = PAGES;
+    const step_span spans[] = {other_span(EARLY, VERIFIED_ROWS[SHALLOW]),
+                               {.rows = VERIFIED_ROWS[DEEP], .position = edge - LEAD, .block_table = pages}};
+    for (int rows = 1; rows <= spans[DEEP].rows; rows += s->is_brief ? 5 : 1) {
+        const int kept[] = {spans[SHALLOW].rows - rows / 2 % spans[SHALLOW].rows, rows};
+        for (int chained = 1; chained >= 0; chained--)
+            verify_and_draft(b, text, spans, kept, chained, logits[chained]);
+        if (relative_error(logits[1], logits[0], COUNT_OF(logits[0])) != 0)
+            fail_msg("the logits differ after %d rows from position %d", rows, spans[DEEP].position);
+    }
+    free(pages);
+}
+
+/* The edges are of pages, and of CUDA's splits and sections. DFlash has a layer without a window, and
+ * DFlash 2 only the ring. With one head a block always takes splits; with more, the plan varies. */
+static void a_chained_draft_starts_after_the_accepted_tokens(void **state) {
+    const subject *s = subject_of(state);
+    static const int edges[] = {CONTEXT, 2048, 2048 + 256, 6144, 34816, 34816 + 256, 34816 + 8192};
+    const size_t count = s->is_brief ? 1 : COUNT_OF(edges);
+    int32_t text[CONTEXT];
+    random_text(text);
+    plain_target target;
+    plain_target_open(&target, 1);
+    bool chains = true;
+    for (int round = 0; round < (s->is_brief ? 2 : 4) && chains; round++) {
+        const bool dflash2 = round % 2;
+        const synthetic_draft_options sizes = {.layers = dflash2 ? 1 : 2,
+                                               .heads = round < 2 ? 1 : 4,
+                                               .kv_heads = 1,
+                                               .window = CHAINED_WINDOW,
+                                               .dflash2 = dflash2};
+        draft_model *d = small_draft(&target.weights, sizes, DRAFT_QUANT_W4);
+        backend *b =
+            open_drafting(s, &target.weights, draft_model_weights(d), VOCAB, edges[count - 1] + PAGE_TOKENS);
+        chains = b->chains_drafts;
+        if (chains) prefill(b, text, own_span(0, CONTEXT)), prefill(b, text, other_span(0, EARLY));
+        for (size_t i = 0; i < count && chains; i++) check_chaining_at(s, b, text, edges[i]);
+        b->ops->close(b);
+        draft_close(d);
+    }
+    plain_target_close(&target);
+    if (!chains) skip();
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rounds_are_the_expected_ones),
@@ -295,6 +409,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(that_tolerance_would_catch_a_wrong_mask),
         cmocka_unit_test(a_ring_holds_the_whole_window),
         cmocka_unit_test(a_window_leaves_the_pages_only_if_the_ring_is_no_larger),
+        cmocka_unit_test(a_chained_draft_starts_after_the_accepted_tokens),
     };
     return harness_main(argc, argv, tests, COUNT_OF(tests));
 }

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <stdlib.h>
 
+#include "backend/drafting.h"
 #include "backend/large_model.h"
 #include "checkpoint/draft.h"
 #include "engine/memory_plan.h"
@@ -164,6 +165,35 @@ static void a_draft_that_does_not_fit_leaves_the_model_on_the_gpu(void **state) 
     checkpoint_close(c);
 }
 
+/* Such a step leaves no metadata on the device for a draft to start from. */
+static void a_draft_chained_to_a_step_without_memory_fails_with_it(void **state) {
+    memory_free = (size_t)1 << 33;
+    const subject *s = subject_of(state);
+    checkpoint *c = open_checkpoint(TINY_PACK);
+    draft_model *d;
+    MUST(draft_open(TINY_DRAFT, checkpoint_weights(c), DRAFT_QUANT_W4, &d, &err));
+    backend *b = open_drafting(s, checkpoint_weights(c), draft_model_weights(d), VOCAB, CONTEXT);
+    const int32_t tokens[2] = {0};
+    step_span spans[] = {own_span(0, 2), own_span(2, 2)};
+    spans[0].verify = true;
+    const step verifying = {.tokens = tokens, .spans = &spans[0], .rows = 2, .span_count = 1};
+    const step drafting = {
+        .tokens = tokens, .spans = &spans[1], .rows = 2, .span_count = 1, .chained = true, .draft = b->draft};
+
+    pin_limit = 0;
+    MUST(decoder_forward(b, &verifying, (step_watch){0}, &err));
+    decoder_sample(b, &verifying);
+    pin_limit = SIZE_MAX;
+    MUST(decoder_forward(b, &drafting, (step_watch){0}, &err));
+    assert_int_equal(b->ops->finish(b, NULL, NULL), MACH_ERR_MEMORY);
+    decoder_sample(b, &drafting);
+    assert_int_equal(b->ops->finish(b, NULL, NULL), MACH_ERR_MEMORY);
+    prefill(b, tokens, own_span(0, 2));
+    b->ops->close(b);
+    draft_close(d);
+    checkpoint_close(c);
+}
+
 static void another_driver_is_another_arithmetic(void **state) {
     subject_of(state);
     const device_info before = *probed();
@@ -273,6 +303,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(an_old_card_or_driver_is_named),
         cmocka_unit_test(another_driver_is_another_arithmetic),
         cmocka_unit_test(the_published_dflash2_costs_little_at_any_context),
+        cmocka_unit_test(a_draft_chained_to_a_step_without_memory_fails_with_it),
         cmocka_unit_test(a_draft_that_does_not_fit_leaves_the_model_on_the_gpu)};
     return harness_main_on("cuda", argc, argv, tests, COUNT_OF(tests));
 }

@@ -58,8 +58,8 @@ static mach_status fake_commit(backend *b, const int *rows, mach_err *err) {
     fake_device *d = fake_of(b);
     d->misuses += !d->commit_due;
     d->commit_due = false;
-    for (int i = 0, first = 0; i < d->step->span_count; first += d->step->spans[i++].rows) {
-        const step_span *span = &d->step->spans[i];
+    for (int i = 0, first = 0; i < d->verifying->span_count; first += d->verifying->spans[i++].rows) {
+        const step_span *span = &d->verifying->spans[i];
         if (!span->verify) continue;
         d->misuses += rows[i] < 1 || rows[i] > span->rows;
         if (b->block_bytes[BLOCK_STATE])
@@ -68,15 +68,37 @@ static mach_status fake_commit(backend *b, const int *rows, mach_err *err) {
     return MACH_OK;
 }
 
+/* Where a chained draft's span starts: after the rows that the step before accepted. */
+static int chained_position(fake_device *d, int index) {
+    const step_span *verified = d->verifying->spans;
+    int row = 0, accepted = 0;
+    while (verified < d->verifying->spans + index) row += verified++->rows;
+    while (accepted + 1 < verified->rows && d->results[row + accepted].token == d->tokens[row + accepted + 1])
+        accepted++;
+    d->misuses += !verified->verify || d->step->spans[index].position != verified->position + verified->rows;
+    return verified->position + accepted + 1;
+}
+
 /* It spoils the cells of its blocks, as a real draft does. */
 static void run_draft(fake_device *d) {
     const step *s = d->step;
+    const bool commit_due = d->commit_due;
     d->misuses += s->rows > FAKE_VERIFY_ROWS;
-    for (const step_span *span = s->spans; span < s->spans + s->span_count; span++) {
+    if (s->chained) {
+        d->chained_drafts++;
+        d->misuses += !d->base.chains_drafts;
+        if (d->result_failure.status != MACH_OK) return;
+        d->misuses += !commit_due || s->span_count != d->verifying->span_count;
+        d->commit_due = false;
+    }
+    for (int n = 0; n < s->span_count; n++) {
+        const step_span *span = &s->spans[n];
         d->misuses +=
             span->rows < 2 || span->rows > MAX_VERIFY_SPAN || span->position + span->rows > d->context;
-        for (int i = 0; i < span->rows; i++) *cell(d, span, span->position + i) = UINT64_MAX;
+        const int position = s->chained ? chained_position(d, n) : span->position;
+        for (int i = 0; i < span->rows; i++) *cell(d, span, position + i) = UINT64_MAX;
     }
+    d->commit_due = commit_due;
 }
 
 static bool is_poisoned(const fake_device *d, int row) {
@@ -102,6 +124,7 @@ static void run_target(fake_device *d) {
     d->misuses += s->chained && (rows > d->base.max_chained_rows || verify_rows || rows != s->span_count ||
                                  rows != s->output_count || rows != d->result_count);
     d->commit_due = verify_rows > 0;
+    d->verifying = s;
     if (d->steps < FAKE_LOG) d->log[d->steps] = (fake_step){rows, longest, s->output_count, 0};
     d->steps++;
 }
@@ -245,6 +268,7 @@ fake_device *fake_open(fake_options options) {
         .draft = options.drafts || options.scripted ? &d->draft : NULL,
         .device = {.type = &fake_type, .memory_free = memory},
         .max_chained_rows = options.chains ? FAKE_ROWS : 0,
+        .chains_drafts = options.chains,
         .max_rows = FAKE_ROWS,
         .max_outputs = engine_backend_options(&d->weights, &wanted).max_outputs + verify_rows,
         .max_verify_rows = verify_rows,

@@ -37,6 +37,8 @@ typedef struct fake_device {
     int context;
     int reserved[BLOCK_KINDS];
     bool commit_due;
+    const step *verifying; /* the step for which it is */
+    int chained_drafts;
     int misuses; /* of the back end's interface */
 
     /* The step that was sampled last. */

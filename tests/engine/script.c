@@ -10,6 +10,9 @@ static struct {
     int16_t next[SCRIPT_POSITIONS][SCRIPT_VOCAB]; /* what was drawn after a token at a position */
     int blocks;
 
+    const step *sampled;
+    const step *target; /* the last of those that was no draft's */
+
     /* For each output of the step that was sampled last. */
     int16_t *lessons[SCRIPT_OUTPUTS]; /* its item of `next`, or NULL */
     int32_t results[SCRIPT_OUTPUTS];
@@ -22,6 +25,8 @@ static int16_t *next_after(int position, int32_t token) {
 
 static void script_sample(backend *b) {
     const step *s = script.step;
+    script.sampled = s;
+    if (!s->draft) script.target = s;
     script.outputs = s->output_count;
     for (int i = 0; i < s->output_count && !s->draft; i++) {
         const step_span *span = s->spans;
@@ -52,11 +57,24 @@ static sample_result only_candidate(int32_t token) {
 /* After the wrong draft token come the right ones again, which must not count. */
 static void propose(const step *s, sample_result *results) {
     const int32_t *block = s->tokens;
+    int verified = 0; /* the row of the target's step that a chained span follows */
     for (const step_span *span = s->spans; span < s->spans + s->span_count; block += span++->rows) {
-        int wrong = script.blocks++ % span->rows;
+        int wrong = script.blocks++ % span->rows, position = span->position;
         int32_t token = block[0];
+        if (s->chained) {
+            const int end = verified + script.target->spans[span - s->spans].rows;
+            while (verified + 1 < end && script.results[verified] == script.target->tokens[verified + 1])
+                verified++;
+            token = script.results[verified];
+            position -= end - 1 - verified;
+            verified = end;
+        }
         for (int i = 0; i < span->rows - 1; i++) {
-            token = *next_after(span->position + i, token);
+            if (token < 0) { /* what spoilt the target's logits has spoilt the draft's context */
+                *results++ = only_candidate(-1);
+                continue;
+            }
+            token = *next_after(position + i, token);
             *results++ = only_candidate(i == wrong ? (token ? token - 1 : 1) : token);
         }
     }
@@ -69,8 +87,8 @@ static void script_begin(backend *b, const step *s) {
 
 static mach_status script_finish(backend *b, sample_result *results, mach_err *err) {
     TRY(script.real->finish(b, results, err));
-    if (script.step->draft)
-        propose(script.step, results);
+    if (script.sampled->draft)
+        propose(script.sampled, results);
     else
         watch(results);
     return MACH_OK;

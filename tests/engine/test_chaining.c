@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "engine/fake_device.h"
+#include "engine/script.h"
 
 enum { PROMPT = 100, REPLY = 40 };
 
@@ -286,6 +287,129 @@ static void the_chain_gives_way_to_speculation(void **state) {
     fake_engine_close(e, d);
 }
 
+/* The script learns the reply from a first request, and then drafts it for a second. */
+static engine_stats draft_reply(bool chains, int *chained_drafts) {
+    fake_device *d;
+    engine *e = fake_engine((fake_options){.speculative = true, .scripted = true, .block = 4}, &d);
+    script_forget();
+    fake_ask(e, plain_job(0, 2 * REPLY));
+    d->base.chains_drafts = chains;
+    script_restart();
+    engine_stats stats = engine_statistics(e);
+    fake_ask(e, plain_job(0, 2 * REPLY));
+    stats.draft_passes = engine_statistics(e).draft_passes - stats.draft_passes;
+    stats.proposers[PROPOSER_DRAFT] = engine_statistics(e).proposers[PROPOSER_DRAFT];
+    *chained_drafts = d->chained_drafts;
+    fake_engine_close(e, d);
+    return stats;
+}
+
+static void drafts_are_chained_but_at_the_ends_of_a_reply_and_yield_the_same(void **state) {
+    (void)state;
+    int chained;
+    const engine_stats plain = draft_reply(false, &chained);
+    assert_int_equal(chained, 0);
+    const engine_stats stats = draft_reply(true, &chained);
+    assert_int_equal(stats.draft_passes, plain.draft_passes);
+    assert_true(plain.proposers[PROPOSER_DRAFT].accepted > REPLY);
+    assert_int_equal(stats.proposers[PROPOSER_DRAFT].accepted, plain.proposers[PROPOSER_DRAFT].accepted);
+    assert_in_range(chained, stats.draft_passes - 5, stats.draft_passes - 1);
+}
+
+/* An engine whose script knows the reply of plain_job(0, ...), from steps that drafted nothing. */
+static engine *drafting_engine(fake_options options, fake_device **d) {
+    script_forget();
+    engine *teacher = fake_engine((fake_options){.scripted = true}, d);
+    fake_ask(teacher, plain_job(0, 2 * REPLY));
+    fake_engine_close(teacher, *d);
+    script_restart();
+    options.speculative = options.scripted = options.chains = true;
+    options.block = 4;
+    return fake_engine(options, d);
+}
+
+/* The replies cross a page's edge, so the draft also writes to a page that is then freed. */
+static void a_draft_chained_to_the_last_step_spoils_nothing_in_the_cache(void **state) {
+    (void)state;
+    const transcript plain = plain_reply();
+    for (int round = 2 * TURNING_POINT; round < 2 * REPLY; round++) {
+        const int last = round / 2;
+        if (tokens_contain(plain.reply[last], plain.reply, last)) continue;
+        fake_device *d;
+        engine *e = drafting_engine((fake_options){.caches = true, .stateless = round % 2}, &d);
+        plain_job(0, 2 * REPLY)->request.end_count = 1;
+        jobs[0].end_tokens[0] = plain.reply[last];
+        fake_ask(e, &jobs[0]);
+        assert_true(d->chained_drafts > 0);
+        assert_int_equal(cached_in_next_turn(e, &jobs[0], &plain, last + 1), PROMPT + last);
+        fake_engine_close(e, d);
+    }
+}
+
+static void no_draft_is_chained_past_the_horizon(void **state) {
+    (void)state;
+    for (int horizon = PROMPT + 2 * TURNING_POINT; horizon < PROMPT + REPLY; horizon++) {
+        fake_device *d;
+        engine *e = drafting_engine((fake_options){0}, &d);
+        d->context = horizon; /* a row beyond it is a misuse */
+        engine_set_horizon(e, horizon);
+        job_submit(plain_job(0, 2 * REPLY), e);
+        engine_wait_idle(e);
+        assert_true(d->chained_drafts > 0);
+        assert_int_equal(engine_statistics(e).generated_tokens, horizon - PROMPT + 1);
+        d->context = JOB_TOKENS;
+        engine_set_horizon(e, INT_MAX);
+        fake_check(&jobs[0]);
+        fake_engine_close(e, d);
+    }
+}
+
+static void the_targets_logits_that_are_not_finite_do_not_switch_the_draft_off(void **state) {
+    (void)state;
+    const transcript plain = plain_reply();
+    fake_device *d;
+    engine *e = drafting_engine((fake_options){0}, &d);
+    d->poison = plain.reply[TURNING_POINT];
+    job_submit(plain_job(0, REPLY), e);
+    job_finish(&jobs[0]);
+    engine_wait_idle(e);
+    assert_int_equal(jobs[0].transcript.error.status, MACH_ERR_FORMAT);
+    assert_int_equal(jobs[0].transcript.events, TURNING_POINT + 1);
+    assert_true(d->chained_drafts > 0 && engine_proposes(e, PROPOSER_DRAFT));
+    fake_engine_close(e, d);
+}
+
+static mach_status *failing, failure;
+
+static void fail_at_the_second_chained_draft(int steps_done) {
+    (void)steps_done;
+    if (hooked_device->chained_drafts == 1) *failing = failure;
+}
+
+static void a_chained_draft_fails_a_request_only_with_its_step_or_the_device(void **state) {
+    (void)state;
+    for (int round = 0; round < 4; round++) {
+        const bool in_step = round & 1, lost = round & 2;
+        engine *e = drafting_engine((fake_options){.caches = true}, &hooked_device);
+        fake_device *d = hooked_device;
+        failing = in_step ? &d->step_failure : &d->draft_failure;
+        failure = lost ? MACH_ERR_DEVICE : MACH_ERR_MEMORY;
+        d->during_step = fail_at_the_second_chained_draft;
+        job_submit(plain_job(0, REPLY), e);
+        if (in_step || lost) {
+            job_finish(&jobs[0]);
+            assert_int_equal(jobs[0].transcript.error.status, failure);
+        } else {
+            fake_check(&jobs[0]);
+        }
+        engine_wait_idle(e);
+        assert_true(d->chained_drafts >= 2);
+        d->draft_failure = MACH_OK;
+        if (!lost) fake_ask(e, plain_job(0, REPLY));
+        fake_engine_close(e, d);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_decoding_step_but_the_first_is_chained),
@@ -300,6 +424,11 @@ int main(void) {
         cmocka_unit_test(a_slow_reader_stops_the_chain),
         cmocka_unit_test(no_step_is_chained_past_the_horizon),
         cmocka_unit_test(the_chain_gives_way_to_speculation),
+        cmocka_unit_test(drafts_are_chained_but_at_the_ends_of_a_reply_and_yield_the_same),
+        cmocka_unit_test(a_draft_chained_to_the_last_step_spoils_nothing_in_the_cache),
+        cmocka_unit_test(no_draft_is_chained_past_the_horizon),
+        cmocka_unit_test(the_targets_logits_that_are_not_finite_do_not_switch_the_draft_off),
+        cmocka_unit_test(a_chained_draft_fails_a_request_only_with_its_step_or_the_device),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

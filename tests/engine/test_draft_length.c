@@ -85,7 +85,7 @@ static double play(speculator *s, const scene *c, sequence *const *slots) {
     int tokens = 0;
     for (bool ended = false; !ended;) {
         for (int i = 0; i < c->slots; i++)
-            slots[i]->proposals.max_count = speculator_max_draft_tokens(s, slots[i]);
+            slots[i]->proposals.max_count = speculator_max_draft_tokens(s, slots[i], 0);
         MUST(speculator_propose(s, slots, c->slots, &err));
         step decoded = {.rows = c->slots, .span_count = c->slots};
         for (int i = 0; i < c->slots; i++) {
@@ -121,6 +121,7 @@ static double speed_of(scene c, int block) {
         generation *g;
         MUST(generation_open(&j.request, JOB_TOKENS, FAKE_VOCAB, &g, &err));
         MUST(speculator_admit(&s, slots[i] = g->sequences, &err));
+        slots[i]->state = SEQUENCE_DECODING;
         say(slots[i]);
     }
     double speed = play(&s, &c, slots);

@@ -3,7 +3,7 @@
 set(host arena.c attention_plan.c cuda.c driver_version.c forward.c graphs.c metadata.c model.c pinned.c repack.c
   runtime.c scratch.c stager.c tower.c upload.c upload_embedding.c upload_model.c)
 set(kernels add_norm.cu attention_merge.cu attention_q8.cu attention_q64.cu attention_q128.cu block_conv.cu
-  conv1d.cu deltanet.cu embed.cu gemm.cu gemv.cu grouped_gemv.cu make_input.cu persistent/persistent.cu
+  chain.cu conv1d.cu deltanet.cu embed.cu gemm.cu gemv.cu grouped_gemv.cu make_input.cu persistent/persistent.cu
   qk_norm_rope.cu route.cu sample.cu swiglu.cu tower_attention.cu tower_rows.cu)
 
 if(MACH_CUDA_EMULATOR)

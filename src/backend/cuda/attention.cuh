@@ -75,16 +75,19 @@ struct Task : attention_task {
     const float scale = a.scale;
 
     DEVICE Task(const attention_args &a, const attention_tasks &list, int index)
-        : attention_task(list.tasks[index / a.shape.kv_heads]), a(a), kv_head(index % a.shape.kv_heads) {}
+        : attention_task(list.tasks[quotient(index, a.shape.kv_heads)]), a(a),
+          kv_head(index - quotient(index, a.shape.kv_heads) * a.shape.kv_heads) {
+        end_key = min(end_key, sequence.position + sequence.rows); /* a chained draft may have moved back */
+    }
 
     DEVICE int offset_of(int query) const {
-        return (first_query + min(query, queries - 1)) / gqa_group;
+        return quotient(first_query + min(query, queries - 1), gqa_group);
     }
     DEVICE int head_of(int query) const {
-        return kv_head * gqa_group + (first_query + min(query, queries - 1)) % gqa_group;
+        return (kv_head - offset_of(query)) * gqa_group + first_query + min(query, queries - 1);
     }
-    DEVICE size_t index_of(int query) const {
-        return (size_t)(sequence.first_row + offset_of(query)) * a.shape.heads + head_of(query);
+    DEVICE unsigned index_of(int query) const {
+        return (sequence.first_row + offset_of(query)) * a.shape.heads + head_of(query);
     }
     DEVICE Softmax softmax_of(int query) const {
         const int position = sequence.position + offset_of(query), first = first_visible_key(a, position);

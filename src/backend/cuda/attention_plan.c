@@ -37,10 +37,15 @@ size_t attention_task_bound(const step *s, const model_config *c, int slots) {
     return tasks;
 }
 
+/* The span may yet move back to this. */
+static int earliest_position(const attention_planner *p, const device_span *span) {
+    return p->drafting && p->chained ? MAX(span->position - (MAX_VERIFY_SPAN - 1), 0) : span->position;
+}
+
 /* No layer sees a key before this. */
 static int first_key_of(const attention_planner *p, const device_span *span) {
     const kv_layout *kv = &p->decoder->kv;
-    return kv->layers[KV_PAGES] ? 0 : MAX(span->position - kv->ring_window, 0);
+    return kv->layers[KV_PAGES] ? 0 : MAX(earliest_position(p, span) - kv->ring_window, 0);
 }
 
 /* The first key of the task that takes this one. */
@@ -85,7 +90,8 @@ static attention_plan plan_parts(const attention_planner *p, const device_span *
     const int end = part_index(&plan, span->position + span->rows - 1) + 1,
               room = (p->slots - first_slot) / span->rows;
     plan.first_part = part_index(&plan, first_key_of(p, span));
-    if (by_section) plan.first_part = MAX(plan.first_part, MIN(end - room, section_index(span->position)));
+    if (by_section)
+        plan.first_part = MAX(plan.first_part, MIN(end - room, section_index(earliest_position(p, span))));
     plan.row_slots = end - plan.first_part;
     return plan.row_slots <= room ? plan : (attention_plan){0};
 }

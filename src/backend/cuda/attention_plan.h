@@ -8,6 +8,7 @@ typedef struct attention_planner {
     const device_queue *queue;
     int rows;  /* in the step */
     int slots; /* for partial sums */
+    bool chained;
     bool drafting;
     bool use_graph;
 } attention_planner;

@@ -26,9 +26,12 @@ typedef struct cuda_backend {
 
     block_pool blocks[BLOCK_KINDS];
 
+    /* Of the last step of each. The target's outlasts a chained draft's forward pass, until `commit`. */
+    step_metadata target_metadata;
+    step_metadata draft_metadata;
+
     /* The step that was begun last. */
     const step *step;
-    step_metadata metadata;
     forward_pass pass;
     expert_stager stager;
     graph_cache graphs;
@@ -106,18 +109,20 @@ static void check(cuda_backend *c, cudaError_t result) {
 
 static void cuda_begin(backend *b, const step *s) {
     cuda_backend *c = self(b);
-    const size_t old_capacity = c->metadata.upload.buffer.capacity;
+    step_metadata *meta = s->draft ? &c->draft_metadata : &c->target_metadata;
+    const size_t old_capacity = meta->upload.buffer.capacity;
     c->step = s;
-    c->error.status = metadata_stage(&c->metadata, s, &c->model, c->blocks, &c->queue, &c->error);
-    if (c->metadata.upload.buffer.capacity != old_capacity) graph_cache_clear(&c->graphs);
+    if (!s->chained || is_sound(c)) /* or it fails with the step before, which may have left no metadata */
+        c->error.status = metadata_stage(meta, s, &c->model, c->blocks, &c->queue, &c->error);
+    if (meta->upload.buffer.capacity != old_capacity) graph_cache_clear(&c->graphs);
+    if (is_sound(c) && s->chained) metadata_chain(meta, &c->target_metadata, &c->model, &c->queue);
 
-    c->graph =
-        is_sound(c) && c->metadata.shape.use_graph ? graph_cache_find(&c->graphs, &c->metadata.shape) : NULL;
+    c->graph = is_sound(c) && meta->shape.use_graph ? graph_cache_find(&c->graphs, &meta->shape) : NULL;
     if (c->graph && !c->graph->exec)
         check(c, cudaStreamBeginCapture(c->queue.stream, cudaStreamCaptureModeThreadLocal));
     c->launching = is_sound(c) && !(c->graph && c->graph->exec);
-    if (c->launching) stager_begin(&c->stager, s, c->metadata.shape.use_graph);
-    c->pass = forward_begin(&c->queue, &c->model, &c->metadata, &c->stager);
+    if (c->launching) stager_begin(&c->stager, s, meta->shape.use_graph);
+    c->pass = forward_begin(&c->queue, &c->model, meta, &c->stager);
 }
 
 static void cuda_embed(backend *b) {
@@ -180,7 +185,9 @@ static mach_status cuda_finish(backend *b, sample_result *results, mach_err *err
 }
 
 static mach_status cuda_commit(backend *b, const int *accepted, mach_err *err) {
-    forward_commit(&self(b)->pass, accepted);
+    cuda_backend *c = self(b);
+    const forward_pass verified = forward_begin(&c->queue, &c->model, &c->target_metadata, &c->stager);
+    forward_commit(&verified, accepted);
     return device_check(cudaGetLastError(), "commit draft tokens", err);
 }
 
@@ -215,7 +222,8 @@ static void cuda_close(backend *b) {
     if (c->queue.stream) cudaStreamSynchronize(c->queue.stream);
     graph_cache_close(&c->graphs);
     stager_close(&c->stager);
-    upload_buffer_free(&c->metadata.upload);
+    upload_buffer_free(&c->target_metadata.upload);
+    upload_buffer_free(&c->draft_metadata.upload);
     upload_buffer_free(&c->requests);
     for (int kind = 0; kind < BLOCK_KINDS; kind++) block_pool_close(&c->blocks[kind], free_slab);
     cudaFreeHost(c->gates);
@@ -250,6 +258,7 @@ static mach_status cuda_measure(backend *b, const backend_options *options, mach
     self(b)->threads = options->threads;
     b->max_rows = STEP_ROWS;
     b->max_outputs = b->max_chained_rows = m->max_outputs;
+    b->chains_drafts = true;
     b->max_verify_rows = m->max_verify_rows;
     memcpy(b->block_bytes, m->block_bytes, sizeof b->block_bytes);
     b->load_bytes = m->bytes;

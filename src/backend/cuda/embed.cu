@@ -1,4 +1,4 @@
-/* Embedding lookup, in any of its formats, which starts the residual; and a chained step's tokens. */
+/* Embedding lookup, in any of its formats, which starts the residual. */
 #include "backend/cuda/codec.cuh"
 
 namespace {
@@ -74,15 +74,6 @@ __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
         out[__ldg(e.exception_column + i)] = __ldg(e.exception_value + i) * a.scale;
 }
 
-/* Grid: rows. */
-__global__ void __launch_bounds__(WARP) chain(ARGUMENTS(chain_args) a) {
-    if (threadIdx.x) return;
-    const int32_t token = a.sampled[blockIdx.x];
-    const end_list ends = a.ends[blockIdx.x];
-    a.rows[blockIdx.x].token = max(token, 0);
-    if (sampling_halts(token, ends.tokens, ends.count)) a.spans[blockIdx.x].state = a.sink;
-}
-
 } // namespace
 
 int kernels_architecture() {
@@ -91,14 +82,6 @@ int kernels_architecture() {
     return kernel.ptxVersion;
 }
 
-void launch_chain(const device_queue *q, int rows, const chain_args *a) {
-    device_queue serial = *q;
-    serial.pdl = false;
-    launch<chain>(&serial, rows, WARP, 0, *a);
-}
-
 void launch_embed(const device_queue *q, int rows, const embed_args *a) {
-    device_queue serial = *q;
-    serial.pdl = false;
-    launch<embed>(&serial, dim3(rows, a->mailbox ? 1 + MAILBOX_BLOCKS : 1), THREADS, 0, *a);
+    launch_serial<embed>(q, dim3(rows, a->mailbox ? 1 + MAILBOX_BLOCKS : 1), THREADS, 0, *a);
 }

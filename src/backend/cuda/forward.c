@@ -407,7 +407,7 @@ static void forward_deltanet(forward_pass *p, const device_sublayer *l) {
                                  .head_dim = a.value_dim});
 }
 
-void forward_commit(forward_pass *p, const int *accepted) {
+void forward_commit(const forward_pass *p, const int *accepted) {
     const device_model *m = p->model;
     if (p->meta->replay_rows == 0 || m->config->deltanet_layers == 0) return;
     commit_args a = {.first_layer = deltanet_of(p, 0),

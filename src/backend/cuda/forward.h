@@ -42,4 +42,4 @@ void forward_sample(forward_pass *p, const sample_request *requests, sample_resu
 
 /* These come after sampling, since no result waits for them. */
 void forward_write_draft_kv(forward_pass *p);
-void forward_commit(forward_pass *p, const int *accepted);
+void forward_commit(const forward_pass *p, const int *accepted);

@@ -273,7 +273,7 @@ void launch_gemm(const device_queue *q, const matmul_args *a); /* any jobs, the 
 /* The size of group in which launch_gemm should take so many pairs. */
 int gemm_group_size(const device_queue *q, int pairs, int experts);
 
-/* ---- Between matmuls (embed.cu, add_norm.cu, make_input.cu) ---- */
+/* ---- Between matmuls (chain.cu, embed.cu, add_norm.cu, make_input.cu) ---- */
 
 /* A matmul's output, which its reader must unrotate. */
 typedef struct matmul_output {
@@ -321,6 +321,17 @@ typedef struct chain_args {
     uint8_t *sink;
 } chain_args;
 void launch_chain(const device_queue *q, int rows, const chain_args *a);
+
+/* The same for a draft's step, from the target's before it. */
+typedef struct chain_draft_args {
+    const int32_t *sampled; /* after each of `verified_rows` */
+    const device_row *verified_rows;
+    const device_span *verified_spans;
+    device_row *rows;
+    device_span *spans;
+    device_span *ring_spans; /* or NULL */
+} chain_draft_args;
+void launch_chain_draft(const device_queue *q, int spans, const chain_draft_args *a);
 
 typedef struct embed_args {
     device_embedding table;

@@ -89,12 +89,13 @@ static void stage_ring_spans(step_metadata *meta, const step *s, const kv_layout
     }
 }
 
-static void stage_attention(step_metadata *meta, const device_model *m, const device_queue *q,
+static void stage_attention(step_metadata *meta, const step *s, const device_model *m, const device_queue *q,
                             device_span *spans, attention_tasks *lists) {
     const attention_planner planner = {.decoder = meta->decoder,
                                        .queue = q,
                                        .rows = meta->shape.rows,
                                        .slots = m->scratch.partial_slots,
+                                       .chained = s->chained,
                                        .drafting = meta->shape.drafting,
                                        .use_graph = meta->shape.use_graph};
     step_buffer *buffer = &meta->upload.buffer;
@@ -157,19 +158,32 @@ mach_status metadata_stage(step_metadata *meta, const step *s, const device_mode
     meta->host_spans = spans;
 
     stage_spans(meta, s, m, blocks, rows, spans);
-    stage_attention(meta, m, q, spans, lists);
+    stage_attention(meta, s, m, q, spans, lists);
     if (draft_kv->ring_window) stage_ring_spans(meta, s, draft_kv, &blocks[BLOCK_STATE], ring_spans);
     for (int i = 0; i < s->output_count; i++) output_rows[i] = s->outputs[i].row;
-    if (!s->chained) return upload(buffer, q->stream, err);
+    meta->ends = s->chained && !s->draft ? stage_ends(buffer, s) : NULL;
+    return upload(buffer, q->stream, err);
+}
 
-    const chain_args chain = {.sampled = m->scratch.sampled,
-                              .ends = stage_ends(buffer, s),
-                              .rows = step_buffer_address(buffer, rows),
-                              .spans = step_buffer_address(buffer, spans),
-                              .sink = m->scratch.sink};
-    TRY(upload(buffer, q->stream, err));
-    launch_chain(q, s->rows, &chain);
-    return MACH_OK;
+void metadata_chain(const step_metadata *meta, const step_metadata *target, const device_model *m,
+                    const device_queue *q) {
+    if (meta == target) {
+        launch_chain(q, meta->shape.rows,
+                     &(chain_args){.sampled = m->scratch.sampled,
+                                   .ends = meta->ends,
+                                   .rows = meta->rows,
+                                   .spans = meta->spans,
+                                   .sink = m->scratch.sink});
+        return;
+    }
+    launch_chain_draft(
+        q, meta->shape.spans,
+        &(chain_draft_args){.sampled = m->scratch.sampled,
+                            .verified_rows = target->rows,
+                            .verified_spans = target->spans,
+                            .rows = meta->rows,
+                            .spans = meta->spans,
+                            .ring_spans = meta->decoder->kv.ring_window ? meta->ring_spans : NULL});
 }
 
 mach_status requests_stage(upload_buffer *u, const step *s, int vocab, cudaStream_t stream, mach_err *err) {

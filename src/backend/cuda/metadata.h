@@ -27,13 +27,14 @@ void upload_buffer_free(upload_buffer *u);
  * be replayed on new contents. */
 typedef struct step_metadata {
     upload_buffer upload;
-    const device_row *rows;        /* [shape.rows] */
-    const device_span *spans;      /* [shape.spans] */
-    const device_span *ring_spans; /* the same, with the block tables of the draft's ring, if it has one */
-    const int32_t *output_rows;    /* [shape.outputs] */
-    const attention_tasks *lists;  /* [QUERY_TILES] */
+    device_row *rows;             /* [shape.rows] */
+    device_span *spans;           /* [shape.spans] */
+    device_span *ring_spans;      /* the same, with the block tables of the draft's ring, if it has one */
+    const int32_t *output_rows;   /* [shape.outputs] */
+    const attention_tasks *lists; /* [QUERY_TILES] */
 
     /* For the host. */
+    const end_list *ends; /* on the device, for a chained step of the target's */
     step_shape shape;
     const device_decoder *decoder; /* the target or the draft */
     const device_span *host_spans;
@@ -43,10 +44,13 @@ typedef struct step_metadata {
     int replay_rows;   /* of the spans that verify */
 } step_metadata;
 
-/* Lays the step out, and enqueues its copy and what chains it. A larger step than any before may move the
- * buffer. */
+/* Lays the step out, and enqueues its copy. A larger step than any before may move the buffer. */
 mach_status metadata_stage(step_metadata *meta, const step *s, const device_model *m,
                            const block_pool blocks[BLOCK_KINDS], const device_queue *q, mach_err *err);
 
-/* The same for its sampling requests, which start the buffer. */
+/* Enqueues what completes a chained step's metadata, which may be the `target`'s own. */
+void metadata_chain(const step_metadata *meta, const step_metadata *target, const device_model *m,
+                    const device_queue *q);
+
+/* Lays out and copies a step's sampling requests, which start the buffer. */
 mach_status requests_stage(upload_buffer *u, const step *s, int vocab, cudaStream_t stream, mach_err *err);
