@@ -1,9 +1,9 @@
 /* The persistent kernel gives the bits of the separate kernels, for every number of rows and on GPUs of any
  * size. The linker puts this file between the back end and the kernel, which then sees a smaller GPU. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/runtime.h"
 #include "backend/harness.h"
 
 enum { MAX_ROWS = PERSISTENT_ROWS + 1, STEPS = 2, GEFORCE_SHARED_BYTES = 99 << 10 };
@@ -97,39 +97,29 @@ static void it_runs_on_small_gpus(void **state) {
     check(s, open_model(s), trials, s->is_brief ? 1 : COUNT_OF(trials), true);
 }
 
-/* The tiny pack is too narrow for a block's threads to hold the results of more than four rows. */
-static checkpoint *open_wider_model(const subject *s) {
-    static const char config[] =
-        "{\"model_type\": \"qwen3_moe\", \"hidden_size\": 512, \"vocab_size\": 1024, \"head_dim\": 128,"
-        " \"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"num_key_value_heads\": 1, \"num_experts\": "
-        "4,"
-        " \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 64, \"norm_topk_prob\": true}";
+/* The tiny pack is too narrow for a block's threads to hold the results of more than four rows. With four
+ * experts, most have more pairs than fit in a group; and with 64, most have one. */
+static checkpoint *open_wider_model(const subject *s, int experts, int top_k) {
+    char config[512];
+    snprintf(config, sizeof config,
+             "{\"model_type\": \"qwen3_moe\", \"hidden_size\": 512, \"vocab_size\": 1024, \"head_dim\": 128,"
+             " \"num_hidden_layers\": 2, \"num_attention_heads\": 2, \"num_key_value_heads\": 1,"
+             " \"num_experts\": %d, \"num_experts_per_tok\": %d, \"moe_intermediate_size\": 64,"
+             " \"norm_topk_prob\": true}",
+             experts, top_k);
     return s->is_long ? open_model(s) : synthesize(config, SYNTHETIC_PUBLISHED);
 }
 
-static void skip_without(int sms, int shared_bytes) {
-    device_queue q;
-    MUST(device_queue_open(&q, &err));
-    cudaStreamDestroy(q.stream);
-    if (q.sm_count < sms || q.shared_limit < shared_bytes) skip();
-}
-
-/* At the published width, 99 KiB hold the inputs of six. */
-static void it_takes_more_rows_with_16_sms_for_each(void **state) {
+/* From five rows, pairs are grouped. That form has its own first launch. */
+static void it_takes_eight_rows_on_any_gpu(void **state) {
+    const trial large[] = {{132, false, 8}, {132, false, 7}, {132, false, 6}, {132, false, 5}, {128, true, 8},
+                           {127, true, 8},  {96, true, 6},   {80, true, 5},   {79, true, 5},   {46, true, 7}},
+                small[] = {{20, true, 8}, {16, true, 8}, {24, true, 5}, {24, true, 8}};
     const subject *s = subject_of(state);
-    if (s->is_brief) skip();
-    skip_without(112, 0);
-    check(s, open_wider_model(s), (trial[]){{80, true, 5}, {96, true, 6}, {112, true, 5}}, 3, true);
-    check(s, open_wider_model(s), &(trial){79, true, 5}, 1, false);
-    check(s, open_wider_model(s), &(trial){112, true, 7}, 1, !s->is_long);
-}
-
-static void it_takes_eight_rows_on_hopper(void **state) {
-    const trial trials[] = {{128, false, 8}, {132, false, 8}, {112, false, 7},
-                            {132, false, 7}, {132, false, 6}, {132, false, 5}};
-    const subject *s = subject_of(state);
-    skip_without(128, GEFORCE_SHARED_BYTES + 1);
-    check(s, open_wider_model(s), trials, s->is_brief ? 1 : COUNT_OF(trials), true);
+    const size_t count = s->is_brief ? 1 : COUNT_OF(small);
+    check(s, open_wider_model(s, 4, 3), large, s->is_brief ? 1 : COUNT_OF(large), true);
+    check(s, open_wider_model(s, 64, 8), small, count, true);
+    if (!s->is_long) check(s, open_model(s), small, count, true);
 }
 
 /* All of an RTX 5090's SMs, where the GPU or EMULATE_SMS gives so many. */
@@ -147,7 +137,7 @@ static void it_takes_experts_of_either_code_alone(void **state) {
         "2,"
         " \"num_attention_heads\": 2, \"num_key_value_heads\": 1, \"head_dim\": 128, \"num_experts\": 4,"
         " \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 768, \"norm_topk_prob\": true}";
-    const trial trials[] = {{20, true, 3}, {20, true, 1}, {46, true, 4}, {132, false, 1}};
+    const trial trials[] = {{20, true, 3}, {20, true, 1}, {46, true, 4}, {132, false, 1}, {20, true, 8}};
     const subject *s = subject_of(state);
     const size_t count = s->is_brief ? 1 : COUNT_OF(trials);
     check(s, synthesize(config, SYNTHETIC_PUBLISHED), trials, count, true);
@@ -184,8 +174,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_takes_one_to_four_rows),
         cmocka_unit_test(it_runs_on_small_gpus),
-        cmocka_unit_test(it_takes_more_rows_with_16_sms_for_each),
-        cmocka_unit_test(it_takes_eight_rows_on_hopper),
+        cmocka_unit_test(it_takes_eight_rows_on_any_gpu),
         cmocka_unit_test(it_runs_on_large_gpus),
         cmocka_unit_test(it_takes_experts_of_either_code_alone),
         cmocka_unit_test(a_nan_goes_through_it),

@@ -209,11 +209,10 @@ static void run_mlp(forward_pass *p, const device_sublayer *l) {
     end_sublayer(p, l, &mlp.down);
 }
 
-/* A few rows seldom share an expert, so their pairs are not grouped. */
 static int group_size_for(const forward_pass *p, const matmul_job *routed) {
     const int rows = p->meta->shape.rows;
     if (routed->use_gemm) return gemm_group_size(p->queue, rows * p->route.top_k, p->route.experts);
-    return rows > 4 ? GEMV_GROUP : 1;
+    return rows > UNGROUPED_ROWS ? GEMV_GROUP : 1;
 }
 
 static void run_moe(forward_pass *p, const device_sublayer *l) {

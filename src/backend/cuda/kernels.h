@@ -227,6 +227,8 @@ enum { MAX_JOBS = 3 }; /* matrices in one launch, such as Q, K and V */
 /* The inputs for which weights are decoded once: in GEMV, and in GEMM's narrow and wide forms. */
 enum { GEMV_GROUP = 8, NARROW_GROUP = 24, GEMM_GROUP = 64 };
 
+enum { UNGROUPED_ROWS = 4 }; /* so few seldom share an expert */
+
 /* The router's choices. A *pair* is a row and one of its experts, numbered row * top_k + choice. With a group
  * size above 1, each expert's pairs are gathered into groups, in no particular order. */
 typedef struct routing {

@@ -36,8 +36,9 @@ struct RowScale {
     uint32_t of_warp[WARP];
 
     DEVICE void publish(float absmax) {
+        uint32_t *const own = of_warp + warp_index();
         const uint32_t largest = __reduce_max_sync(ALL_LANES, float_to_bits(absmax));
-        if (lane_index() == 0) of_warp[threadIdx.x / WARP] = largest;
+        if (lane_index() == 0) *own = largest;
     }
     /* Returns that power. The row lies in `warps` warps, from `first`. */
     DEVICE float apply(Piece &x, const matmul_input &to, int warps, int first = 0) const {

@@ -174,6 +174,7 @@ inline void sincospif(float x, float *sine, float *cosine) {
 }
 
 #define __popc __builtin_popcount
+#define __popcll __builtin_popcountll
 #define __ffs __builtin_ffs
 #define __expf expf
 #define __logf logf

@@ -23,12 +23,12 @@ struct DenseShare {
 };
 
 /* Loads wait behind a large prefetch. So each is a few megabytes in all, and is made when the blocks
- * will load little for a while. A whole warp calls these. This one takes one of some `parts` of the block's
- * own strips. */
-DEVICE void prefetch_share(const Schedule &s, const DenseShare &share, int part = 0, int parts = 1) {
+ * will load little for a while. A whole warp calls these. This one takes the block's own strips, or their
+ * last `max_bytes`. */
+DEVICE void prefetch_share(const Schedule &s, const DenseShare &share, int max_bytes = INT32_MAX) {
     const device_matrix &w = s.args.matrices[share.matrix];
-    const int bytes = (share.end - share.first) * (w.strip_bytes / parts);
-    if (s.prefetches && bytes > 0) warp_prefetch(strip_data(w, 0, share.first) + part * bytes, bytes);
+    const int bytes = min((share.end - share.first) * w.strip_bytes, max_bytes);
+    if (s.prefetches && bytes > 0) warp_prefetch(strip_data(w, 0, share.end) - bytes, bytes);
 }
 
 /* The block's part of a range that the whole grid prefetches. */
@@ -40,13 +40,13 @@ DEVICE void prefetch_part(const Schedule &s, const void *start, int bytes) {
 
 /* Brings a run's inputs from the mailbox to the pool. A warp polls for the first that it takes, and only then
  * asks for more, since that traffic would slow the blocks that make them. */
-DEVICE void receive_inputs(const Worker<Spine> &worker) {
+DEVICE void receive_inputs(const Worker<Spine> &worker, int first_row) {
     const Job &job = worker.run.job;
     const int count = worker.run.count, second = worker.strip + job.round_strips,
               piece = worker.chunk * WARP + lane_index();
-    if (worker.strip >= count || worker.chunk >= job.chunks) return;
+    if (worker.strip >= min(count, job.round_strips)) return;
     auto source = [&](int input) {
-        return job.in + (unsigned)((worker.run.first_input + input) * job.chunks * WARP + piece);
+        return job.in + (unsigned)((first_row + input) * job.chunks * WARP + piece);
     };
     auto copy = [&](int input) { return input_at(job, input) + piece; };
 
@@ -63,50 +63,72 @@ DEVICE void receive_inputs(const Worker<Spine> &worker) {
     }
 }
 
+/* All of a warp's rounds, of which `f` holds the first. */
+DEVICE void multiply(Worker<Spine> &worker, const Fragment *f) {
+    Worker<Spine>::Accumulators sums = {};
+    Worker<Spine>::Inputs b = {};
+    UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
+        worker.load_inputs(b, q);
+        worker.accumulate(sums[0], f[q], b);
+        if (q == 0) worker.fetch();
+    }
+    worker.store(sums);
+    worker.multiply();
+}
+
+/* The same, but the inputs take over the registers of `f`, and so leave the pool. The whole block calls it.
+ */
+DEVICE void multiply_held(Worker<Spine> &worker, const Fragment *f, bool has_rounds) {
+    Worker<Spine>::Accumulators sums = {};
+    Worker<Spine>::Inputs held[CHUNK_QUADS];
+    UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
+        worker.hold_inputs(held[q], q);
+        worker.accumulate(sums[0], f[q], held[q]);
+        if (q == 2) worker.fetch();
+    }
+    __syncthreads();
+    if (has_rounds) worker.store(sums);
+    worker.multiply<true>(held);
+}
+
 /* A plain matrix's runs are one round each. */
-DEVICE void dense_run(const Schedule &s, const Run &run, bool begins) {
+template <bool MANY> DEVICE void dense_run(const Schedule &s, const Run &run, int first_row, bool begins) {
     const bool plain = run.w.codec == CODEC_PLAIN;
     Worker<Spine> worker(run, 0);
     if (!plain) worker.fetch();
-    const Result<Spine> result(run, 0);
+    const Result<Spine> result(run, 0, [&](int input) { return first_row + input; });
     if (!plain && begins) load_spine_codebook(s);
     __syncthreads(); /* which also frees the pool */
 
+    const bool has_rounds = worker.left > 0;
     Fragment f[CHUNK_QUADS] = {};
-    if (worker.rounds > 0 && plain) {
+    if (has_rounds && plain) {
         Plain::Raw raw;
         fetch_chunk<Plain>(raw, cursor_at<Plain>(run.w, 0, run.first_strip + worker.strip, worker.chunk));
         UNROLL for (int q = 0; q < CHUNK_QUADS; q++) f[q] = Plain::decode(nullptr, raw, q, 0);
-    } else if (worker.rounds > 0) {
+    } else if (has_rounds) {
         UNROLL for (int q = 0; q < CHUNK_QUADS; q++) f[q] = Spine::decode(nullptr, worker.raw, q, 0);
     }
     worker.advance(), worker.raw = {};
-    receive_inputs(worker);
+    receive_inputs(worker, first_row);
     __syncthreads();
     const bool is_last_phase = &run.job >= s.jobs + W_NEXT;
     if (is_last_phase) pdl_launch_dependents(); /* or the mixer's start would slow the decoding above */
 
-    if (worker.rounds >= 0) { /* so it had a first round, which `f` holds */
-        Worker<Spine>::Accumulators sums = {};
-        uint4 b[2] = {};
-        UNROLL for (int q = 0; q < CHUNK_QUADS; q++) {
-            worker.load_inputs(b, q);
-            worker.accumulate(sums[0], f[q], b);
-            if (q == 0) worker.fetch();
-        }
-        worker.store(sums);
-        worker.multiply();
-    }
+    if (MANY)
+        multiply_held(worker, f, has_rounds);
+    else if (has_rounds)
+        multiply(worker, f);
     result.post(run);
     if (is_last_phase && begins && warp_index() == WARPS - 1)
         prefetch_part(s, s.args.next_out.data, s.args.next_out.strips * s.args.next_out.strip_bytes);
 }
 
-DEVICE void dense_gemv(const Schedule &s, const DenseShare &share) {
+template <bool MANY> DEVICE void dense_gemv(const Schedule &s, const DenseShare &share) {
     const int group = s.jobs[share.matrix].group;
     NO_UNROLL for (int row = 0, strip = share.first; strip < share.end && row < s.args.rows;) {
-        const Run run(s, share.matrix, row, min(s.args.rows - row, group), strip, share.end);
-        dense_run(s, run, row == 0 && strip == share.first);
+        const Run run(s, share.matrix, min(s.args.rows - row, group), strip, share.end, MANY);
+        dense_run<MANY>(s, run, row, row == 0 && strip == share.first);
         if ((strip += run.strips) == share.end) strip = share.first, row += group;
     }
 }

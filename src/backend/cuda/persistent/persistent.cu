@@ -12,9 +12,12 @@
  * "One block" is one for each row (row_ops.cuh). The others meanwhile decode their first weights (dense.cuh).
  * Inputs and results pass between blocks through the mailbox (mailbox.cuh).
  *
- * Two limits shape the code. A register that spills costs a trip to L2. And this kernel and delta_step only
+ * Two limits shape the code. A register that spills costs a trip to L2. And this kernel and a mixer's only
  * just fit the instruction cache together, so the dense GEMVs share one loop, and few other loops are
- * unrolled. */
+ * unrolled.
+ *
+ * With MANY rows, more than UNGROUPED_ROWS, pairs are grouped by expert (routing.cuh), and dense GEMVs hold
+ * their inputs in registers (gemv.cuh). That form is compiled apart, which leaves the other its registers. */
 #include "backend/cuda/persistent/experts.cuh"
 #include "backend/cuda/persistent/row_ops.cuh"
 
@@ -42,7 +45,7 @@ DEVICE void prologue(const Schedule &s) {
         prefetch_vectors(s);
 }
 
-/* The routed blocks share this, once they have routed. By then nothing reads the last launch's mailbox. */
+/* The routed blocks share this. Once any block has routed, nothing reads the last launch's mailbox. */
 DEVICE void clear_next_mailbox(const Schedule &s) {
     constexpr int ROW_PIECES = MAILBOX_ROW_BYTES / sizeof(uint4);
     NO_UNROLL for (int i = block_index(s) * THREADS + threadIdx.x; i < s.args.rows * ROW_PIECES;
@@ -51,15 +54,15 @@ DEVICE void clear_next_mailbox(const Schedule &s) {
     }
 }
 
-DEVICE void run_experts(const Schedule &s) {
+template <bool MANY> DEVICE void run_experts(const Schedule &s) {
     const bool routed = block_index(s) < s.up_blocks,
                lattice = s.args.matrices[W_GATE].codec == CODEC_LATTICE;
     pdl_wait();
     route(s);
     if (routed) lattice ? load_lattice_codebook(s) : load_spine_codebook(s);
+    list_tasks<MANY>(s);
     __syncthreads();
-    lattice ? expert_gemvs<Lattice>(s) : expert_gemvs<Spine>(s);
-    if (routed) clear_next_mailbox(s);
+    lattice ? expert_gemvs<Lattice, MANY>(s) : expert_gemvs<Spine, MANY>(s);
     cp_async_wait<0>(); /* for the codebook, if the block had no task */
     __syncthreads();
 }
@@ -70,13 +73,14 @@ DEVICE int next_phase(int phase) {
 }
 
 /* A quarter of the registers is left for the next mixer, where that can start early. */
-__global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s) {
+template <bool MANY> __global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s) {
     const int row = gridDim.x - 1 - block_index(s); /* the last blocks have the fewest strips */
     const bool has_row = row < s.args.rows;
     prologue(s);
     if (has_row) output_gate(s, row);
     NO_UNROLL for (int phase = W_OUT; phase < PERSISTENT_MATRICES; phase = next_phase(phase)) {
-        if (phase == W_SHARED_DOWN && (has_row || block_index(s) < s.up_blocks)) run_experts(s);
+        if (phase == W_SHARED_DOWN && (has_row || block_index(s) < s.up_blocks)) run_experts<MANY>(s);
+        if (phase == W_SHARED_DOWN && block_index(s) < s.down_blocks) continue;
         if (has_row && phase == W_NEXT) pdl_launch_dependents();
         if (has_row && (phase == W_ROUTER || phase == W_NEXT)) {
             __syncthreads(); /* which frees the pool */
@@ -84,8 +88,9 @@ __global__ void __maxnreg__(HAS_PDL ? 96 : 128) persistent(ARGUMENTS(Schedule) s
             const bool after_experts = materialize(phase - W_ROUTER) != 0;
             add_norm(s, row, after_experts);
         }
-        dense_gemv(s, DenseShare(s, phase));
+        dense_gemv<MANY>(s, DenseShare(s, phase));
     }
+    if (block_index(s) < s.up_blocks) clear_next_mailbox(s);
 }
 
 } // namespace
@@ -97,6 +102,8 @@ bool launch_persistent(const device_queue *q, const persistent_args *a) {
     Schedule schedule = {*a};
     schedule.pool_bytes = MIN(MAX(a->rows * ROW_POOL_BYTES, MIN_POOL_BYTES), q->shared_limit - FIXED_BYTES);
     if (!schedule.make(q)) return false;
-    launch<persistent>(q, q->sm_count, THREADS, FIXED_BYTES + schedule.pool_bytes, schedule);
+    const auto launch_form =
+        a->rows > UNGROUPED_ROWS ? launch<persistent<true>, Schedule> : launch<persistent<false>, Schedule>;
+    launch_form(q, q->sm_count, THREADS, FIXED_BYTES + schedule.pool_bytes, schedule);
     return true;
 }

@@ -23,13 +23,16 @@ DEVICE void output_gate(const Schedule &s, int row) {
     const uint4 su = rotate.signs(0);
     uint4 *const destination = rotate.destination(row);
 
-    /* DeltaNet's posted gates come well before its heads. It posts those only once the last launch has ended,
-     * so they also show that this launch's mailbox is clear. */
+    /* DeltaNet's posted gates come well before its heads. A mixer posts those only once the last launch has
+     * ended, so they also show that this launch's mailbox is clear. */
     const output_gate_args &a = s.args.gate;
     Piece x = {};
     if (!s.args.posted) pdl_wait(), x = heads.load_heads();
-    heads.gates.stage(staging(0), receive(heads.source));
-    const Piece factors = heads.factors(staging(0));
+    Piece factors = {{1, 1, 1, 1, 1, 1, 1, 1}};
+    if (a.gates.m) {
+        heads.gates.stage(staging(0), receive(heads.source));
+        factors = heads.factors(staging(0));
+    }
     if (s.args.posted) x = receive_piece(a.mixer_out + row * a.width, a.width, threadIdx.x);
     x = heads.normalised(x);
     x *= factors;

@@ -17,16 +17,15 @@ constexpr int MIN_SMS = 16;
  * late. */
 constexpr int SMS_TO_SPARE = 16;
 
-/* More rows than this need those SMs, and room for all of their normed inputs. Otherwise the separate kernels
- * take them, which decode each weight only once. */
-constexpr int FEW_ROWS = 4;
+/* With more than UNGROUPED_ROWS, up to so many pairs of one expert are multiplied together. */
+constexpr int MAX_GROUP = 4;
 
-/* The most pairs that a block then works on, with the gate or up matrices and with down. */
-constexpr int UP_TASKS = 6, DOWN_TASKS = 4, MAX_TASKS = UP_TASKS + DOWN_TASKS;
-static_assert(CEIL_DIV(FEW_ROWS *MAX_TOP_K, MIN_SMS / 2 - 1) < UP_TASKS &&
-              CEIL_DIV(FEW_ROWS * MAX_TOP_K, MIN_SMS - 1) < DOWN_TASKS &&
-              CEIL_DIV(PERSISTENT_ROWS, 2) <= DOWN_TASKS);
+/* The most groups that a block works on, with the gate or up matrices and with down. */
+constexpr int UP_TASKS = CEIL_DIV(MAX_PAIRS, MIN_SMS / 2 - 1) + 1;
+constexpr int DOWN_TASKS = CEIL_DIV(MAX_PAIRS, MIN_SMS - 1) + 1, MAX_TASKS = UP_TASKS + DOWN_TASKS;
+static_assert(PERSISTENT_ROWS / 2 <= DOWN_TASKS); /* the shared expert's, which take two rows or more */
 
+constexpr int RATIO_BITS = 8;
 constexpr int INPUT_PADDING = 4; /* pieces, which keep two inputs' B operands in different banks */
 constexpr int MIN_PREFETCH_L2_BYTES = 24 << 20;
 
@@ -34,18 +33,19 @@ SHARED_INLINE int log2_of_count(int count) {
     return (count > 1) + (count > 2) + (count > 4);
 }
 
-/* One matrix's GEMV. A dense one's inputs come in *groups* of consecutive rows. A routed one's strips are
- * numbered through all pairs. In a *round*, each warp multiplies one chunk of one strip. A *run* is as many
- * rounds as there are partial sums for. */
+/* One matrix's GEMV. Its inputs come in *groups*: consecutive rows if it is dense, and else pairs with the
+ * same expert. A routed one's strips are numbered through all groups. In a *round*, each warp multiplies one
+ * chunk of one strip. A *run* is as many rounds as there are partial sums for. */
 struct Job {
     uint4 *in;     /* [rows][width], in the mailbox, if it is dense */
     uint32_t *out; /* [rows or pairs][m] */
     int first_block;
-    int block_strips; /* for each block */
-    int pair_strips;  /* for each pair, with any padding */
+    int blocks;       /* if it is routed */
+    int block_strips; /* for each block, if it is dense */
     int chunks;       /* in a row */
     int chunk_bits;   /* log2 of that, rounded up */
     int round_strips;
+    int strips_per_warp;             /* 1 / chunks, in fixed point */
     int group;                       /* the most inputs in one */
     int run_rounds[PERSISTENT_ROWS]; /* for one input, two, and so on */
 };
@@ -67,8 +67,6 @@ struct Schedule {
         if (!suits(q->sm_count)) return false;
         for (int i = 0; i < PERSISTENT_MATRICES; i++) size_runs(i);
         const int spared = args.rows * SMS_TO_SPARE <= q->sm_count ? args.rows : 0;
-        if (args.rows > FEW_ROWS && (!spared || jobs[W_ROUTER].group < args.rows)) return false;
-
         partition_dense(W_OUT, W_ROUTER, q->sm_count, spared);
         partition_dense(W_ROUTER, W_SHARED_DOWN, q->sm_count, spared);
         partition_dense(W_NEXT, PERSISTENT_MATRICES, q->sm_count, spared);
@@ -104,21 +102,24 @@ struct Schedule {
                sm_count >= MIN_SMS;
     }
 
-    /* A run's inputs and partial sums must fit in the pool, and it has a thread for each of its results. A
-     * down matrix's inputs are made side by side. */
+    /* A run's inputs and partial sums must fit in the pool, and it has a thread for each of its results. The
+     * inputs of the experts' down matrices are made side by side. */
     void size_runs(int matrix) {
         const device_matrix &w = args.matrices[matrix];
         Job &job = jobs[matrix];
         job.chunks = w.width / CHUNK;
         while (1 << job.chunk_bits < job.chunks) job.chunk_bits++;
-        job.round_strips = WARPS >> job.chunk_bits;
+        job.round_strips = WARPS / MAX(job.chunks, 1);
+        job.strips_per_warp = CEIL_DIV(1 << RATIO_BITS, MAX(job.chunks, 1));
         const int input_bytes = (job.chunks * WARP + INPUT_PADDING) * sizeof(uint4);
         const int round_bytes = WARPS * strip_rows(w.codec) * sizeof(float);
-        const int max_inputs = is_routed(matrix) ? 1
-                               : is_down(matrix) ? MIN(job.round_strips, args.rows)
-                                                 : args.rows;
-        for (int count = 1; count <= max_inputs; count++) {
-            const int rounds = MIN((pool_bytes / count - input_bytes) / round_bytes,
+        const bool many = args.rows > UNGROUPED_ROWS, holds = many && !is_routed(matrix);
+        const int max_inputs = !is_routed(matrix) ? args.rows
+                               : !many            ? 1
+                               : matrix == W_DOWN ? MIN(MAX_GROUP, WARPS >> job.chunk_bits)
+                                                  : MAX_GROUP;
+        for (int count = 1; count <= max_inputs && count * input_bytes <= pool_bytes; count++) {
+            const int rounds = MIN((pool_bytes / count - (holds ? 0 : input_bytes)) / round_bytes,
                                    (THREADS / 8 >> log2_of_count(count)) / job.round_strips);
             if (rounds < 1) break;
             job.group = count, job.run_rounds[count - 1] = w.codec == CODEC_PLAIN ? 1 : rounds;
@@ -157,20 +158,8 @@ struct Schedule {
         down_blocks = sm_count - shared_blocks - joined;
         jobs[W_SHARED_DOWN].first_block = down_blocks;
         jobs[W_SHARED_DOWN].block_strips = strips ? CEIL_DIV(strips, shared_blocks) : 0;
-        partition_routed(W_GATE, 0, up_blocks / 2);
-        partition_routed(W_UP, up_blocks / 2, up_blocks / 2);
-        partition_routed(W_DOWN, 0, down_blocks);
-    }
-
-    /* A second pair costs a block about a round, so it may take that much more to keep to one. */
-    void partition_routed(int matrix, int first_block, int blocks) {
-        Job &job = jobs[matrix];
-        const int strips = args.matrices[matrix].strips, pairs = args.rows * args.top_k;
-        const int even = CEIL_DIV(pairs * strips, blocks), apart = CEIL_DIV(strips, MAX(blocks / pairs, 1));
-        const bool keeps_apart = pairs <= blocks && apart <= even + job.round_strips;
-        job.first_block = first_block;
-        job.block_strips = keeps_apart ? apart : even;
-        job.pair_strips = keeps_apart ? ROUND_UP(strips, apart) : strips;
+        jobs[W_UP].first_block = jobs[W_GATE].blocks = jobs[W_UP].blocks = up_blocks / 2;
+        jobs[W_DOWN].blocks = down_blocks;
     }
 
     bool lay_out_mailbox() {

@@ -11,13 +11,13 @@
 
 namespace {
 
-/* A block's strips of one pair's expert. */
-struct alignas(8) Task {
+/* A block's strips of one group's expert. */
+struct alignas(16) Task {
     uint16_t first_strip;
     uint16_t end_strip;
-    uint8_t pair; /* or for the shared expert, the first of some rows */
-    uint8_t row;
-    uint8_t count; /* of inputs; 0 if there is no such task */
+    uint8_t pairs[MAX_GROUP]; /* or for the shared expert, rows */
+    uint8_t rows[MAX_GROUP];
+    uint8_t count; /* of those; 0 if there is no such task */
 };
 
 struct alignas(128) Shared {
