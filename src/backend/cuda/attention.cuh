@@ -69,7 +69,7 @@ struct Task : attention_task {
     const attention_args &a;
     const device_span sequence = a.spans[span];
     const int kv_head;
-    const int gqa_group = a.shape.heads / a.shape.kv_heads;
+    const int gqa_group = quotient(a.shape.heads, a.shape.kv_heads);
     /* The first key of the first page that a sliding window reaches. */
     const int start = max(first_key, first_visible_key(a, sequence.position) & -PAGE_KEYS);
     const float scale = a.scale;
@@ -95,9 +95,12 @@ struct Task : attention_task {
     }
 
     /* Past the task's end, its last. */
-    DEVICE const uint8_t *page_of(int key) const {
-        return (const uint8_t *)__ldg((const uintptr_t *)sequence.block_table +
+    DEVICE const uint8_t *page_in(uint8_t *const *block_table, int key) const {
+        return (const uint8_t *)__ldg((const uintptr_t *)block_table +
                                       (unsigned)min(key, end_key - 1) / PAGE_KEYS);
+    }
+    DEVICE const uint8_t *page_of(int key) const {
+        return page_in(sequence.block_table, key);
     }
     template <int DIM> DEVICE const uint4 *tile_in(const uint8_t *page, int values) const {
         return (const uint4 *)(page + a.shape.page_offset) +
@@ -111,11 +114,8 @@ struct Task : attention_task {
         return key + PAGE_KEYS >= end_key || section_start(key + PAGE_KEYS) > key;
     }
 
-    DEVICE size_t partial_of(int query) const {
-        const attention_plan &plan = sequence.attention;
-        const int slot = plan.first_slot + offset_of(query) * plan.row_slots + part_index(&plan, first_key) -
-                         plan.first_part;
-        return (size_t)slot * a.shape.heads + head_of(query);
+    DEVICE unsigned partial_of(int query) const {
+        return (slot + offset_of(query) * sequence.attention.row_slots) * a.shape.heads + head_of(query);
     }
 };
 
@@ -166,28 +166,39 @@ struct RowProgress {
             of_warp[threadIdx.x / WARP][lane_index()] = Progress::start(task, first_query + lane_index());
         __syncwarp();
     }
-    /* For the lane's query i, of which it has COUNT pairs of dimensions, 8 apart. `sums_of(k)` gives one. */
-    template <int COUNT, class SumsOf>
-    DEVICE void end_section(const attention_args &a, int i, SoftmaxStats section, bool last, int first_dim,
-                            SumsOf sums_of) {
-        const int t = lane_index() % 4, pairs = (a.shape.head_dim - first_dim) / 8;
+    /* For the lane's query i, from `first_dim` on. */
+    DEVICE Output end_section(const attention_args &a, int i, SoftmaxStats section, bool last,
+                              int first_dim) {
+        const int t = lane_index() % 4;
         Progress &kept = of_warp[threadIdx.x / WARP][i * 8 + lane_index() / 4], progress = kept;
-        const Output out = progress.end_section(a, section, last, first_dim == 0 && t == 0);
+        Output out = progress.end_section(a, section, last, first_dim == 0 && t == 0);
         __syncwarp();
         if (t == 0) kept = progress;
         __syncwarp();
-        if (!out.sums) return;
+        if (out.sums) out.sums += first_dim + t * 2;
+        return out;
+    }
+};
 
-        float2 *const to = (float2 *)(out.sums + first_dim) + t, earlier[COUNT] = {};
-        if (out.resumed) {
-            UNROLL for (int k = 0; k < COUNT; k++) {
-                if (k < pairs) earlier[k] = __ldcg(to + k * 4);
-            }
+/* A lane's pairs of dimensions of such a query's output, which lie 8 apart. Constructing it starts to load
+ * the earlier sections' sums. */
+template <int COUNT> struct RowOutput {
+    const Output out;
+    const int pairs;
+    float2 earlier[COUNT] = {};
+
+    DEVICE RowOutput(const Output &out, int pairs = COUNT) : out(out), pairs(pairs) {
+        if (!out.sums || !out.resumed) return;
+        UNROLL for (int k = 0; k < COUNT; k++) {
+            if (k < pairs) earlier[k] = __ldcg((const float2 *)out.sums + k * 4);
         }
+    }
+    template <class SumsOf> DEVICE void store(SumsOf sums_of) const {
+        if (!out.sums) return;
         UNROLL for (int k = 0; k < COUNT; k++) {
             const float2 sums = sums_of(k),
                          merged = {out.merged(earlier[k].x, sums.x), out.merged(earlier[k].y, sums.y)};
-            if (k < pairs) __stcg(to + k * 4, merged);
+            if (k < pairs) __stcg((float2 *)out.sums + k * 4, merged);
         }
     }
 };

@@ -123,6 +123,9 @@ template <int DIMS> __global__ void __launch_bounds__(THREADS) attention_merge(A
     total *= 1.0F / stats.sum;
     if (a.next_input.values)
         store_input(a.next_input, column, end ? total : __ldcg(out));
+    else if (a.posted_heads)
+        store_relaxed((uint32_t *)a.posted_heads + (out - a.mixer_out),
+                      float_to_bits(end ? total : __ldcg(out)));
     else
         store_if(end, out, total);
 }
@@ -177,7 +180,10 @@ template <int DIMS> void launch_runs(const device_queue *q, int rows, const atte
     if constexpr (DIMS < MAX_HEAD_DIM) {
         if ((int)(grid.x * grid.y * grid.z) > 2 * q->sm_count) return launch_runs<2 * DIMS>(q, rows, a);
     }
-    launch<attention_merge<DIMS>>(q, grid, THREADS, 0, a);
+    /* Several on one SM would keep a block of the persistent kernel waiting, and with it all the others. */
+    const int static_bytes =
+        THREADS / DIMS * WARP * (DIMS * sizeof(float) + sizeof(float4) + sizeof(Section));
+    launch<attention_merge<DIMS>>(q, grid, THREADS, MAX(shared_to_spread(q, grid) - static_bytes, 0), a);
 }
 
 } // namespace

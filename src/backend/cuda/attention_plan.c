@@ -143,11 +143,13 @@ static int list_span(const attention_planner *p, const device_span *span, int in
         const int rows_seen = p->drafting ? span->rows : (end - 1) / gqa_group(c) + 1;
         for (int end_key = span->position + rows_seen; end_key > first_key_of(p, span);) {
             const int first_key = task_start(plan, end_key - 1);
-            tasks[count++] = (attention_task){.span = index,
-                                              .first_query = first,
-                                              .queries = end - first,
-                                              .first_key = first_key,
-                                              .end_key = end_key};
+            tasks[count++] =
+                (attention_task){.span = index,
+                                 .first_query = first,
+                                 .queries = end - first,
+                                 .first_key = first_key,
+                                 .end_key = end_key,
+                                 .slot = plan->first_slot + part_index(plan, first_key) - plan->first_part};
             end_key = first_key;
         }
     }

@@ -15,6 +15,7 @@ template <int DIM> struct Shared {
     Panel ring[SLOTS][DIM / QUAD];
     float4 section[DIM / 8][THREADS];
     RowProgress progress;
+    uint8_t *const *volatile block_table; /* the task's, for which no registers are left */
 };
 
 DEVICE void wait_for_tile() {
@@ -109,11 +110,15 @@ template <int DIM> struct Queries {
         });
     }
 
+    /* Heads of this size have no padding. Both queries' loads start before either's stores. */
     DEVICE void end_section(int key) {
+        auto output = [&](int i) {
+            return shared.progress.end_section(task.a, i, softmax[i].section, key + PAGE_KEYS >= task.end_key,
+                                               0);
+        };
+        const RowOutput<DIM / 8> outputs[] = {output(0), output(1)};
         UNROLL for (int i = 0; i < 2; i++) {
-            shared.progress.template end_section<DIM / 8>(
-                task.a, i, softmax[i].section, key + PAGE_KEYS >= task.end_key, 0,
-                [&](int k) { return ((const float2 *)&shared.section[k][threadIdx.x])[i]; });
+            outputs[i].store([&](int k) { return ((const float2 *)&shared.section[k][threadIdx.x])[i]; });
             softmax[i].section = {};
         }
         if (key + PAGE_KEYS < task.end_key) clear_section();
@@ -131,7 +136,9 @@ template <int DIM> struct Queries {
 };
 
 template <int DIM> DEVICE void run_task(const Task &task) {
-    auto &ring = ((Shared<DIM> *)shared_memory())->ring;
+    auto &shared = *(Shared<DIM> *)shared_memory();
+    auto &ring = shared.ring;
+    if (threadIdx.x == 0) shared.block_table = task.sequence.block_table;
     const int first = task.sequence.position + task.offset_of(0),
               last = task.sequence.position + task.offset_of(task.queries);
     const int common_from = first_visible_key(task.a, last),
@@ -139,7 +146,9 @@ template <int DIM> DEVICE void run_task(const Task &task) {
     const int warpgroup = warp_index() / (WARPS / 2);
 
     /* One warpgroup loads the keys and the other the values, each in the shorter half of its iteration. */
-    auto page_at = [&](int key) { return task.tile_in<DIM>(task.page_of(key), warpgroup); };
+    auto page_at = [&](int key, uint8_t *const *table) {
+        return task.tile_in<DIM>(task.page_in(table, key), warpgroup);
+    };
     auto load_tile = [&](const uint4 *page, int key, unsigned tile) {
         if (key < task.end_key)
             TileLoader<DIM, THREADS / 2>().load_tile(ring[(tile + warpgroup) % SLOTS], page,
@@ -148,7 +157,7 @@ template <int DIM> DEVICE void run_task(const Task &task) {
     };
     pdl_wait(task.a);
 
-    load_tile(page_at(task.start), task.start, 0);
+    load_tile(page_at(task.start, task.sequence.block_table), task.start, 0);
     Queries<DIM> queries(task);
     wait_for_tile();
     if (warpgroup) block_barrier();
@@ -156,7 +165,7 @@ template <int DIM> DEVICE void run_task(const Task &task) {
     NO_UNROLL for (int key = task.start; key < task.end_key; key += PAGE_KEYS, tile += 2) {
         block_barrier();
         queries.softmax_page(key, ring[tile % SLOTS], key >= common_from && key + PAGE_KEYS - 1 <= common_to);
-        const uint4 *const next = materialize(page_at(key + PAGE_KEYS));
+        const uint4 *const next = materialize(page_at(key + PAGE_KEYS, shared.block_table));
         scheduling_barrier(); /* or the softmax would be put off until after the barrier */
         block_barrier();
         load_tile(next, key + PAGE_KEYS, tile + 2);

@@ -117,11 +117,14 @@ template <int DIM> struct Queries {
 
     DEVICE void end_section(const Task &task, int key, RowProgress &progress) {
         UNROLL for (int i = 0; i < 2; i++) {
-            progress.end_section<PANELS * QUAD / 8>(
-                task.a, i, softmax[i].section, key + PAGE_KEYS >= task.end_key, warpgroup * PANELS * QUAD,
-                [&](int k) {
-                    return float2{section[k / 8][k % 8][i * 2], section[k / 8][k % 8][i * 2 + 1]};
-                });
+            const int first_dim = warpgroup * PANELS * QUAD;
+            const Output out = progress.end_section(task.a, i, softmax[i].section,
+                                                    key + PAGE_KEYS >= task.end_key, first_dim);
+            auto sums_of = [&](int k) {
+                return float2{section[k / 8][k % 8][i * 2], section[k / 8][k % 8][i * 2 + 1]};
+            };
+            if (out.sums)
+                RowOutput<PANELS * QUAD / 8>(out, (task.a.shape.head_dim - first_dim) / 8).store(sums_of);
             softmax[i].section = {};
         }
         each_sum([](float &sum, float &so_far, int) { sum = so_far = 0; });

@@ -2,6 +2,7 @@
  * columns of `mma`, and keys its rows. Four warps each score 16 of the keys. Then every warp finds the
  * softmax for itself, and sums its own dimensions of the values. */
 #include "backend/cuda/attention.cuh"
+#include "backend/cuda/mailbox.cuh"
 
 namespace {
 
@@ -116,6 +117,25 @@ template <int DIM, int SLOTS> struct Shared {
     Scorer<DIM> scorer;
 };
 
+/* A task of one row and one page reads nothing else that this step writes, so it can poll for that row.
+ * Returns the lane's piece of its warp's query. The first two warps put the key and the value in the ring. */
+template <int DIM> DEVICE uint4 receive_row(const Task &task, Panel (*ring)[DIM / QUAD]) {
+    const attention_shape &s = task.a.shape;
+    const int warp = threadIdx.x / WARP, lane = lane_index(), key = task.sequence.position - task.start;
+    auto piece_of = [&](int head) {
+        return (const uint4 *)task.a.posted_qkv +
+               ((task.sequence.first_row * qkv_heads(&s) + head) * DIM / 8 + lane);
+    };
+    const bool has_query = lane < DIM / 8, has_kv = has_query && warp < 2 && key < PAGE_KEYS;
+    uint4 *const to = piece_at(ring[warp % 2], key % PAGE_KEYS, lane % (DIM / 8));
+    uint4 fetched[2];
+    scheduling_barrier(touch(task.a));
+    receive(fetched, {has_query ? piece_of(task.head_of(warp)) : nullptr,
+                      has_kv ? piece_of(s.heads + warp * s.kv_heads + task.kv_head) : nullptr});
+    if (has_kv) *to = fetched[1];
+    return fetched[0];
+}
+
 template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
     auto &shared = *(Shared<DIM, SLOTS> *)shared_memory();
     const int t = lane_index() % 4, query = threadIdx.x / WARP; /* which the warp fetches */
@@ -126,10 +146,15 @@ template <int DIM, int SLOTS> DEVICE void run_task(const Task &task) {
     const Softmax masks[] = {task.softmax_of(t * 2), task.softmax_of(t * 2 + 1)};
     const uint4 *const source =
         materialize((const uint4 *)(task.a.queries + task.index_of(query) * DIM) + lane_index());
-    pdl_wait(task.a);
-
-    const uint4 piece = lane_index() < DIM / 8 ? __ldcg(source) : uint4{};
-    ring.resume();
+    uint4 piece;
+    if (ring.EARLY == 2 && task.a.posted_qkv && task.sequence.rows == 1 &&
+        task.end_key - task.start <= PAGE_KEYS) {
+        piece = receive_row<DIM>(task, shared.ring);
+    } else {
+        pdl_wait(task.a);
+        piece = lane_index() < DIM / 8 ? __ldcg(source) : uint4{};
+        ring.resume();
+    }
     if (lane_index() < DIM / 8) *piece_at(shared.scorer.queries, query, lane_index()) = piece;
     NO_UNROLL for (int key = task.start; key < task.end_key; key += PAGE_KEYS) {
         shared.scorer.score(ring.next(), key, masks, task.scale);

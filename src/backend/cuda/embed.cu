@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 1024;
 
 DEVICE float half_value(uint32_t bits) {
     return half2_unpack(bits).x;
@@ -43,6 +43,7 @@ DEVICE float embedding_value(const device_embedding &e, int token, int column, i
 }
 
 constexpr int MAILBOX_BLOCKS = MAILBOX_ROW_BYTES / (THREADS * sizeof(uint4));
+static_assert(MAILBOX_BLOCKS * THREADS * sizeof(uint4) == MAILBOX_ROW_BYTES);
 
 /* Grid: rows; one block, and more to clear a mailbox. It is a step's first kernel, so it has no pdl_wait. */
 __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(THREADS) embed(ARGUMENTS(embed_args) a) {
     if (e.format == MATRIX_INT5) {
         embed_int5(e.matrix, token, a.hidden, a.scale, out);
     } else {
-        UNROLL_BY(8) for (int i = threadIdx.x; i < a.hidden; i += THREADS) {
+        UNROLL_BY(2) for (int i = threadIdx.x; i < a.hidden; i += THREADS) {
             out[i] = embedding_value(e, token, i, a.hidden) * a.scale;
         }
     }

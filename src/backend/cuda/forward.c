@@ -318,40 +318,51 @@ static void forward_moe(forward_pass *p, const device_sublayer *l) {
 
 /* ---- Mixers ---- */
 
-/* Puts the rotated outputs of some jobs in the mailbox, where the next kernels can poll for them while the
- * one before still runs. Returns the room after them, of `spare` bytes for each row; or NULL, with the jobs
- * as they were. */
-static void *post_outputs(const forward_pass *p, matmul_job *jobs, int count, size_t spare) {
-    size_t row_bytes = spare;
-    for (int i = 0; i < count; i++) {
-        if (!jobs[i].w.sv) return NULL;
-        row_bytes += jobs[i].w.m * sizeof(f16);
-    }
-    if (row_bytes > MIXER_MAILBOX_BYTES) return NULL;
-    uint8_t *next = p->model->scratch.mailboxes[p->mailbox];
-    for (int i = 0; i < count; i++) {
-        jobs[i].out = next;
-        next += p->meta->shape.rows * (jobs[i].w.m * sizeof(f16));
-    }
-    return next;
+/* What is left of the mailbox's part for a mixer. Kernels poll for what is posted there, while the one before
+ * still runs. {0} is none. */
+typedef struct mailbox_room {
+    uint8_t *next;
+    size_t row_bytes;
+} mailbox_room;
+
+/* NULL if there is too little. */
+static void *take_room(const forward_pass *p, mailbox_room *room, size_t row_bytes) {
+    if (row_bytes > room->row_bytes) return NULL;
+    uint8_t *const taken = room->next;
+    room->next += p->meta->shape.rows * row_bytes;
+    room->row_bytes -= row_bytes;
+    return taken;
 }
 
-/* Where the persistent kernel runs, it posts attention's q, k and v; or DeltaNet's z, after which there is
- * room to post the heads. Returns that room, or NULL if nothing is posted. */
-static float *begin_mixer(forward_pass *p, const device_sublayer *l, matmul_output outputs[3]) {
+/* Puts the outputs of some jobs there, if all are rotated and fit. Returns the room after them; or none, with
+ * the jobs as they were. */
+static mailbox_room post_outputs(const forward_pass *p, matmul_job *jobs, int count) {
+    mailbox_room room = {.next = p->model->scratch.mailboxes[p->mailbox], .row_bytes = MIXER_MAILBOX_BYTES};
+    void *outputs[MAX_JOBS];
+    for (int i = 0; i < count; i++) {
+        outputs[i] = jobs[i].w.sv ? take_room(p, &room, jobs[i].w.m * sizeof(f16)) : NULL;
+        if (!outputs[i]) return (mailbox_room){0};
+    }
+    for (int i = 0; i < count; i++) jobs[i].out = outputs[i];
+    return room;
+}
+
+/* Where the persistent kernel runs, it posts attention's q, k and v, or DeltaNet's z. Returns the room after
+ * those, for what the mixer posts in turn. */
+static mailbox_room begin_mixer(forward_pass *p, const device_sublayer *l, matmul_output outputs[3]) {
     matmul_job jobs[3], posted[3];
     for (int i = 0; i < 3; i++)
         jobs[i] = posted[i] = job_of(&l->in[i], &p->model->scratch.dense[i], JOB_DENSE);
-    float *room = NULL;
+    mailbox_room room = {0};
     if (may_run_persistent(p))
-        room = l->host->kind == SUBLAYER_DELTANET ? post_outputs(p, &posted[1], 1, l->out.n * sizeof *room)
-                                                  : post_outputs(p, posted, 3, 0);
+        room =
+            l->host->kind == SUBLAYER_DELTANET ? post_outputs(p, &posted[1], 1) : post_outputs(p, posted, 3);
     const bool persistent = run_persistent(p, l, posted);
     for (int i = 0; i < 3; i++) outputs[i] = output_of(persistent ? &posted[i] : &jobs[i]);
     if (persistent) return room;
     run_deferred(p);
     begin_sublayer(p, l, jobs, 3, NULL);
-    return NULL;
+    return (mailbox_room){0};
 }
 
 static void end_mixer(forward_pass *p, const device_sublayer *l, output_gate_args gate) {
@@ -390,7 +401,8 @@ static deltanet_args deltanet_of(const forward_pass *p, int cache_index) {
 
 static void forward_deltanet(forward_pass *p, const device_sublayer *l) {
     matmul_output in[3];
-    float *const posted_heads = begin_mixer(p, l, in);
+    mailbox_room room = begin_mixer(p, l, in);
+    float *const posted_heads = take_room(p, &room, l->out.n * sizeof(float));
 
     deltanet_args a = deltanet_of(p, l->host->cache_index);
     a.qkv = in[0], a.ab = in[2];
@@ -442,7 +454,7 @@ static qk_norm_rope_args qk_norm_rope_of(const forward_pass *p, const device_dec
 }
 
 static void attend(const forward_pass *p, const qk_norm_rope_args *cached, float scale,
-                   const attention_weights *mask, matmul_input next_input) {
+                   const attention_weights *mask, matmul_input next_input, float *posted_heads) {
     static void (*const launchers[QUERY_TILES])(const device_queue *, int, const attention_args *) = {
         launch_attention_q8, launch_attention_q64, launch_attention_q128};
     const device_scratch *w = &p->model->scratch;
@@ -457,6 +469,8 @@ static void attend(const forward_pass *p, const qk_norm_rope_args *cached, float
         .partial_stats = w->partial_stats,
         .mixer_out = w->mixer_out,
         .next_input = next_input,
+        .posted_qkv = cached->posted_qkv,
+        .posted_heads = posted_heads,
         .scale = scale * (float)M_LOG2E,
         .window = mask->window ? mask->window : INT32_MAX,
         .bidirectional = mask->bidirectional,
@@ -477,7 +491,9 @@ static void forward_attention(forward_pass *p, const device_sublayer *l) {
     qk_norm_rope_args a = qk_norm_rope_of(p, p->meta->decoder, kv_place_of(&p->meta->decoder->kv, l->host));
     a.gates = l->host->attention.gated ? p->model->scratch.gates : NULL;
     a.q_norm = l->q_norm, a.k_norm = l->k_norm;
-    a.posted = begin_mixer(p, l, a.qkv) != NULL;
+    mailbox_room room = begin_mixer(p, l, a.qkv);
+    a.posted = room.next != NULL;
+    a.posted_qkv = take_room(p, &room, qkv_heads(&a.shape) * sizeof(f16) * a.shape.padded_dim);
     if (l->host->attention.bias)
         launch_biased_qk_norm_rope(p->queue, p->meta->shape.rows, &a, l->bias);
     else
@@ -487,13 +503,16 @@ static void forward_attention(forward_pass *p, const device_sublayer *l) {
     const int head_dim = a.shape.head_dim, width = a.shape.heads * head_dim;
     const bool direct = p->meta->shape.drafting && l->out.width == width;
     const matmul_job out = out_job(p, l);
-    attend(p, &a, l->attention_scale, &l->host->attention, direct ? input_of(&out) : (matmul_input){0});
+    /* Gates would have to be read after posted heads, which would take as long as waiting. */
+    float *const posted_heads = a.gates ? NULL : take_room(p, &room, width * sizeof(float));
+    attend(p, &a, l->attention_scale, &l->host->attention, direct ? input_of(&out) : (matmul_input){0},
+           posted_heads);
     if (direct) {
         end_sublayer(p, l, &out);
         return;
     }
     end_mixer(p, l,
-              (output_gate_args){.mixer_out = p->model->scratch.mixer_out,
+              (output_gate_args){.mixer_out = posted_heads ? posted_heads : p->model->scratch.mixer_out,
                                  .gates = {.values = a.gates, .m = a.gates ? width : 0, .gain = 1},
                                  .width = width,
                                  .head_dim = head_dim});

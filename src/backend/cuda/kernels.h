@@ -172,6 +172,7 @@ typedef struct attention_task {
     int32_t queries;
     int32_t first_key;
     int32_t end_key;
+    int32_t slot; /* of the span's first row, if the task leaves partial sums */
 } attention_task;
 
 typedef struct attention_tasks {
@@ -193,9 +194,10 @@ SHARED_INLINE int split_length(int key) {
     return key < SPLIT_MEDIUM_FROM ? 64 : key < SPLIT_LONG_FROM ? 256 : 1024;
 }
 
-SHARED_INLINE int split_index(int key) {
-    return MIN(key, SPLIT_MEDIUM_FROM) / 64 + MAX(MIN(key, SPLIT_LONG_FROM) - SPLIT_MEDIUM_FROM, 0) / 256 +
-           MAX(key - SPLIT_LONG_FROM, 0) / 1024;
+/* Each range's formula is the least within that range. */
+SHARED_INLINE int split_index(unsigned key) {
+    return (int)MIN(MIN(key / 64, (key + 3 * SPLIT_MEDIUM_FROM) / 256),
+                    (key + 12 * SPLIT_MEDIUM_FROM + 3 * SPLIT_LONG_FROM) / 1024);
 }
 
 SHARED_INLINE int section_length(int key) {
@@ -206,8 +208,8 @@ SHARED_INLINE int section_start(int key) {
     return key - ((key - SPLIT_MEDIUM_FROM) & (section_length(key) - 1));
 }
 
-SHARED_INLINE int section_index(int key) {
-    return (MIN(key, SPLIT_LONG_FROM) + SPLIT_MEDIUM_FROM) / 4096 + MAX(key - SPLIT_LONG_FROM, 0) / 8192;
+SHARED_INLINE int section_index(unsigned key) {
+    return (int)MIN((key + SPLIT_MEDIUM_FROM) / 4096, (key + 2 * SPLIT_MEDIUM_FROM + SPLIT_LONG_FROM) / 8192);
 }
 
 /* The splits in the section that has this one. Its first is a multiple of that. */
@@ -429,10 +431,10 @@ enum {
     W_DOWN,
     W_NEXT, /* the first of the next mixer's three input projections */
 };
-enum { PERSISTENT_MATRICES = W_NEXT + 3, MAILBOX_ROW_BYTES = 152 << 10 };
+enum { PERSISTENT_MATRICES = W_NEXT + 3, MAILBOX_ROW_BYTES = 160 << 10 };
 enum { PERSISTENT_ROWS = 8 };
 /* For each row, so much at the start of a mailbox is left to the next mixer. */
-enum { MIXER_MAILBOX_BYTES = 32 << 10 };
+enum { MIXER_MAILBOX_BYTES = 40 << 10 };
 
 typedef struct persistent_args {
     output_gate_args gate;
@@ -445,7 +447,7 @@ typedef struct persistent_args {
     float *next_residual;   /* out: [rows][hidden] */
     uint8_t *mailbox;       /* for blocks to exchange results: rows * MAILBOX_ROW_BYTES, all bits set */
     uint8_t *next_mailbox;  /* is left so, for the next launch */
-    bool posted;            /* gate.mixer_out and gate.gates lie in the last launch's mailbox */
+    bool posted;            /* gate.mixer_out and any gate.gates lie in the last launch's mailbox */
     int rows;
     int hidden;
     int experts;
@@ -527,6 +529,10 @@ typedef struct attention_shape {
     int padded_dim; /* 64, 128 or 256 */
 } attention_shape;
 
+SHARED_INLINE int qkv_heads(const attention_shape *s) {
+    return s->heads + 2 * s->kv_heads;
+}
+
 /* Unrotates q, k and v, applies QK-norm and RoPE, and writes the queries and the KV cache. */
 typedef struct qk_norm_rope_args {
     attention_shape shape;
@@ -542,8 +548,9 @@ typedef struct qk_norm_rope_args {
     f16 *queries;           /* out: [rows][heads][padded_dim] */
     int rotary_dim;
     float eps;
-    float gain;  /* on the cosine and the sine */
-    bool posted; /* qkv lie in a mailbox, and are rotated */
+    float gain;      /* on the cosine and the sine */
+    bool posted;     /* qkv lie in a mailbox, and are rotated */
+    f16 *posted_qkv; /* out, or NULL: [rows][qkv_heads][padded_dim], a copy of the results for attention_q8 */
 } qk_norm_rope_args;
 void launch_qk_norm_rope(const device_queue *q, int rows, const qk_norm_rope_args *a);
 
@@ -560,6 +567,8 @@ typedef struct attention_args {
     float *partial_sums;          /* [slots][heads][padded_dim]: a split's weighted sum of values */
     float *partial_stats;         /* [slots][heads][2]: its max score, and its sum of exponentials */
     float *mixer_out;             /* out: [rows][heads][head_dim] */
+    const f16 *posted_qkv;        /* as in qk_norm_rope_args */
+    float *posted_heads;          /* if not NULL, the merge posts its results there */
     matmul_input next_input;      /* if it has values, the merge writes them in place of mixer_out */
     float scale;                  /* of a score, times log2(e) */
     int window;                   /* as in attention_weights, but INT32_MAX for none */

@@ -84,6 +84,9 @@ __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope
                        : (f16 *)(a.spans[row.span].block_table[row.position / PAGE_KEYS] + s.page_offset) +
                              (((which - 1) * s.page_heads + head) * PAGE_KEYS + row.position % PAGE_KEYS) *
                                  s.padded_dim);
+        const int qkv_head = index * qkv_heads(&s) + (which ? s.heads + (which - 1) * s.kv_heads : 0) + head;
+        f16 *const posted = materialize(
+            !LOOPS && a.posted_qkv ? a.posted_qkv + (unsigned)(qkv_head * s.padded_dim) : nullptr);
         uint4 *const staging = staging_at(buffer * RowStager::ITERS);
         const bool polls = !LOOPS && a.posted;
         if (!LOOPS) scheduling_barrier(touch(a));
@@ -105,7 +108,9 @@ __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope
                 projected.store(a.gates + (unsigned)((index * s.heads + head) * s.head_dim), s.head_dim,
                                 dim / PIECE);
             NO_UNROLL for (int d = dim; present && !is_gate && d < s.padded_dim; d += s.head_dim) {
-                *(uint4 *)(to + d) = d == dim ? x.halves() : uint4{};
+                const uint4 halves = d == dim ? x.halves() : uint4{};
+                post_if(posted, (uint4 *)(posted + d), halves);
+                *(uint4 *)(to + d) = halves;
             }
         }
         if (!LOOPS) break;
