@@ -7,7 +7,8 @@ target_link_options(test_memory PRIVATE LINKER:--wrap=cudaMalloc,--wrap=cudaMall
   LINKER:--wrap=platform_memory_available)
 mach_test(test_persistent SOURCES test_persistent.c LIBRARIES backend_harness mach_cuda ARGUMENTS --brief)
 target_include_directories(test_persistent SYSTEM PRIVATE $<TARGET_PROPERTY:mach_cuda,INCLUDE_DIRECTORIES>)
-target_link_options(test_persistent PRIVATE LINKER:--wrap=launch_persistent,--wrap=cudaDeviceGetAttribute)
+target_link_options(test_persistent PRIVATE LINKER:--wrap=launch_persistent,--wrap=device_queue_open
+  LINKER:--wrap=cudaDeviceGetAttribute)
 
 # The emulator also takes the quicker of the tests that every back end must pass.
 if(MACH_CUDA_EMULATOR)

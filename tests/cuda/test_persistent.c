@@ -1,5 +1,6 @@
 /* The persistent kernel gives the bits of the separate kernels, for every number of rows and on GPUs of any
- * size. The linker puts this file between the back end and the kernel, which then sees a smaller GPU. */
+ * size. The linker puts this file between the back end and the runtime, so that all kernels see fewer SMs,
+ * and this one less memory too. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -17,12 +18,19 @@ bool __real_launch_persistent(const device_queue *q, const persistent_args *a);
 
 bool __wrap_launch_persistent(const device_queue *q, const persistent_args *a) {
     device_queue smaller = *q;
-    smaller.sm_count = MIN(q->sm_count, sm_limit);
     if (is_geforce)
         smaller.shared_limit = MIN(q->shared_limit, GEFORCE_SHARED_BYTES), smaller.l2_bytes = 4 << 20;
     const bool launched = !withheld && __real_launch_persistent(&smaller, a);
     launches += launched;
     return launched;
+}
+
+mach_status __real_device_queue_open(device_queue *q, mach_err *err);
+
+mach_status __wrap_device_queue_open(device_queue *q, mach_err *err) {
+    TRY(__real_device_queue_open(q, err));
+    q->sm_count = MIN(q->sm_count, sm_limit);
+    return MACH_OK;
 }
 
 cudaError_t __real_cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device);

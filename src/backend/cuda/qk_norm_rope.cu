@@ -51,8 +51,8 @@ constexpr int blocks_for(bool loops) {
     return loops ? 3 : 4;
 }
 
-/* Grid: rows, or fewer if each block LOOPS over several; the slices of q, of k and of v. A head lies
- * within a warp. `which` is 0 for q, 1 for k and 2 for v. */
+/* Grid: rows, or fewer if each block LOOPS over several, and then nothing is posted; the slices of q, of k
+ * and of v. A head lies within a warp. `which` is 0 for q, 1 for k and 2 for v. */
 template <bool LOOPS, class A>
 __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope(ARGUMENTS(A) a) {
     static_assert(MAX_HEAD_DIM <= SLICE_THREADS);
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(SLICE_THREADS, blocks_for(LOOPS)) qk_norm_rope
 template <class A> void launch_rows(const device_queue *q, const A &a) {
     int slices = 0;
     for (const matmul_output &p : a.qkv) slices += CEIL_DIV(p.m, SLICE);
-    if (a.row_count * slices <= blocks_for(false) * q->sm_count)
+    if (a.posted || a.row_count * slices <= blocks_for(false) * q->sm_count)
         return launch_slices<qk_norm_rope<false, A>>(q, dim3(a.row_count, slices), SLICE_THREADS,
                                                      RowStager::ITERS, a);
     const dim3 grid(MAX(blocks_for(true) * q->sm_count / slices, 1), slices);
