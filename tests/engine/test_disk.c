@@ -426,6 +426,11 @@ static void two_servers_share_a_small_folder_under_random_traffic(void **state) 
         crowd *crowds[2];
         for (int i = 0; i < 2; i++) crowds[i] = mix_start(&m, (servers[i] = start_with(options)).engine);
         for (int i = 0; i < 2; i++) mix_finish(crowds[i]);
+
+        /* A crowd may need the blocks of every save before it is written. A lone request does not. */
+        for (int i = 0; i < 2; i++) engine_wait_idle(servers[i].engine);
+        job_init(chat, 100 + round, m.longest_prompt, REPLY, FAKE_VOCAB);
+        fake_ask(servers[0].engine, chat);
         for (int i = 0; i < 2; i++) {
             disk_hits += engine_statistics(servers[i].engine).cache.disk_hits;
             assert_int_equal(disk_of(servers[i]).failed_writes, 0);
